@@ -1,0 +1,45 @@
+# One make for the whole tree: each part adds its own targets from its Makefile.inc.
+ACLOCAL_AMFLAGS = -I config/m4
+
+AM_CPPFLAGS = -D_GNU_SOURCE -I$(top_srcdir)/src
+AM_CFLAGS = -std=gnu11 -pthread $(WARN_FLAGS) $(SANITIZER_FLAGS)
+AM_CXXFLAGS = -std=gnu++17 -pthread $(WARN_FLAGS) $(SANITIZER_FLAGS)
+AM_LDFLAGS = -pthread $(SANITIZER_FLAGS)
+
+# Loadable modules sit beside the libraries, so a moved prefix still finds them.
+moduledir = $(libdir)/laneway
+pkgconfigdir = $(libdir)/pkgconfig
+pkgconfig_DATA = ucx.pc
+
+lib_LTLIBRARIES =
+module_LTLIBRARIES =
+noinst_LTLIBRARIES =
+check_LTLIBRARIES =
+bin_PROGRAMS =
+noinst_PROGRAMS =
+check_PROGRAMS =
+bin_SCRIPTS =
+dist_bin_SCRIPTS =
+dist_man_MANS =
+CLEANFILES =
+EXTRA_DIST = LICENSE autogen.sh
+
+# Installed as $(includedir)/ucp/api/ucp.h and so on: paths from the top, each starting with src/.
+PUBLIC_HEADERS_LIST =
+EXTRA_DIST += $(PUBLIC_HEADERS_LIST)
+
+install-data-local:
+	for header in $(PUBLIC_HEADERS_LIST); do \
+	    target="$(DESTDIR)$(includedir)/$${header#src/}"; \
+	    $(MKDIR_P) "$${target%/*}" && $(INSTALL_HEADER) -C "$(top_srcdir)/$$header" "$$target" || exit 1; \
+	done
+
+uninstall-local:
+	for header in $(PUBLIC_HEADERS_LIST); do rm -f "$(DESTDIR)$(includedir)/$${header#src/}"; done
+
+include src/ucs/Makefile.inc
+include src/uct/Makefile.inc
+include src/ucp/Makefile.inc
+include src/compat/Makefile.inc
+include src/tools/Makefile.inc
+include test/gtest/Makefile.inc
