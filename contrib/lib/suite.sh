@@ -1,0 +1,113 @@
+# shellcheck shell=bash
+# The start of every suite: options, running cases, and the closing count. See CONTRIBUTING.md.
+set -euo pipefail
+
+# shellcheck source=contrib/lib/build.sh
+source "$(dirname "${BASH_SOURCE[0]}")/build.sh"
+
+SUITE=${0##*/}
+LOGS=$BUILDS/logs/$SUITE
+SHORT=false
+ARGUMENTS=()
+readonly SKIP_STATUS=77
+
+# shellcheck disable=SC2034 # the suites read SHORT
+for argument; do
+    if [[ $argument == --short ]]; then SHORT=true; else ARGUMENTS+=("$argument"); fi
+done
+
+# The caller's settings must not choose the library or change what the cases test.
+unset LD_PRELOAD "${!UCX_@}"
+
+rm -rf "$LOGS" && mkdir -p "$LOGS"
+SCRATCH=$(mktemp -d)
+# A file and not variables, so that cases may run in subshells and in the background.
+RESULTS=$LOGS/results
+: >"$RESULTS"
+
+pass_case() {
+    echo "PASS $1" | tee -a "$RESULTS"
+}
+
+# fail_case NAME REASON
+fail_case() {
+    echo "FAIL $1: $2" | tee -a "$RESULTS"
+}
+
+# skip_case NAME REASON
+skip_case() {
+    echo "SKIP $1: $2" | tee -a "$RESULTS"
+}
+
+# skip_suite REASON
+skip_suite() {
+    skip_case "$SUITE" "$1"
+    exit 0
+}
+
+# log_of NAME: prints the path of a case's log.
+log_of() {
+    echo "$LOGS/${1//[^A-Za-z0-9_.,=-]/_}.log"
+}
+
+describe_status() {
+    if (($1 == 124)); then echo "ran out of time"; else echo "status $1"; fi
+}
+
+# run_function NAME COMMAND...: one case, from a shell function that runs under `set -e`.
+# Status 77 skips it, with the last line of the output as the reason.
+run_function() {
+    local name=$1 start=$SECONDS log status
+    log=$(log_of "$name")
+    set +e
+    (
+        set -e
+        "${@:2}"
+    ) >"$log" 2>&1 </dev/null
+    status=$?
+    set -e
+    case $status in
+    0) pass_case "$name ($((SECONDS - start)) s)" ;;
+    "$SKIP_STATUS") skip_case "$name" "$(tail -n 1 "$log")" ;;
+    *)
+        tail -n 60 "$log" | sed 's/^/    /'
+        fail_case "$name" "$(describe_status $status); see $log"
+        ;;
+    esac
+}
+
+# run_case NAME SECONDS PROGRAM...: one case, from a program that runs isolated.
+run_case() {
+    run_function "$1" isolated "${@:2}"
+}
+
+# run_gtest NAME SECONDS PROGRAM...: a case for each test of a GoogleTest program, which runs
+# isolated in GTEST_SHARDS parts at once. The default is one part for each core.
+run_gtest() {
+    local name=$1 shards=${GTEST_SHARDS:-$JOBS} shard pids=() status before log
+    before=$(wc -l <"$RESULTS")
+    for ((shard = 0; shard < shards; shard++)); do
+        GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX=$shard GTEST_COLOR=no \
+            isolated "${@:2}" >"$(log_of "$name.$shard")" 2>&1 </dev/null &
+        pids+=($!)
+    done
+    for ((shard = 0; shard < shards; shard++)); do
+        status=0
+        wait "${pids[shard]}" || status=$?
+        log=$(log_of "$name.$shard")
+        awk -v name="$name" -v status="$status" -v ending="$(describe_status $status)" \
+            -v results="$RESULTS" -f "$ROOT/contrib/lib/gtest.awk" "$log"
+    done
+    if (($(wc -l <"$RESULTS") == before)); then fail_case "$name" "no test ran"; fi
+}
+
+finish_suite() {
+    local status=$? failed
+    rm -rf "$SCRATCH"
+    if ((status != 0)); then fail_case "$SUITE" "the suite stopped with status $status"; fi
+    if [[ ! -s $RESULTS ]]; then fail_case "$SUITE" "no case ran"; fi
+    failed=$(grep -c ^FAIL "$RESULTS") || true
+    echo "$(grep -c ^PASS "$RESULTS") passed, $failed failed, $(grep -c ^SKIP "$RESULTS") skipped"
+    exit $((failed != 0))
+}
+trap finish_suite EXIT
