@@ -37,6 +37,7 @@ install-data-local:
 uninstall-local:
 	for header in $(PUBLIC_HEADERS_LIST); do rm -f "$(DESTDIR)$(includedir)/$${header#src/}"; done
 
+include src/headers.inc
 include src/ucs/Makefile.inc
 include src/uct/Makefile.inc
 include src/ucp/Makefile.inc
