@@ -1,0 +1,21 @@
+if HAVE_GTEST
+# Another suite reuses the harness by taking these two variables as its CPPFLAGS and LDADD.
+HARNESS_CPPFLAGS = $(AM_CPPFLAGS) -I$(top_srcdir)/test/gtest $(GTEST_CFLAGS)
+HARNESS_LIBS = libharness.la libucp.la libucs.la -lgtest_main $(GTEST_LIBS)
+
+check_LTLIBRARIES += libharness.la
+libharness_la_CPPFLAGS = $(HARNESS_CPPFLAGS)
+libharness_la_SOURCES = \
+    test/gtest/harness/harness.h \
+    test/gtest/harness/buffer.cc \
+    test/gtest/harness/job.cc \
+    test/gtest/harness/rank.cc
+
+check_PROGRAMS += laneway_gtest
+laneway_gtest_CPPFLAGS = $(HARNESS_CPPFLAGS)
+laneway_gtest_LDADD = $(HARNESS_LIBS)
+laneway_gtest_LDFLAGS = $(AM_LDFLAGS) -no-install
+laneway_gtest_SOURCES = \
+    test/gtest/harness_test.cc \
+    test/gtest/tag_test.cc
+endif
