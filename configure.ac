@@ -12,7 +12,7 @@ AM_SILENT_RULES([yes])
 AC_PROG_CC
 AC_PROG_CXX
 AC_USE_SYSTEM_EXTENSIONS
-m4_define_default([AR_FLAGS], [cr])
+: "${AR_FLAGS=cr}"
 LT_INIT([disable-static])
 PKG_PROG_PKG_CONFIG
 
