@@ -21,4 +21,5 @@ PUBLIC_HEADERS_LIST += \
     src/ucs/sys/compiler_def.h \
     src/ucs/type/cpu_set.h \
     src/ucs/type/status.h \
-    src/ucs/type/thread_mode.h
+    src/ucs/type/thread_mode.h \
+    src/uct/api/version.h

@@ -27,6 +27,12 @@
 #define UCS_F_PRINTF(format_index, first_index) \
     __attribute__((format(printf, format_index, first_index)))
 
+/* A statement that does not compile if the constant condition is false. */
+#define UCS_STATIC_ASSERT(condition)              \
+    {                                             \
+        (void)sizeof(char[(condition) ? 1 : -1]); \
+    }
+
 #define ucs_likely(condition) __builtin_expect(!!(condition), 1)
 #define ucs_unlikely(condition) __builtin_expect(!!(condition), 0)
 
