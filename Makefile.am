@@ -44,3 +44,4 @@ include src/ucp/Makefile.inc
 include src/compat/Makefile.inc
 include src/tools/Makefile.inc
 include test/gtest/Makefile.inc
+include test/bench/Makefile.inc

@@ -1,0 +1,144 @@
+"""Builds the benchmark programs, and runs one of them on one library."""
+
+import hashlib
+import os
+import shlex
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .rows import Program, Run
+
+ROOT = Path(__file__).resolve().parents[3]
+SOURCES = ROOT / "test/bench"
+OUTPUT = Path(os.environ.get("LANEWAY_BUILD_DIR", ROOT / "build")).resolve() / "compare"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "laneway"
+STOCK_UCX = CACHE / "ucx-1.22"
+OPEN_MPI = CACHE / "openmpi-5"
+RUN_LIMIT_S = 300
+# The caller's settings would make the two sides differ, or differ from their defaults.
+SETTING_PREFIXES = ("UCX_", "MPI_UCX_", "OMPI_", "MPIR_CVAR_", "LD_PRELOAD", "LD_LIBRARY_PATH")
+
+
+class CompareError(Exception):
+    """A failure whose message says enough by itself."""
+
+
+def shell(script: str) -> str:
+    """Runs a line with the functions of contrib/lib, and returns what it prints."""
+    result = subprocess.run(
+        ["bash", "-c", f'source "$0" && {script}', str(ROOT / "contrib/lib/build.sh")],
+        stdout=subprocess.PIPE,
+        text=True,
+        check=False,
+    )
+    if result.returncode != 0:
+        raise CompareError(f"'{script}' failed")
+    return result.stdout.strip()
+
+
+def build_laneway() -> Path:
+    return Path(shell('need_build default >&2 && echo "$PREFIX/lib"'))
+
+
+def binary(program: Program) -> Path:
+    return OUTPUT / ("laneway-bench" if program == "ucp" else f"laneway-bench-{program}")
+
+
+def build_program(program: Program) -> None:
+    """The UCP program is built against UCX's headers, with no rpath, so it favours neither side."""
+    flags = ["-O2", "-g", "-D_GNU_SOURCE"]
+    mpi_sources = [str(SOURCES / "mpi.c"), str(SOURCES / "measure.c")]
+    stock = STOCK_UCX / "lib"
+    shell("need_stock_ucx")
+    if program == "ucp":
+        sources = sorted(str(path) for path in SOURCES.glob("*.c") if path.name != "mpi.c")
+        command = ["gcc", *flags, "-isystem", str(STOCK_UCX / "include"), *sources]
+        command += [f"-L{stock}", f"-Wl,-rpath-link,{stock}", "-lucp", "-lucs"]
+    elif program == "openmpi":
+        shell("need_conda openmpi-5 openmpi=5.0 mpi4py=4.1 numpy python=3.12 ucx=1.22")
+        command = ["env", "OMPI_CC=gcc", str(OPEN_MPI / "bin/mpicc"), *flags, *mpi_sources]
+        command += [f"-Wl,-rpath,{OPEN_MPI / 'lib'}"]
+    else:
+        shell("need_packages mpich libmpich-dev")
+        command = ["mpicc.mpich", *flags, *mpi_sources]
+    command += ["-ldl", "-o", str(binary(program))]
+
+    digest = hashlib.sha256(shlex.join(command).encode())
+    for path in sorted(SOURCES.glob("*.[ch]")):
+        digest.update(path.read_bytes())
+    stamp = binary(program).with_suffix(".sha256")
+    if binary(program).exists() and stamp.exists() and stamp.read_text() == digest.hexdigest():
+        return
+    OUTPUT.mkdir(parents=True, exist_ok=True)
+    if subprocess.run(command, check=False).returncode != 0:
+        raise CompareError(f"cannot compile {binary(program).name}")
+    stamp.write_text(digest.hexdigest())
+
+
+@dataclass
+class Launcher:
+    laneway: Path
+    reference: Path
+    cpus: tuple[int, int]
+    time_ms: int
+    keep_load_wait: bool = False
+    laneway_settings: dict[str, str] = field(default_factory=dict)
+
+    def command(self, run: Run) -> list[str]:
+        """The whole command line, settings included, as it can be typed."""
+        directory = self.laneway if run.library == "laneway" else self.reference
+        settings = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"} if run.tcp else {}
+        if run.library == "laneway":
+            settings |= self.laneway_settings
+        elif directory == STOCK_UCX / "lib" and not (
+            self.keep_load_wait or run.arguments == "first-message"
+        ):
+            # UCX waits 50 ms for each libc function that it patches while it loads.
+            settings["UCX_MEM_BISTRO_GRACE_DURATION"] = "1us"
+        cpus = f"{self.cpus[0]},{self.cpus[1]}"
+        common = ["--library", str(directory), "--time", str(self.time_ms)]
+        program = [str(binary(run.program)), *common, *run.arguments.split()]
+        if run.program == "ucp":
+            settings["LD_LIBRARY_PATH"] = str(directory)
+            return ["env", *assignments(settings), *program, "--cpus", cpus]
+
+        # An rpath in conda's Open MPI outranks the library path. Only the ranks get the preload.
+        settings["LD_PRELOAD"] = ":".join(f"{directory}/libuc{part}.so.0" for part in "mstp")
+        rank = ["env", *assignments(settings), *program]
+        if run.program == "mpich":
+            return ["taskset", "-c", cpus, "mpiexec.mpich", "-n", "8", *rank]
+        if run.library == "own":
+            choice = {"pml": "ob1", "btl": "self,sm"}
+        else:
+            choice = {"pml": "ucx", "opal_common_ucx_tls": "any", "opal_common_ucx_devices": "any"}
+        command = [str(OPEN_MPI / "bin/mpirun"), "--allow-run-as-root", "--bind-to", "none"]
+        for name, value in choice.items():
+            command += ["--mca", name, value]
+        first, second = (["-n", "1", "taskset", "-c", str(cpu), *rank] for cpu in self.cpus)
+        return [*command, *first, ":", *second]
+
+    def measure(self, run: Run) -> list[float]:
+        """Returns a figure for each test in the run: nanoseconds for each operation, or bytes."""
+        command = self.command(run)
+        environment = {k: v for k, v in os.environ.items() if not k.startswith(SETTING_PREFIXES)}
+        result = subprocess.run(
+            ["timeout", "--kill-after=5", str(RUN_LIMIT_S), *command],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            check=False,
+        )
+        tests = run.arguments.split()[: 1 if run.program == "ucp" else None]
+        lines = [line.split() for line in result.stdout.splitlines()]
+        figures = [float(words[1]) for words in lines if len(words) > 2 and words[0] in tests]
+        if result.returncode != 0 or len(figures) != len(tests):
+            output = (result.stdout + result.stderr).strip()[-2000:]
+            raise CompareError(f"status {result.returncode} from {shlex.join(command)}\n{output}")
+        return figures
+
+
+def assignments(settings: dict[str, str]) -> list[str]:
+    return [f"{name}={value}" for name, value in settings.items()]

@@ -1,0 +1,243 @@
+"""Every comparison that contrib/compare can make, with its target."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+KIB, MIB = 1 << 10, 1 << 20
+
+Program = Literal["ucp", "openmpi", "mpich"]
+# "own" is Open MPI's own shared-memory transport.
+Library = Literal["laneway", "ucx", "own"]
+Unit = Literal["time", "rate", "bandwidth", "bytes"]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One launch of a benchmark program."""
+
+    program: Program
+    library: Library
+    arguments: str
+    tcp: bool = False
+
+
+@dataclass(frozen=True)
+class Row:
+    """A figure of Laneway's and what it is held against. The target is a ratio, or a most."""
+
+    name: str
+    title: str
+    subject: Run
+    reference: Run | None
+    target: float | None
+    unit: Unit = "time"
+    size: int = 8
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    title: str
+    reference: str
+    rows: list[Row]
+    sweep: bool = False
+
+
+def size_name(size: int) -> str:
+    return f"{size // MIB}m" if size >= MIB else f"{size // KIB}k" if size >= KIB else str(size)
+
+
+def size_title(size: int) -> str:
+    if size >= MIB:
+        return f"{size // MIB} MiB"
+    return f"{size // KIB} KiB" if size >= KIB else f"{size} B"
+
+
+def against_ucx(
+    name: str,
+    title: str,
+    arguments: str,
+    target: float,
+    unit: Unit = "time",
+    size: int = 8,
+    program: Program = "ucp",
+    tcp: bool = False,
+) -> Row:
+    subject, reference = Run(program, "laneway", arguments, tcp), Run(program, "ucx", arguments, tcp)
+    return Row(name, title, subject, reference, target, unit, size)
+
+
+def transfer(
+    kind: Literal["latency", "rate", "stream"],
+    size: int,
+    target: float,
+    *,
+    prefix: str = "",
+    lead: str = "",
+    operation: str = "tag",
+    options: str = "",
+    program: Program = "ucp",
+    tcp: bool = False,
+) -> Row:
+    test = "latency" if kind == "latency" else "stream"
+    if program == "ucp":
+        arguments = f"{operation}-{test} --size {size_name(size)} {options}".strip()
+    else:
+        arguments = f"{test}:{size_name(size)}"
+    unit: Unit = "time" if kind == "latency" else "rate" if kind == "rate" else "bandwidth"
+    name = f"{prefix}{kind}-{size_name(size)}"
+    title = f"{lead}{size_title(size)} {kind}"
+    return against_ucx(name, title, arguments, target, unit, size, program, tcp)
+
+
+def against_itself(name: str, title: str, arguments: str, base: str, target: float) -> Row:
+    return Row(name, title, Run("ucp", "laneway", arguments), Run("ucp", "laneway", base), target)
+
+
+def shm_rows() -> Iterator[Row]:
+    for size, target in (8, 1.2), (256, 1.2), (4 * KIB, 1.1), (16 * KIB, 2), (64 * KIB, 1.5):
+        yield transfer("latency", size, target)
+    yield against_ucx(
+        "latency-64k-offset",
+        "64 KiB latency, receive buffer 16 B past a page",
+        "tag-latency --size 64k --recv-offset 16",
+        5,
+    )
+    yield transfer("rate", 8, 2.5)
+    yield transfer("rate", KIB, 1.3)
+    for size, target in (64 * KIB, 1.7), (MIB, 1.7), (16 * MIB, 1.6):
+        yield transfer("stream", size, target)
+
+
+def cliff_rows() -> Iterator[Row]:
+    yield against_ucx("match-posted", "Match among 10,000 wildcard receives", "match-posted", 100)
+    yield against_ucx(
+        "match-unexpected", "Masked probe among 10,000 unexpected messages", "match-unexpected", 100
+    )
+    yield against_ucx(
+        "peer-errors", "8 B latency with peer error handling", "tag-latency --peer-errors", 20
+    )
+    yield against_ucx("one-core", "8 B latency, two ranks on one core", "tag-latency --one-core", 200)
+    yield against_ucx("first-message", "Process start to first message", "first-message", 3)
+
+
+def tcp_rows() -> Iterator[Row]:
+    yield transfer("latency", 8, 1.1, prefix="tcp-", tcp=True)
+    yield transfer("rate", 8, 8, prefix="tcp-", tcp=True)
+    yield transfer("stream", MIB, 2, prefix="tcp-", tcp=True)
+
+
+def operation_rows(operation: str, prefix: str, lead: str, options: str = "") -> Iterator[Row]:
+    cases: list[tuple[Literal["latency", "rate", "stream"], int, float]] = [
+        ("latency", 8, 1),
+        ("rate", 8, 1 if operation == "get" else 1.5),
+    ]
+    if operation != "fadd":
+        cases += [("latency", MIB, 1), ("stream", MIB, 1)]
+    for kind, size, target in cases:
+        yield transfer(
+            kind, size, target, prefix=prefix, lead=lead, operation=operation, options=options
+        )
+
+
+def rma_rows() -> Iterator[Row]:
+    for operation, title in ("put", "Put"), ("get", "Get"), ("fadd", "Fetch-and-add"):
+        yield from operation_rows(operation, f"{operation}-heap-", f"{title}, mapped heap: ")
+        yield from operation_rows(
+            operation, f"{operation}-allocated-", f"{title}, allocated: ", "--allocated"
+        )
+
+
+def mpi_rows() -> Iterator[Row]:
+    lead = "Open MPI 5: "
+    yield transfer("latency", 8, 1.15, prefix="openmpi-", lead=lead, program="openmpi")
+    yield transfer("rate", 8, 1.5, prefix="openmpi-", lead=lead, program="openmpi")
+    yield transfer("stream", MIB, 1.6, prefix="openmpi-", lead=lead, program="openmpi")
+    title = "Debian's MPICH: 1 KiB all-to-all, 8 ranks on 2 cores"
+    yield against_ucx("mpich-alltoall", title, "alltoall:1k", 50, program="mpich")
+
+
+def limit_rows() -> Iterator[Row]:
+    title = "One cache line from core to core"
+    yield Row("cache-line", title, Run("ucp", "laneway", "cache-line"), None, None)
+    for size in 64 * KIB, MIB, 16 * MIB:
+        run = Run("ucp", "laneway", f"memcpy --size {size_name(size)}")
+        title = f"memcpy on one core, {size_title(size)} stream"
+        yield Row(f"memcpy-{size_name(size)}", title, run, None, None, "bandwidth", size)
+
+
+def no_cma_rows() -> Iterator[Row]:
+    for row in (
+        transfer("latency", MIB, 0.8),
+        *(transfer("stream", size, 0.8) for size in (64 * KIB, MIB, 16 * MIB)),
+    ):
+        denied = Run("ucp", "laneway", f"{row.subject.arguments} --deny-cma")
+        yield Row(f"no-cma-{row.name}", row.title, denied, row.subject, 0.8, row.unit, row.size)
+
+
+def scale_rows() -> Iterator[Row]:
+    title = "8 B latency with 250 idle peers, against none"
+    yield against_itself("idle-peers", title, "tag-latency --idle-peers 250", "tag-latency", 0.91)
+    for test, title in (
+        ("endpoints", "Each of 10,000 endpoints"),
+        ("match-posted", "Match among 10,000 wildcard receives"),
+        ("match-unexpected", "Masked probe among 10,000 messages"),
+    ):
+        title += ", against 1,000"
+        yield against_itself(f"flat-{test}", title, test, f"{test} --count 1000", 0.8)
+
+
+def memory_rows() -> Iterator[Row]:
+    run = Run("ucp", "laneway", "shared-memory --count 256 --size 1k")
+    title = "Shared memory for each rank, 1 KiB all-to-all among 256"
+    yield Row("shared-memory", title, run, None, 3 * MIB, "bytes")
+
+
+EVERY_DOUBLING = [1 << shift for shift in range(27)]
+EVERY_OTHER_DOUBLING = EVERY_DOUBLING[::2]
+# "No slower, beyond noise."
+LEVEL = 0.95
+
+
+def sweep(name: str, title: str, options: str = "") -> Group:
+    sizes = EVERY_OTHER_DOUBLING if options else EVERY_DOUBLING
+    rows = [transfer("stream", size, LEVEL, prefix=f"{name}-", options=options) for size in sizes]
+    if "--both-ways" not in options:
+        rows[:0] = (
+            transfer("latency", size, LEVEL, prefix=f"{name}-", options=options) for size in sizes
+        )
+    return Group(name, title, "UCX", rows, sweep=True)
+
+
+def own_transport_rows() -> Iterator[Row]:
+    kinds: tuple[Literal["latency", "stream"], ...] = ("latency", "stream")
+    for kind in kinds:
+        for size in EVERY_OTHER_DOUBLING:
+            row = transfer(kind, size, 1, prefix="ob1-", program="openmpi")
+            own = Run("openmpi", "own", row.subject.arguments)
+            yield Row(row.name, row.title, row.subject, own, 1, row.unit, size)
+
+
+TABLE = [
+    Group("shm", "Tagged messages over shared memory", "UCX", list(shm_rows())),
+    Group("cliffs", "Hard cases", "UCX", list(cliff_rows())),
+    Group("tcp", "TCP on loopback", "UCX", list(tcp_rows())),
+    Group("am", "Active messages", "UCX", list(operation_rows("am", "am-", ""))),
+    Group("rma", "RMA and atomics", "UCX", list(rma_rows())),
+    Group("mpi", "MPI on top", "UCX", list(mpi_rows())),
+    Group("limits", "Limits of the machine", "", list(limit_rows())),
+]
+
+GROUPS = [
+    *TABLE,
+    Group("no-cma", "With cross-memory attach denied", "Allowed", list(no_cma_rows())),
+    Group("scale", "Scale", "Smaller case", list(scale_rows())),
+    Group("memory", "Memory", "", list(memory_rows())),
+    Group("ob1", "Open MPI 5 on Laneway and on ob1/sm", "ob1/sm", list(own_transport_rows()), True),
+    sweep("sweep", "Every size"),
+    sweep("both-ways", "Both ways at once", "--both-ways"),
+    sweep("fresh", "Freshly written send buffers", "--fresh"),
+    sweep("unchanged", "Unchanged send buffers", "--unchanged"),
+    sweep("unaligned", "Unaligned buffers", "--send-offset 3 --recv-offset 16"),
+]
