@@ -37,11 +37,16 @@ install-data-local:
 uninstall-local:
 	for header in $(PUBLIC_HEADERS_LIST); do rm -f "$(DESTDIR)$(includedir)/$${header#src/}"; done
 
+# Builds the tests without running them.
+.PHONY: check-programs
+check-programs: $(check_LTLIBRARIES) $(check_PROGRAMS)
+
 include src/headers.inc
 include src/ucs/Makefile.inc
 include src/uct/Makefile.inc
 include src/ucp/Makefile.inc
 include src/compat/Makefile.inc
 include src/tools/Makefile.inc
+include src/tools/run.inc
 include test/gtest/Makefile.inc
 include test/bench/Makefile.inc

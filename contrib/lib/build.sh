@@ -44,23 +44,30 @@ refuse_system_ucx() {
 }
 
 build_tree() {
-    configure_tree && quietly "$BUILD/make.log" make -C "$BUILD" -j"$JOBS" install "$@" &&
+    # Installing relinks the libraries, so it cannot share a parallel make with what links to them.
+    configure_tree && quietly "$BUILD/make.log" make -C "$BUILD" -j"$JOBS" all "$@" &&
+        quietly "$BUILD/install.log" make -C "$BUILD" install &&
         refuse_system_ucx
 }
 
-# need_build VARIANT [TARGET...]: builds and installs the variant, and makes the other targets.
-# Sets BUILD to the build tree and PREFIX to the installed one.
-need_build() {
+# Sets BUILD, PREFIX and CONFIGURE_OPTIONS, and installs the variant's dependencies.
+select_variant() {
     BUILD=$BUILDS/$1
     PREFIX=$BUILD/prefix
     case $1 in
     default | demo) CONFIGURE_OPTIONS=() ;;
     asan) CONFIGURE_OPTIONS=("--with-sanitizer=address,undefined" "CFLAGS=-O1 -g" CXXFLAGS=-g1) ;;
     tsan) CONFIGURE_OPTIONS=(--with-sanitizer=thread "CFLAGS=-O1 -g" CXXFLAGS=-g1) ;;
-    werror) CONFIGURE_OPTIONS=(--enable-werror) ;;
-    *) die "no build variant '$1'; add it to need_build in contrib/lib/build.sh" ;;
+    werror) CONFIGURE_OPTIONS=(--enable-werror CFLAGS=-O2 CXXFLAGS=-O0) ;;
+    *) die "no build variant '$1'; add it to select_variant in contrib/lib/build.sh" ;;
     esac
-    if [[ $1 == demo ]]; then need_core_dependencies; else need_all_dependencies; fi || return
+    if [[ $1 == demo ]]; then need_core_dependencies; else need_all_dependencies; fi
+}
+
+# need_build VARIANT [TARGET...]: builds and installs the variant, and makes the other targets.
+# Sets BUILD to the build tree and PREFIX to the installed one.
+need_build() {
+    select_variant "$1" || return
     say "Building ${BUILD#"$ROOT"/}"
     with_lock "$BUILD.lock" build_tree "${@:2}"
 }

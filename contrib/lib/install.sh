@@ -35,8 +35,35 @@ need_packages() {
     with_lock "$CACHE/apt.lock" apt_install "${missing[@]}"
 }
 
+create_python_environment() {
+    local prefix=$CACHE/$1
+    [[ $(cat "$prefix/.laneway" 2>/dev/null) == "${*:2}" ]] && return
+    need_packages python3-venv || return
+    say "Installing with pip into $prefix: ${*:2}"
+    quietly "$prefix.log" python3 -m venv --clear "$prefix" &&
+        quietly "$prefix.log" "$prefix/bin/pip" install "${@:2}" &&
+        echo "${*:2}" >"$prefix/.laneway"
+}
+
+# need_python NAME REQUIREMENT...: makes the virtual environment $CACHE/NAME, or fails.
+need_python() {
+    with_lock "$CACHE/$1.lock" create_python_environment "$@"
+}
+
+# Debian has no conda client. The conda project's own Python library can install one.
+install_micromamba() {
+    [[ -x $CACHE/micromamba/bin/micromamba ]] && return
+    need_packages ca-certificates && need_python rattler 'py-rattler~=0.28.0' || return
+    say "Installing from conda-forge into $CACHE/micromamba: micromamba"
+    quietly "$CACHE/micromamba.log" "$CACHE/rattler/bin/python" \
+        "$ROOT/contrib/lib/install_micromamba.py" "$CACHE/micromamba"
+}
+
 find_conda() {
-    command -v micromamba || command -v mamba || command -v conda
+    command -v micromamba || command -v mamba || command -v conda || {
+        with_lock "$CACHE/micromamba.lock" install_micromamba &&
+            echo "$CACHE/micromamba/bin/micromamba"
+    }
 }
 
 create_conda_environment() {
