@@ -20,7 +20,7 @@ ucs_status_t ucp_request_test(void *request, ucp_tag_recv_info_t *info);
 /* ucp_request_free, except that a pending request's callback still runs. */
 void ucp_request_release(void *request);
 
-/* A request to pass as ucp_request_param_t.request and later to ucp_request_free, or NULL. */
+/* Always NULL, as in UCX. Use ucp_request_param_t.request with memory of your own. */
 void *ucp_request_alloc(ucp_worker_h worker);
 
 /* Workers and endpoints */

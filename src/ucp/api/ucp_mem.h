@@ -23,7 +23,7 @@ enum {
     UCP_MEM_MAP_ALLOCATE = UCS_BIT(1),       /* the library allocates; `address` is only a hint */
     UCP_MEM_MAP_FIXED = UCS_BIT(2),          /* allocate at exactly this page-aligned address */
     UCP_MEM_MAP_SYMMETRIC_RKEY = UCS_BIT(3), /* hint: every process maps a like range */
-    UCP_MEM_MAP_LOCK = UCS_BIT(4)            /* register now, not on demand; excludes NONBLOCK */
+    UCP_MEM_MAP_LOCK = UCS_BIT(4)            /* populate and pin the pages; excludes NONBLOCK */
 };
 
 enum {
@@ -103,7 +103,8 @@ typedef struct ucp_memh_pack_params {
     uint64_t flags;      /* ucp_memh_pack_flags */
 } ucp_memh_pack_params_t;
 
-/* Packs a key into a new buffer, for ucp_memh_buffer_release to free. */
+/* Packs a key into a new buffer, for ucp_memh_buffer_release to free. UCX 1.22 does this
+ * only with the EXPORT flag, so a portable program packs its keys with ucp_rkey_pack. */
 ucs_status_t ucp_memh_pack(ucp_mem_h memh, const ucp_memh_pack_params_t *params, void **buffer_p,
                            size_t *buffer_size_p);
 
