@@ -49,4 +49,6 @@ include src/compat/Makefile.inc
 include src/tools/Makefile.inc
 include src/tools/run.inc
 include test/gtest/Makefile.inc
+include test/abi/Makefile.inc
 include test/bench/Makefile.inc
+include examples/Makefile.inc

@@ -1,0 +1,12 @@
+# Installed as source: contrib/suites/examples builds them from there.
+examplesdir = $(docdir)/examples
+dist_examples_DATA = \
+    examples/CMakeLists.txt \
+    examples/README.md \
+    examples/am.h \
+    examples/am_client.c \
+    examples/am_server.c \
+    examples/common.h \
+    examples/pair.h \
+    examples/rma.c \
+    examples/tags.c
