@@ -52,3 +52,4 @@ include test/gtest/Makefile.inc
 include test/abi/Makefile.inc
 include test/bench/Makefile.inc
 include examples/Makefile.inc
+include contrib/packaging/Makefile.inc

@@ -46,8 +46,12 @@ AS_IF([test "$with_numa" != no], [
 AC_SUBST([NUMA_LIBS])
 LANEWAY_SUMMARY([libnuma], [$numa_note])
 
-PKG_CHECK_MODULES([GTEST], [gtest], [gtest_note=yes],
-    [gtest_note="no (GoogleTest is missing: install libgtest-dev)"])
+AC_ARG_WITH([gtest], [AS_HELP_STRING([--without-gtest], [do not build the GoogleTest programs])])
+gtest_note="no (--without-gtest)"
+AS_IF([test "$with_gtest" != no], [
+    PKG_CHECK_MODULES([GTEST], [gtest], [gtest_note=yes],
+        [gtest_note="no (GoogleTest is missing: install libgtest-dev)"])
+])
 AM_CONDITIONAL([HAVE_GTEST], [test "$gtest_note" = yes])
 LANEWAY_SUMMARY([tests], [$gtest_note])
 
