@@ -29,6 +29,7 @@ AS_IF([test "$with_sanitizer" != no],
     [SANITIZER_FLAGS="-fsanitize=$with_sanitizer -fno-sanitize-recover=all -fno-omit-frame-pointer"])
 AC_SUBST([SANITIZER_FLAGS])
 
+AS_IF([test "$prefix" = NONE], [prefix=$ac_default_prefix])
 LANEWAY_SUMMARY([prefix], [$prefix])
 LANEWAY_SUMMARY([compiler], [$CC $CFLAGS $SANITIZER_FLAGS])
 LANEWAY_SUMMARY([transports], [self shm tcp])

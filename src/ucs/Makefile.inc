@@ -1,0 +1,51 @@
+# libNAME exports the names in src/NAME/libNAME.sym and src/compat/NAME.sym. It is never unloaded,
+# since its thread and its fork handlers outlive dlclose.
+LIBRARY_LDFLAGS = $(AM_LDFLAGS) -version-info 0:0:0 -Wl,-z,nodelete -Wl,-Bsymbolic-functions
+
+lib_LTLIBRARIES += libucs.la
+libucs_la_SOURCES = \
+    src/ucs/async/async.c \
+    src/ucs/async/greeter.c \
+    src/ucs/config/kinds.c \
+    src/ucs/config/settings.c \
+    src/ucs/config/table.c \
+    src/ucs/config/table.h \
+    src/ucs/container/map.c \
+    src/ucs/container/pool.c \
+    src/ucs/log/log.c \
+    src/ucs/memory/memory_type.c \
+    src/ucs/stats/counters.c \
+    src/ucs/sys/copy.c \
+    src/ucs/sys/fd.c \
+    src/ucs/sys/module.c \
+    src/ucs/sys/socket.c \
+    src/ucs/sys/system.c \
+    src/ucs/sys/topology.c \
+    src/ucs/type/status.c
+libucs_la_LIBADD = libcompat_ucs.la $(NUMA_LIBS) -ldl
+libucs_la_LDFLAGS = $(LIBRARY_LDFLAGS) -export-symbols libucs.exports
+EXTRA_libucs_la_DEPENDENCIES = libucs.exports
+
+libucs.exports: src/ucs/libucs.sym src/compat/ucs.sym
+	$(AM_V_GEN)cat $(top_srcdir)/src/ucs/libucs.sym $(top_srcdir)/src/compat/ucs.sym >$@
+
+CLEANFILES += libucs.exports
+EXTRA_DIST += src/ucs/libucs.sym
+
+# The services that modules may use.
+PUBLIC_HEADERS_LIST += \
+    src/ucs/async/async.h \
+    src/ucs/async/greeter.h \
+    src/ucs/config/settings.h \
+    src/ucs/container/list.h \
+    src/ucs/container/map.h \
+    src/ucs/container/pool.h \
+    src/ucs/log/log.h \
+    src/ucs/stats/counters.h \
+    src/ucs/sys/arith.h \
+    src/ucs/sys/copy.h \
+    src/ucs/sys/fd.h \
+    src/ucs/sys/module.h \
+    src/ucs/sys/socket.h \
+    src/ucs/sys/system.h \
+    src/ucs/sys/topology.h

@@ -1,0 +1,249 @@
+#include <ucs/async/async.h>
+
+#include <ucs/container/map.h>
+#include <ucs/sys/fd.h>
+#include <ucs/sys/system.h>
+
+#include <errno.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/timerfd.h>
+
+#define STACK_SIZE (512u << 10)
+
+typedef struct {
+    pthread_t id;
+    int epoll_fd;
+    int timer_fd;
+    bool stopping;
+    bool detached;
+} async_thread_t;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t handlers_ran = PTHREAD_COND_INITIALIZER;
+static async_thread_t *running;
+static unsigned holders;
+static ucs_map_t watches;                      /* by descriptor */
+static ucs_list_t timers = {&timers, &timers}; /* soonest first */
+static _Thread_local async_thread_t *to_join;
+
+static void destroy_thread(async_thread_t *thread)
+{
+    ucs_fd_close(&thread->timer_fd);
+    ucs_fd_close(&thread->epoll_fd);
+    free(thread);
+}
+
+void ucs_async_lock(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
+void ucs_async_unlock(void)
+{
+    async_thread_t *ending = to_join;
+
+    to_join = NULL;
+    pthread_mutex_unlock(&lock);
+    if (ending != NULL) {
+        pthread_join(ending->id, NULL);
+        destroy_thread(ending);
+    }
+}
+
+static struct timespec to_timespec(uint64_t ns)
+{
+    return (struct timespec){(time_t)(ns / UCS_NS_PER_S), (long)(ns % UCS_NS_PER_S)};
+}
+
+bool ucs_async_wait(uint64_t deadline_ns)
+{
+    struct timespec deadline = to_timespec(deadline_ns);
+
+    return pthread_cond_clockwait(&handlers_ran, &lock, CLOCK_MONOTONIC, &deadline) != ETIMEDOUT;
+}
+
+/* A deadline of 0 means never. Setting the timer also clears its past expiry. */
+static void wake_thread_at(const async_thread_t *thread, uint64_t deadline_ns)
+{
+    struct itimerspec when = {.it_value = to_timespec(deadline_ns)};
+
+    timerfd_settime(thread->timer_fd, TFD_TIMER_ABSTIME, &when, NULL);
+}
+
+static void run_timers(const async_thread_t *thread)
+{
+    uint64_t now = ucs_now_ns();
+    ucs_timer_t *timer;
+
+    while ((timer = ucs_list_first(&timers, ucs_timer_t, link)) != NULL &&
+           timer->deadline_ns <= now) {
+        ucs_timer_stop(timer);
+        timer->expired(timer);
+    }
+    wake_thread_at(thread, timer != NULL ? timer->deadline_ns : 0);
+}
+
+static void *run(void *arg)
+{
+    async_thread_t *thread = arg;
+    struct epoll_event events[32];
+    bool stopping = false;
+
+    while (!stopping) {
+        int count = epoll_wait(thread->epoll_fd, events, ucs_static_array_size(events), -1);
+
+        pthread_mutex_lock(&lock);
+        for (int i = 0; i < count && !thread->stopping; i++) {
+            /* Looked up now, since the watch may have ended while this thread awaited the lock. */
+            ucs_watch_t *watch = ucs_map_get(&watches, 0, (uint64_t)events[i].data.fd);
+            if (watch != NULL)
+                watch->ready(watch);
+            else if (events[i].data.fd == thread->timer_fd)
+                run_timers(thread);
+        }
+        stopping = thread->stopping;
+        pthread_cond_broadcast(&handlers_ran);
+        pthread_mutex_unlock(&lock);
+    }
+    if (thread->detached)
+        destroy_thread(thread);
+    return NULL;
+}
+
+static int create_without_signals(async_thread_t *thread)
+{
+    pthread_attr_t attributes;
+    sigset_t all;
+    sigset_t former;
+
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &former);
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_SIZE);
+    int error = pthread_create(&thread->id, &attributes, run, thread);
+    /* The stack also holds thread-local data, of which the application may have a lot. */
+    if (error == EINVAL)
+        error = pthread_create(&thread->id, NULL, run, thread);
+    pthread_attr_destroy(&attributes);
+    pthread_sigmask(SIG_SETMASK, &former, NULL);
+    return error;
+}
+
+static ucs_status_t start_thread(void)
+{
+    async_thread_t *thread = calloc(1, sizeof(*thread));
+
+    if (thread == NULL)
+        return ucs_report_errno("start the async thread");
+    thread->epoll_fd = ucs_fd_keep(epoll_create1(EPOLL_CLOEXEC));
+    thread->timer_fd = ucs_fd_keep(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC));
+
+    struct epoll_event event = {.events = EPOLLIN, .data.fd = thread->timer_fd};
+    if (thread->epoll_fd < 0 || thread->timer_fd < 0 ||
+        epoll_ctl(thread->epoll_fd, EPOLL_CTL_ADD, thread->timer_fd, &event) != 0 ||
+        (errno = create_without_signals(thread)) != 0) {
+        ucs_status_t status = ucs_report_errno("start the async thread");
+        destroy_thread(thread);
+        return status;
+    }
+    running = thread;
+    return UCS_OK;
+}
+
+ucs_status_t ucs_async_hold(void)
+{
+    ucs_status_t status = running == NULL ? start_thread() : UCS_OK;
+
+    holders += status == UCS_OK;
+    return status;
+}
+
+void ucs_async_release(void)
+{
+    if (--holders > 0)
+        return;
+
+    running->stopping = true;
+    running->detached = pthread_equal(running->id, pthread_self());
+    if (running->detached) {
+        pthread_detach(running->id);
+    } else {
+        wake_thread_at(running, 1);
+        to_join = running;
+    }
+    running = NULL;
+    ucs_map_clear(&watches);
+}
+
+ucs_status_t ucs_watch_start(ucs_watch_t *watch, uint32_t events)
+{
+    struct epoll_event event = {.events = events, .data.fd = watch->fd};
+    int operation = watch->events == 0 ? EPOLL_CTL_ADD : EPOLL_CTL_MOD;
+
+    if (events == watch->events)
+        return UCS_OK;
+    if (!ucs_map_put(&watches, 0, (uint64_t)watch->fd, watch))
+        return ucs_report_errno("watch a descriptor");
+    watch->events = events;
+    if (epoll_ctl(running->epoll_fd, operation, watch->fd, &event) != 0) {
+        ucs_status_t status = ucs_report_errno("watch a descriptor");
+        ucs_watch_stop(watch);
+        return status;
+    }
+    return UCS_OK;
+}
+
+void ucs_watch_stop(ucs_watch_t *watch)
+{
+    if (watch->events == 0)
+        return;
+    epoll_ctl(running->epoll_fd, EPOLL_CTL_DEL, watch->fd, NULL);
+    ucs_map_remove(&watches, 0, (uint64_t)watch->fd);
+    watch->events = 0;
+}
+
+void ucs_watch_close(ucs_watch_t *watch)
+{
+    ucs_watch_stop(watch);
+    ucs_fd_close(&watch->fd);
+}
+
+void ucs_timer_start(ucs_timer_t *timer, uint64_t delay_ns)
+{
+    ucs_timer_stop(timer);
+    timer->deadline_ns = ucs_now_ns() + delay_ns;
+
+    ucs_list_t *later = timers.next;
+    while (later != &timers &&
+           ucs_container_of(later, ucs_timer_t, link)->deadline_ns <= timer->deadline_ns)
+        later = later->next;
+    ucs_list_append(later, &timer->link);
+    if (timers.next == &timer->link)
+        wake_thread_at(running, timer->deadline_ns);
+}
+
+void ucs_timer_stop(ucs_timer_t *timer)
+{
+    if (timer->deadline_ns != 0)
+        ucs_list_remove(&timer->link);
+    timer->deadline_ns = 0;
+}
+
+/* The thread does not exist in a forked child, and all that it watched is the parent's. */
+static void start_afresh_in_child(void)
+{
+    pthread_mutex_init(&lock, NULL);
+    pthread_cond_init(&handlers_ran, NULL);
+    running = NULL;
+    holders = 0;
+    watches = (ucs_map_t){0};
+    ucs_list_init(&timers);
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, start_afresh_in_child);
+}

@@ -1,0 +1,289 @@
+/* How each kind of value is spelled. Letter case never matters, except in names and paths. */
+#include <ucs/config/table.h>
+
+#include <ucs/log/log.h>
+
+#include <ctype.h>
+#include <string.h>
+
+typedef struct {
+    const char *word;
+    uint64_t value;
+} word_t;
+
+/* Tables of words end with a NULL word. */
+static bool look_up(const word_t *words, const char *text, uint64_t *value)
+{
+    for (; words->word != NULL; words++) {
+        if (strcasecmp(words->word, text) == 0) {
+            *value = words->value;
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Copies the next item of a comma-separated list, without spaces. False at the end. */
+static bool next_item(const char **list, char item[UCS_SETTING_MAX])
+{
+    *list += strspn(*list, ", \t");
+    size_t length = strcspn(*list, ", \t");
+
+    snprintf(item, UCS_SETTING_MAX, "%.*s", (int)length, *list);
+    *list += length;
+    return length > 0;
+}
+
+/* A decimal number and a unit. Not strtod, whose decimal point depends on the locale. */
+static bool parse_quantity(const char *text, const word_t *units, uint64_t *result)
+{
+    double number = 0;
+    double divisor = 1;
+    uint64_t unit;
+
+    if (strcasecmp(text, "inf") == 0) {
+        *result = UINT64_MAX;
+        return true;
+    }
+    if (!isdigit((unsigned char)*text))
+        return false;
+    for (; isdigit((unsigned char)*text); text++)
+        number = number * 10 + (*text - '0');
+    if (*text == '.') {
+        for (text++; isdigit((unsigned char)*text); text++) {
+            number = number * 10 + (*text - '0');
+            divisor *= 10;
+        }
+    }
+    if (!look_up(units, text + strspn(text, " "), &unit))
+        return false;
+    number = number * (double)unit / divisor;
+    if (!(number < 0x1p62))
+        return false;
+    *result = (uint64_t)number;
+    return true;
+}
+
+bool ucs_size_parse(const char *text, size_t *size)
+{
+    static const word_t units[] = {
+        {"", 1},
+        {"b", 1},
+        {"k", UCS_BIT(10)},
+        {"kb", UCS_BIT(10)},
+        {"kib", UCS_BIT(10)},
+        {"m", UCS_BIT(20)},
+        {"mb", UCS_BIT(20)},
+        {"mib", UCS_BIT(20)},
+        {"g", UCS_BIT(30)},
+        {"gb", UCS_BIT(30)},
+        {"gib", UCS_BIT(30)},
+        {"t", UCS_BIT(40)},
+        {"tb", UCS_BIT(40)},
+        {"tib", UCS_BIT(40)},
+        {NULL, 0},
+    };
+
+    return parse_quantity(text, units, size);
+}
+
+static bool parse_size(const char *text, void *field)
+{
+    return ucs_size_parse(text, field);
+}
+
+static bool parse_size_or_auto(const char *text, void *field)
+{
+    if (strcasecmp(text, "auto") != 0)
+        return ucs_size_parse(text, field);
+    *(size_t *)field = UCS_SIZE_AUTO;
+    return true;
+}
+
+static bool parse_time(const char *text, void *field)
+{
+    static const word_t units[] = {{"ns", 1},         {"us", 1000},     {"ms", 1000000},
+                                   {"s", 1000000000}, {"", 1000000000}, {"m", 60000000000},
+                                   {NULL, 0}};
+
+    return parse_quantity(text, units, field);
+}
+
+static bool parse_text(const char *text, void *field)
+{
+    snprintf(field, UCS_SETTING_MAX, "%s", text);
+    return true;
+}
+
+static bool parse_names(const char *text, void *field)
+{
+    return text[0] != '\0' && strchr(text + 1, '^') == NULL && parse_text(text, field);
+}
+
+bool ucs_list_setting_allows(const char *list, const char *name)
+{
+    char item[UCS_SETTING_MAX];
+    bool negated = list[0] == '^';
+
+    for (list += negated; next_item(&list, item);) {
+        if (strcmp(item, name) == 0 || strcasecmp(item, "all") == 0)
+            return !negated;
+    }
+    return negated;
+}
+
+static bool parse_bool(const char *text, void *field)
+{
+    static const word_t words[] = {{"y", 1}, {"yes", 1},   {"on", 1}, {"true", 1},
+                                   {"1", 1}, {"n", 0},     {"no", 0}, {"off", 0},
+                                   {"0", 0}, {"false", 0}, {NULL, 0}};
+    uint64_t value;
+
+    if (!look_up(words, text, &value))
+        return false;
+    *(bool *)field = value != 0;
+    return true;
+}
+
+static bool parse_log_level(const char *text, void *field)
+{
+    for (unsigned level = 0; ucs_log_levels[level] != NULL; level++) {
+        if (strcasecmp(text, ucs_log_levels[level]) == 0) {
+            *(unsigned *)field = level;
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool parse_transports(const char *text, void *field)
+{
+    /* Those with the value 0 are UCX's, and have no counterpart here. */
+    static const word_t names[] = {
+        {"all", UINT32_MAX},
+        {"self", UCS_TL_SELF},
+        {"sm", UCS_TL_SHM | UCS_TL_CMA},
+        {"shm", UCS_TL_SHM | UCS_TL_CMA},
+        {"mm", UCS_TL_SHM},
+        {"posix", UCS_TL_POSIX},
+        {"sysv", UCS_TL_SYSV},
+        {"cma", UCS_TL_CMA},
+        {"tcp", UCS_TL_TCP},
+        {"ib", UCS_TL_VERBS},
+        {"rc", UCS_TL_VERBS},
+        {"rc_v", UCS_TL_VERBS},
+        {"rc_verbs", UCS_TL_VERBS},
+        {"rc_x", UCS_TL_VERBS},
+        {"rc_mlx5", UCS_TL_VERBS},
+        {"cuda", UCS_TL_CUDA_COPY | UCS_TL_CUDA_IPC},
+        {"cuda_copy", UCS_TL_CUDA_COPY},
+        {"cuda_ipc", UCS_TL_CUDA_IPC},
+        {"rocm", UCS_TL_ROCM_COPY | UCS_TL_ROCM_IPC},
+        {"rocm_copy", UCS_TL_ROCM_COPY},
+        {"rocm_ipc", UCS_TL_ROCM_IPC},
+        {"ze", UCS_TL_ZE_COPY | UCS_TL_ZE_IPC},
+        {"ze_copy", UCS_TL_ZE_COPY},
+        {"ze_ipc", UCS_TL_ZE_IPC},
+        {"xpmem", 0},
+        {"knem", 0},
+        {"ud", 0},
+        {"ud_v", 0},
+        {"ud_verbs", 0},
+        {"ud_x", 0},
+        {"ud_mlx5", 0},
+        {"dc", 0},
+        {"dc_x", 0},
+        {"dc_mlx5", 0},
+        {"srd", 0},
+        {"ugni", 0},
+        {"gga", 0},
+        {"gdr_copy", 0},
+        {"rocm_gdr", 0},
+        {"rdmacm", 0},
+        {"sockcm", 0},
+        {NULL, 0},
+    };
+    char item[UCS_SETTING_MAX];
+    bool negated = text[0] == '^';
+    bool any = false;
+    uint64_t listed = 0;
+
+    for (text += negated; next_item(&text, item); any = true) {
+        uint64_t transports;
+        /* UCX's backslash means "exactly this transport". */
+        if (!look_up(names, item + (item[0] == '\\'), &transports))
+            return false;
+        if (transports == 0 && !negated)
+            ucs_log(UCS_LOG_LEVEL_INFO, "UCX_TLS: Laneway has no transport %s; ignored", item);
+        listed |= transports;
+    }
+    if (!any)
+        return false;
+    /* Cross-memory attach carries only the bodies of messages that shared memory announces. */
+    if (!negated && (listed & UCS_TL_CMA))
+        listed |= UCS_TL_SHM;
+    *(unsigned *)field = (unsigned)(negated ? ~listed : listed);
+    return true;
+}
+
+static bool parse_families(const char *text, void *field)
+{
+    static const word_t names[] = {{"inet", AF_INET}, {"inet6", AF_INET6}, {NULL, 0}};
+    char item[UCS_SETTING_MAX];
+    int families[2] = {0, 0};
+    size_t count = 0;
+
+    while (next_item(&text, item)) {
+        uint64_t family;
+        if (count == 2 || !look_up(names, item, &family))
+            return false;
+        families[count++] = (int)family;
+    }
+    if (count > 0)
+        memcpy(field, families, sizeof(families));
+    return count > 0;
+}
+
+static bool parse_destination(const char *text, void *field)
+{
+    ucs_destination_t destination = {.json = false};
+    bool is_file = strncasecmp(text, "file:", 5) == 0;
+
+    parse_text(is_file ? text + 5 : text, destination.path);
+    char *format = strrchr(destination.path, ':');
+    if (format != NULL && strcasecmp(format, ":json") == 0) {
+        destination.json = true;
+        *format = '\0';
+    }
+    for (char *at = destination.path; !is_file && *at != '\0'; at++)
+        *at = (char)tolower((unsigned char)*at);
+
+    bool is_stream =
+        strcmp(destination.path, "stdout") == 0 || strcmp(destination.path, "stderr") == 0;
+    if (text[0] != '\0' && (is_file ? destination.path[0] == '\0' : !is_stream))
+        return false;
+    *(ucs_destination_t *)field = destination;
+    return true;
+}
+
+const ucs_setting_kind_t ucs_kind_text = {parse_text, "any text"};
+const ucs_setting_kind_t ucs_kind_names = {
+    parse_names, "all, or a comma-separated list of names, with ^ in front to exclude them"};
+const ucs_setting_kind_t ucs_kind_bool = {parse_bool, "y or n"};
+const ucs_setting_kind_t ucs_kind_size = {parse_size, "a size such as 4096, 8k or 1m, or inf"};
+const ucs_setting_kind_t ucs_kind_size_or_auto = {parse_size_or_auto,
+                                                  "a size such as 4096, 8k or 1m, inf, or auto"};
+const ucs_setting_kind_t ucs_kind_time = {parse_time, "a time such as 500ms, 20s or 2m, or inf"};
+const ucs_setting_kind_t ucs_kind_log_level = {
+    parse_log_level,
+    "fatal, error, warn, diag, info, debug, trace, req, data, async, func or poll"};
+const ucs_setting_kind_t ucs_kind_transports = {
+    parse_transports,
+    "all, or a comma-separated list, with ^ in front to exclude it, of self, sm, shm, mm, posix, "
+    "sysv, cma, tcp, ib, rc, rc_verbs, rc_x, cuda, cuda_copy, cuda_ipc, rocm, rocm_copy, rocm_ipc, "
+    "ze, ze_copy and ze_ipc"};
+const ucs_setting_kind_t ucs_kind_families = {parse_families,
+                                              "inet, inet6, or both in order of preference"};
+const ucs_setting_kind_t ucs_kind_destination = {
+    parse_destination,
+    "stdout, stderr or file:PATH, each with :json after it for JSON; or nothing"};

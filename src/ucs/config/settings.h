@@ -1,0 +1,94 @@
+/* Every setting, under UCX's names. The table in table.c declares them. */
+#ifndef UCS_CONFIG_SETTINGS_H
+#define UCS_CONFIG_SETTINGS_H
+
+#include <ucs/config/types.h>
+#include <ucs/type/status.h>
+
+#include <stdbool.h>
+#include <stdio.h>
+
+BEGIN_C_DECLS
+
+/* The longest value of any setting, with its terminator. */
+#define UCS_SETTING_MAX 512
+#define UCS_SETTINGS_MAX_COUNT 48
+
+#define UCS_SIZE_INF SIZE_MAX
+#define UCS_SIZE_AUTO (SIZE_MAX - 1)
+#define UCS_TIME_INF UINT64_MAX
+
+/* What UCX_TLS can allow. Either of UCX's two shared-memory transports stands for ours. */
+enum {
+    UCS_TL_SELF = 1 << 0,
+    UCS_TL_POSIX = 1 << 1,
+    UCS_TL_SYSV = 1 << 2,
+    UCS_TL_CMA = 1 << 3,
+    UCS_TL_TCP = 1 << 4,
+    UCS_TL_VERBS = 1 << 5,
+    UCS_TL_CUDA_COPY = 1 << 6,
+    UCS_TL_CUDA_IPC = 1 << 7,
+    UCS_TL_ROCM_COPY = 1 << 8,
+    UCS_TL_ROCM_IPC = 1 << 9,
+    UCS_TL_ZE_COPY = 1 << 10,
+    UCS_TL_ZE_IPC = 1 << 11,
+    UCS_TL_SHM = UCS_TL_POSIX | UCS_TL_SYSV,
+};
+
+typedef struct {
+    char path[UCS_SETTING_MAX]; /* as for ucs_output_open; empty for none */
+    bool json;
+} ucs_destination_t;
+
+typedef struct {
+    unsigned transports; /* UCS_TL_* */
+    char net_devices[UCS_SETTING_MAX];
+    size_t rndv_thresh;
+    size_t max_unexpected;
+    bool proto_info;
+    bool yield;
+    uint64_t keepalive_timeout_ns;
+    char shm_dir[UCS_SETTING_MAX];
+    int tcp_families[2]; /* in order of preference; 0 where there is no second */
+    uint64_t tcp_connect_timeout_ns;
+
+    /* These hold for the whole process. */
+    unsigned log_level;
+    char log_file[UCS_SETTING_MAX];
+    ucs_destination_t stats_dest;
+    char module_dir[UCS_SETTING_MAX];
+
+    /* Each value as it was written, in the order of the table. */
+    char text[UCS_SETTINGS_MAX_COUNT][UCS_SETTING_MAX];
+} ucs_settings_t;
+
+/*
+ * Fills in the defaults, then a file if one is named and exists, then UCX_NAME and PREFIX_UCX_NAME
+ * from the environment. A bad value is logged with its name and what is allowed.
+ */
+ucs_status_t ucs_settings_read(ucs_settings_t *settings, const char *prefix, const char *file);
+
+/* `name` comes without UCX_. Returns UCS_ERR_NO_ELEM for one that is not in the table. */
+ucs_status_t ucs_settings_set(ucs_settings_t *settings, const char *name, const char *value);
+
+/* A value as it was written, for messages. */
+const char *ucs_settings_text(const ucs_settings_t *settings, const char *name);
+
+void ucs_settings_print(const ucs_settings_t *settings, FILE *stream, const char *title,
+                        unsigned print_flags);
+
+/* Makes the process-wide values of `settings` current. */
+void ucs_settings_apply(const ucs_settings_t *settings);
+
+/* The values last applied or, before that, the environment's. */
+const ucs_settings_t *ucs_process_settings(void);
+
+/* Whether a list such as UCX_NET_DEVICES ("all", "a,b" or "^a,b") allows a name. */
+bool ucs_list_setting_allows(const char *list, const char *name);
+
+/* Reads a size as settings spell it: 4096, 8k, 1.5MB, inf. */
+bool ucs_size_parse(const char *text, size_t *size);
+
+END_C_DECLS
+
+#endif

@@ -1,0 +1,46 @@
+#include <ucs/config/table.h>
+
+#define FIELD(name) offsetof(ucs_settings_t, name)
+
+const ucs_setting_t ucs_setting_table[] = {
+    {"TLS", "all", &ucs_kind_transports, FIELD(transports),
+     "The transports to use. sm and shm mean shared memory with cross-memory attach (cma); posix, "
+     "sysv and mm mean shared memory without it."},
+    {"NET_DEVICES", "all", &ucs_kind_names, FIELD(net_devices),
+     "The network interfaces and adapter ports to use, such as eth0 or mlx5_0:1."},
+    {"RNDV_THRESH", "auto", &ucs_kind_size_or_auto, FIELD(rndv_thresh),
+     "Messages of this size and more wait for their receive, and then move without being "
+     "buffered. With auto, each transport has its own threshold."},
+    {"MAX_UNEXPECTED", "128m", &ucs_kind_size, FIELD(max_unexpected),
+     "The data that a worker buffers for receives that are not yet posted. Past it, sends to that "
+     "worker stay incomplete until they are matched."},
+    {"PROTO_INFO", "n", &ucs_kind_bool, FIELD(proto_info),
+     "Print the lane and the protocol for each range of sizes, when a transport is first used."},
+    {"YIELD", "y", &ucs_kind_bool, FIELD(yield),
+     "Let other threads have the processor when progress is called in a tight loop with nothing "
+     "to do."},
+    {"KEEPALIVE_TIMEOUT", "60s", &ucs_kind_time, FIELD(keepalive_timeout_ns),
+     "How long the host of a peer may be unreachable before its endpoints fail."},
+    {"SHM_DIR", "", &ucs_kind_text, FIELD(shm_dir),
+     "A folder for the sockets that set up shared memory. Only processes in different network "
+     "namespaces need one, which they must all see."},
+    {"TCP_AF_PRIO", "inet,inet6", &ucs_kind_families, FIELD(tcp_families),
+     "The address families for TCP. Each interface uses the first that it has an address in."},
+    {"TCP_CONNECT_TIMEOUT", "60s", &ucs_kind_time, FIELD(tcp_connect_timeout_ns),
+     "How long to try the addresses of a peer before its endpoints fail."},
+    {"LOG_LEVEL", "warn", &ucs_kind_log_level, FIELD(log_level),
+     "The least severe messages to log."},
+    {"LOG_FILE", "", &ucs_kind_text, FIELD(log_file),
+     "Where to log instead of standard error: stdout, or a path in which %p stands for the "
+     "process id and %h for the host name."},
+    {"STATS_DEST", "", &ucs_kind_destination, FIELD(stats_dest),
+     "Where each process writes its counters at exit. In a path, %p stands for the process id and "
+     "%h for the host name."},
+    {"MODULE_DIR", "", &ucs_kind_text, FIELD(module_dir),
+     "A folder to search for modules, before laneway/ beside the libraries."},
+};
+
+const size_t ucs_setting_count = ucs_static_array_size(ucs_setting_table);
+
+_Static_assert(ucs_static_array_size(ucs_setting_table) <= UCS_SETTINGS_MAX_COUNT,
+               "raise UCS_SETTINGS_MAX_COUNT");

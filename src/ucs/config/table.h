@@ -1,0 +1,35 @@
+/* The table of settings, and the kinds of value that it uses. */
+#ifndef UCS_CONFIG_TABLE_H
+#define UCS_CONFIG_TABLE_H
+
+#include <ucs/config/settings.h>
+
+typedef struct {
+    /* Leaves the field alone when it returns false. */
+    bool (*parse)(const char *text, void *field);
+    const char *allowed;
+} ucs_setting_kind_t;
+
+typedef struct {
+    const char *name;
+    const char *default_value;
+    const ucs_setting_kind_t *kind;
+    size_t offset;
+    const char *purpose;
+} ucs_setting_t;
+
+extern const ucs_setting_t ucs_setting_table[];
+extern const size_t ucs_setting_count;
+
+extern const ucs_setting_kind_t ucs_kind_text;
+extern const ucs_setting_kind_t ucs_kind_names;
+extern const ucs_setting_kind_t ucs_kind_bool;
+extern const ucs_setting_kind_t ucs_kind_size;
+extern const ucs_setting_kind_t ucs_kind_size_or_auto;
+extern const ucs_setting_kind_t ucs_kind_time;
+extern const ucs_setting_kind_t ucs_kind_log_level;
+extern const ucs_setting_kind_t ucs_kind_transports;
+extern const ucs_setting_kind_t ucs_kind_families;
+extern const ucs_setting_kind_t ucs_kind_destination;
+
+#endif

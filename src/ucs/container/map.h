@@ -1,0 +1,35 @@
+/* A hash table from two 64-bit words to a pointer. A zeroed struct is an empty table. */
+#ifndef UCS_CONTAINER_MAP_H
+#define UCS_CONTAINER_MAP_H
+
+#include <ucs/sys/compiler_def.h>
+
+#include <stdbool.h>
+
+BEGIN_C_DECLS
+
+typedef struct {
+    uint64_t high;
+    uint64_t low;
+    void *value; /* NULL in a free slot */
+} ucs_map_slot_t;
+
+typedef struct {
+    ucs_map_slot_t *slots;
+    size_t capacity;
+    size_t count;
+} ucs_map_t;
+
+void *ucs_map_get(const ucs_map_t *map, uint64_t high, uint64_t low);
+
+/* Adds or replaces a value, which is not NULL. Only adding can fail, for want of memory. */
+bool ucs_map_put(ucs_map_t *map, uint64_t high, uint64_t low, void *value);
+
+void ucs_map_remove(ucs_map_t *map, uint64_t high, uint64_t low);
+
+/* Empties the table and frees its memory. */
+void ucs_map_clear(ucs_map_t *map);
+
+END_C_DECLS
+
+#endif

@@ -1,0 +1,55 @@
+/* Counters of what the process has moved, and by which lane. UCX_STATS_DEST writes them at exit. */
+#ifndef UCS_STATS_COUNTERS_H
+#define UCS_STATS_COUNTERS_H
+
+#include <ucs/container/list.h>
+
+BEGIN_C_DECLS
+
+/* Modules are compiled against these values: add new ones at the end. */
+typedef enum {
+    UCS_COUNTER_SELF_TX_BYTES,
+    UCS_COUNTER_SHM_TX_BYTES,
+    UCS_COUNTER_SHM_RX_BYTES,
+    UCS_COUNTER_TCP_TX_BYTES,
+    UCS_COUNTER_TCP_RX_BYTES,
+    UCS_COUNTER_TCP_TX_CALLS,
+    UCS_COUNTER_CMA_BYTES,
+    UCS_COUNTER_MAPPED_BYTES,
+    UCS_COUNTER_BULK_REFUSALS,
+    UCS_COUNTER_RENDEZVOUS_SENDS,
+    UCS_COUNTER_UNEXPECTED_MESSAGES,
+    UCS_COUNTER_LINKS_OPENED,
+    UCS_COUNTER_LINKS_FAILED,
+    UCS_COUNTER_LAST
+} ucs_counter_t;
+
+extern const char *const ucs_counter_names[UCS_COUNTER_LAST];
+
+/* A set with one writer at a time, usually a worker. The process's value is the sum of all sets. */
+typedef struct {
+    ucs_list_t link;
+    uint64_t values[UCS_COUNTER_LAST];
+} ucs_counters_t;
+
+void ucs_counters_open(ucs_counters_t *counters);
+
+/* Its values stay in the sum. */
+void ucs_counters_close(ucs_counters_t *counters);
+
+/* Builtins, since C++ includes this header. With one writer a plain store is enough. */
+static inline void ucs_count(ucs_counters_t *counters, ucs_counter_t counter, uint64_t amount)
+{
+    __atomic_store_n(&counters->values[counter], counters->values[counter] + amount,
+                     __ATOMIC_RELAXED);
+}
+
+/* For code that has no set: slower, and safe on any thread. */
+void ucs_count_shared(ucs_counter_t counter, uint64_t amount);
+
+/* The process's value so far; 0 for an unknown name. */
+uint64_t ucs_counter_read(const char *name);
+
+END_C_DECLS
+
+#endif

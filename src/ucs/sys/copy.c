@@ -1,0 +1,83 @@
+/*
+ * The C library copies medium lengths with `rep movsb`, which on some AMD processors is 25 times
+ * slower when the destination lies 1 to 31 bytes past the source within a page. A copy from a ring
+ * into a malloc block does just that. Vector loops have no such cliff.
+ */
+#include <ucs/sys/copy.h>
+
+static void copy_with_libc(void *to, const void *from, size_t length)
+{
+    memcpy(to, from, length);
+}
+
+void (*ucs_copy_long)(void *to, const void *from, size_t length) = copy_with_libc;
+const char *ucs_copy_method = "memcpy";
+
+#ifdef __x86_64__
+
+#include <immintrin.h>
+
+/* Beyond the caches, the C library's streaming stores win. */
+#define VECTOR_LIMIT (8u << 20)
+
+__attribute__((target("avx2"))) static inline void copy_line_avx2(char *to, const char *from)
+{
+    __m256i low = _mm256_loadu_si256((const void *)from);
+    __m256i high = _mm256_loadu_si256((const void *)(from + 32));
+
+    _mm256_storeu_si256((void *)to, low);
+    _mm256_storeu_si256((void *)(to + 32), high);
+}
+
+__attribute__((target("avx512f"))) static inline void copy_line_avx512(char *to, const char *from)
+{
+    _mm512_storeu_si512(to, _mm512_loadu_si512(from));
+}
+
+/* The first and last lines overlap their neighbours, so that all stores between are aligned. */
+static UCS_F_ALWAYS_INLINE void copy_lines(char *to, const char *from, size_t length,
+                                           void (*copy_line)(char *, const char *))
+{
+    size_t done = 64 - ((uintptr_t)to & 63);
+
+    if (length > VECTOR_LIMIT) {
+        memcpy(to, from, length);
+        return;
+    }
+    copy_line(to, from);
+    for (; done + 256 <= length; done += 256) {
+        copy_line(to + done, from + done);
+        copy_line(to + done + 64, from + done + 64);
+        copy_line(to + done + 128, from + done + 128);
+        copy_line(to + done + 192, from + done + 192);
+    }
+    for (; done + 64 < length; done += 64)
+        copy_line(to + done, from + done);
+    copy_line(to + length - 64, from + length - 64);
+}
+
+__attribute__((target("avx2"))) static void copy_avx2(void *to, const void *from, size_t length)
+{
+    copy_lines(to, from, length, copy_line_avx2);
+}
+
+__attribute__((target("avx512f"))) static void copy_avx512(void *to, const void *from,
+                                                           size_t length)
+{
+    copy_lines(to, from, length, copy_line_avx512);
+}
+
+__attribute__((constructor)) static void choose_copy(void)
+{
+    __builtin_cpu_init();
+    /* VBMI2 marks the processors that keep their clock speed on 512-bit moves. */
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vbmi2")) {
+        ucs_copy_long = copy_avx512;
+        ucs_copy_method = "avx512";
+    } else if (__builtin_cpu_supports("avx2")) {
+        ucs_copy_long = copy_avx2;
+        ucs_copy_method = "avx2";
+    }
+}
+
+#endif

@@ -1,0 +1,89 @@
+#include <ucs/sys/module.h>
+
+#include <ucs/config/settings.h>
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#define PREFIX "liblaneway_"
+#define SUFFIX ".so"
+
+enum place {
+    FROM_SETTING,
+    INSTALLED,
+    BUILD_TREE,
+    PLACES
+};
+
+static bool module_folder(enum place place, char path[PATH_MAX])
+{
+    Dl_info self;
+
+    if (place == FROM_SETTING)
+        return snprintf(path, PATH_MAX, "%s", ucs_process_settings()->module_dir) > 0;
+    if (dladdr(PREFIX, &self) == 0 || strrchr(self.dli_fname, '/') == NULL)
+        return false;
+
+    int length = (int)(strrchr(self.dli_fname, '/') - self.dli_fname);
+    snprintf(path, PATH_MAX, "%.*s%s", length, self.dli_fname,
+             place == INSTALLED ? "/laneway" : "");
+    /* libtool's folder. An installed library's own folder could be as large as /usr/lib. */
+    return place == INSTALLED || (length >= 5 && strcmp(path + length - 5, ".libs") == 0);
+}
+
+/* The first place that holds a module, or PLACES. */
+static enum place find_module(const char *name, char path[PATH_MAX])
+{
+    enum place place = FROM_SETTING;
+
+    for (; place < PLACES; place++) {
+        if (!module_folder(place, path))
+            continue;
+        snprintf(path + strlen(path), PATH_MAX - strlen(path), "/" PREFIX "%s" SUFFIX, name);
+        if (access(path, F_OK) == 0)
+            break;
+    }
+    return place;
+}
+
+const void *ucs_module_load(const char *name, const char *symbol, char *why, size_t why_size)
+{
+    char path[PATH_MAX];
+
+    if (why == NULL)
+        why_size = 0;
+    if (find_module(name, path) == PLACES) {
+        snprintf(why, why_size, "the module " PREFIX "%s" SUFFIX " is not installed", name);
+        return NULL;
+    }
+
+    void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+    const void *found = module == NULL ? NULL : dlsym(module, symbol);
+    if (found == NULL)
+        snprintf(why, why_size, "%s", dlerror());
+    return found;
+}
+
+void ucs_module_list(void (*visit)(const char *name, void *arg), void *arg)
+{
+    char path[PATH_MAX];
+    char name[NAME_MAX + 1];
+
+    for (enum place place = FROM_SETTING; place < PLACES; place++) {
+        DIR *folder = module_folder(place, path) ? opendir(path) : NULL;
+        if (folder == NULL)
+            continue;
+
+        for (struct dirent *entry; (entry = readdir(folder)) != NULL;) {
+            int end = 0;
+            sscanf(entry->d_name, PREFIX "%255[^.]" SUFFIX "%n", name, &end);
+            if (end > 0 && entry->d_name[end] == '\0' && find_module(name, path) == place)
+                visit(name, arg);
+        }
+        closedir(folder);
+    }
+}

@@ -1,0 +1,21 @@
+/* Loadable modules: the files liblaneway_NAME.so, in UCX_MODULE_DIR or in laneway/ beside libucs.
+ */
+#ifndef UCS_SYS_MODULE_H
+#define UCS_SYS_MODULE_H
+
+#include <ucs/sys/compiler_def.h>
+
+BEGIN_C_DECLS
+
+/*
+ * Loads a module for the life of the process and returns one of its symbols. On failure it returns
+ * NULL and, unless `why` is NULL, writes the cause there.
+ */
+const void *ucs_module_load(const char *name, const char *symbol, char *why, size_t why_size);
+
+/* Calls `visit` once with the name of each module that is installed. */
+void ucs_module_list(void (*visit)(const char *name, void *arg), void *arg);
+
+END_C_DECLS
+
+#endif

@@ -1,0 +1,115 @@
+#include <ucs/sys/socket.h>
+
+#include <ucs/sys/arith.h>
+#include <ucs/sys/fd.h>
+#include <ucs/sys/system.h>
+
+#include <arpa/inet.h>
+#include <errno.h>
+#include <netinet/tcp.h>
+#include <stdio.h>
+#include <string.h>
+
+#define KEEPALIVE_PROBES 3
+
+socklen_t ucs_inet_length(const ucs_inet_t *address)
+{
+    return address->any.sa_family == AF_INET ? sizeof(address->v4) : sizeof(address->v6);
+}
+
+bool ucs_inet_set(ucs_inet_t *address, const struct sockaddr *from, size_t length)
+{
+    if (from == NULL || length < sizeof(address->v4) ||
+        (from->sa_family != AF_INET && from->sa_family != AF_INET6))
+        return false;
+
+    memset(address, 0, sizeof(*address));
+    address->any.sa_family = from->sa_family;
+    if (length < ucs_inet_length(address))
+        return false;
+    memcpy(address, from, ucs_inet_length(address));
+    return true;
+}
+
+ucs_inet_text_t ucs_inet_text(const ucs_inet_t *address)
+{
+    ucs_inet_text_t result;
+    char host[INET6_ADDRSTRLEN] = "?";
+    bool v4 = address->any.sa_family == AF_INET;
+
+    inet_ntop(address->any.sa_family,
+              v4 ? (const void *)&address->v4.sin_addr : (const void *)&address->v6.sin6_addr, host,
+              sizeof(host));
+    snprintf(result.text, sizeof(result.text), v4 ? "%s:%u" : "[%s]:%u", host,
+             ntohs(address->v4.sin_port));
+    return result;
+}
+
+static void set_option(int fd, int level, int name, int value)
+{
+    setsockopt(fd, level, name, &value, sizeof(value));
+}
+
+static int open_socket(const ucs_inet_t *address)
+{
+    int fd = socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+
+    /* Accepted sockets inherit it. */
+    if (fd >= 0)
+        set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    return ucs_fd_keep(fd);
+}
+
+int ucs_tcp_listen(const ucs_inet_t *address)
+{
+    int fd = open_socket(address);
+
+    if (fd < 0)
+        return -1;
+    /* A restarted server need not wait for its old connections to time out. */
+    if (address->v4.sin_port != 0)
+        set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    if (address->any.sa_family == AF_INET6)
+        set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    if (bind(fd, &address->any, ucs_inet_length(address)) != 0 || listen(fd, SOMAXCONN) != 0)
+        ucs_fd_close(&fd);
+    return fd;
+}
+
+int ucs_tcp_connect(const ucs_inet_t *address, const ucs_inet_t *local)
+{
+    int fd = open_socket(address);
+
+    if (fd < 0)
+        return -1;
+    if ((local != NULL && bind(fd, &local->any, ucs_inet_length(local)) != 0) ||
+        (connect(fd, &address->any, ucs_inet_length(address)) != 0 && errno != EINPROGRESS))
+        ucs_fd_close(&fd);
+    return fd;
+}
+
+void ucs_tcp_keep_alive(int fd, uint64_t timeout_ns)
+{
+    /* The kernel counts whole seconds, up to 32767. */
+    int step = (int)ucs_size_clamp(timeout_ns / UCS_NS_PER_S / (KEEPALIVE_PROBES + 1), 1, 32767);
+
+    if (timeout_ns == UINT64_MAX)
+        return;
+    set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, step);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, step);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPCNT, KEEPALIVE_PROBES);
+    set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+}
+
+int ucs_socket_error(int fd)
+{
+    int error = 0;
+    socklen_t length = sizeof(error);
+
+    return getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &length) == 0 ? error : errno;
+}
+
+bool ucs_socket_would_block(void)
+{
+    return errno == EAGAIN || errno == EINTR;
+}

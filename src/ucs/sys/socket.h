@@ -1,0 +1,42 @@
+/* Non-blocking TCP sockets, and their addresses. Calls that return -1 leave the cause in errno. */
+#ifndef UCS_SYS_SOCKET_H
+#define UCS_SYS_SOCKET_H
+
+#include <ucs/sys/compiler_def.h>
+
+#include <netinet/in.h>
+#include <stdbool.h>
+
+BEGIN_C_DECLS
+
+typedef union {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+} ucs_inet_t;
+
+typedef struct {
+    char text[INET6_ADDRSTRLEN + 8];
+} ucs_inet_text_t;
+
+/* False unless `from` is a whole IPv4 or IPv6 address. */
+bool ucs_inet_set(ucs_inet_t *address, const struct sockaddr *from, size_t length);
+socklen_t ucs_inet_length(const ucs_inet_t *address);
+ucs_inet_text_t ucs_inet_text(const ucs_inet_t *address);
+
+/* Both return a kept descriptor (ucs/sys/fd.h). `local` may be NULL. */
+int ucs_tcp_listen(const ucs_inet_t *address);
+int ucs_tcp_connect(const ucs_inet_t *address, const ucs_inet_t *local);
+
+/* Makes the kernel end an idle connection whose peer has been unreachable for about this long. */
+void ucs_tcp_keep_alive(int fd, uint64_t timeout_ns);
+
+/* The outcome of a connection attempt: 0 or an errno value. */
+int ucs_socket_error(int fd);
+
+/* Whether errno only says to try again later. */
+bool ucs_socket_would_block(void);
+
+END_C_DECLS
+
+#endif

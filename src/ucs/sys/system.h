@@ -1,0 +1,40 @@
+/* What the machine and the kernel provide: time, randomness and identity. */
+#ifndef UCS_SYS_SYSTEM_H
+#define UCS_SYS_SYSTEM_H
+
+#include <ucs/sys/compiler_def.h>
+
+#include <time.h>
+
+BEGIN_C_DECLS
+
+#define UCS_NS_PER_US UINT64_C(1000)
+#define UCS_NS_PER_MS UINT64_C(1000000)
+#define UCS_NS_PER_S UINT64_C(1000000000)
+
+static inline uint64_t ucs_now_ns(void)
+{
+    struct timespec now;
+
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * UCS_NS_PER_S + (uint64_t)now.tv_nsec;
+}
+
+/* Unpredictable, and never zero. */
+uint64_t ucs_random_id(void);
+
+/* Equal among the processes that run on one kernel, whatever their namespaces. */
+uint64_t ucs_host_id(void);
+
+/* Equal among the processes of one host that share a network namespace; 0 if unknown. */
+uint64_t ucs_network_namespace_id(void);
+
+const char *ucs_host_name(void);
+size_t ucs_page_size(void);
+
+/* Detects damage, not forgery. */
+uint64_t ucs_checksum(const void *data, size_t length);
+
+END_C_DECLS
+
+#endif

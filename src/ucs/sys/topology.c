@@ -1,0 +1,70 @@
+#include "config.h"
+
+#include <ucs/sys/topology.h>
+
+#include <limits.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#ifdef HAVE_NUMA
+#include <numa.h>
+#include <numaif.h>
+#endif
+
+#define LOCAL_DISTANCE 10
+
+int ucs_topology_node_count(void)
+{
+#ifdef HAVE_NUMA
+    if (numa_max_node() > 0 && numa_available() == 0)
+        return numa_max_node() + 1;
+#endif
+    return 1;
+}
+
+int ucs_topology_current_node(void)
+{
+    unsigned cpu;
+    unsigned node;
+
+    return getcpu(&cpu, &node) == 0 ? (int)node : 0;
+}
+
+int ucs_topology_node_distance(int from, int to)
+{
+#ifdef HAVE_NUMA
+    if (from >= 0 && to >= 0 && ucs_topology_node_count() > 1 && numa_distance(from, to) > 0)
+        return numa_distance(from, to);
+#endif
+    return LOCAL_DISTANCE;
+}
+
+int ucs_topology_device_node(const char *sysfs_folder)
+{
+    char text[PATH_MAX];
+    int node = -1;
+
+    snprintf(text, sizeof(text), "%s/device/numa_node", sysfs_folder);
+    FILE *file = fopen(text, "re");
+    if (file == NULL)
+        return -1;
+    if (fgets(text, sizeof(text), file) != NULL)
+        node = (int)strtol(text, NULL, 10);
+    fclose(file);
+    return node;
+}
+
+void ucs_topology_prefer_node(void *address, size_t length, int node)
+{
+#ifdef HAVE_NUMA
+    if (node < 0 || ucs_topology_node_count() == 1)
+        return;
+
+    struct bitmask *nodes = numa_allocate_nodemask();
+    numa_bitmask_setbit(nodes, (unsigned)node);
+    /* Only a preference, and containers often forbid the call: failure changes nothing. */
+    mbind(address, length, MPOL_PREFERRED, nodes->maskp, nodes->size + 1, 0);
+    numa_free_nodemask(nodes);
+#endif
+}
