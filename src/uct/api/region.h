@@ -1,0 +1,65 @@
+/*
+ * Regions: the ranges of this process's memory that peers may access. They are listed in a table
+ * that local peers map, so a peer sees for itself whether a region still exists. The table, and
+ * all host memory that the library allocates, lie in one anonymous file: the heap.
+ */
+#ifndef UCT_API_REGION_H
+#define UCT_API_REGION_H
+
+#include <ucs/memory/memory_type.h>
+#include <ucs/type/status.h>
+
+#include <stdbool.h>
+
+BEGIN_C_DECLS
+
+#define UCT_MAX_REGIONS (1u << 18)
+
+enum {
+    UCT_ACCESS_READ = 1,
+    UCT_ACCESS_WRITE = 2
+};
+
+typedef struct {
+    uint64_t id; /* a slot in the table, and 46 random bits */
+    uint64_t address;
+    uint64_t length;
+    uint64_t heap_offset; /* 0 unless it lies in the heap */
+    uint32_t access;      /* for peers */
+    uint32_t memory_type;
+} uct_region_t;
+
+typedef enum {
+    UCT_PLACE_GIVEN,
+    UCT_PLACE_NEAR,
+    UCT_PLACE_FIXED
+} uct_placement_t;
+
+/*
+ * Takes the address, length, access and type, and fills in the rest. Unless the memory is given,
+ * it is allocated, untouched, near or exactly at the address. Safe on any thread, as all here are.
+ */
+ucs_status_t uct_region_create(uct_region_t *region, uct_placement_t placement);
+void uct_region_destroy(const uct_region_t *region);
+
+/* Takes no lock. False if there is no such region, or no longer. */
+bool uct_region_find(uint64_t id, uct_region_t *region);
+
+/* A region, of this process or another, as seen from here. */
+typedef struct uct_view {
+    uct_region_t region;
+    void *base;           /* where it is mapped here; NULL if only copy() reaches it */
+    const uint64_t *live; /* holds the region's id for as long as it exists */
+    ucs_status_t (*copy)(struct uct_view *view, size_t offset, void *local, size_t length,
+                         bool write);
+    void (*release)(struct uct_view *view);
+} uct_view_t;
+
+static inline bool uct_view_is_live(const uct_view_t *view)
+{
+    return __atomic_load_n(view->live, __ATOMIC_RELAXED) == view->region.id;
+}
+
+END_C_DECLS
+
+#endif
