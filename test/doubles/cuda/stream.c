@@ -1,0 +1,225 @@
+/* Streams, events and copies. */
+#include "cuda_double.h"
+
+#include <stdlib.h>
+
+struct CUstream_st {
+    CUcontext context;
+    uint64_t last_copy;
+};
+
+struct CUevent_st {
+    CUcontext context;
+    uint64_t copy;
+};
+
+/* A "synchronous" copy that has returned, but whose bytes have not reached the device. */
+typedef struct late_copy {
+    struct late_copy *next;
+    uintptr_t to;
+    size_t length;
+    char bytes[];
+} late_copy_t;
+
+static const char streams[] = "live.streams";
+static const char events[] = "live.events";
+static late_copy_t *late_copies; /* Oldest first */
+
+void cuda_finish_synchronous(const double_region_t *region)
+{
+    for (late_copy_t **link = &late_copies; *link != NULL;) {
+        late_copy_t *copy = *link;
+        if (region != NULL &&
+            (copy->to >= region->base + region->size || region->base >= copy->to + copy->length)) {
+            link = &copy->next;
+            continue;
+        }
+        double_copy_now(copy->to, (uintptr_t)copy->bytes, copy->length);
+        *link = copy->next;
+        free(copy);
+    }
+}
+
+void cuda_destroy_streams(CUcontext context)
+{
+    for (CUstream stream = NULL; (stream = double_object_next(stream, streams)) != NULL;)
+        if (stream->context == context)
+            double_object_destroy(stream);
+    for (CUevent event = NULL; (event = double_object_next(event, events)) != NULL;)
+        if (event->context == context)
+            double_object_destroy(event);
+}
+
+static bool is_default(CUstream stream)
+{
+    return stream == NULL || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+}
+
+static void require_live(const void *handle, const char *kind)
+{
+    double_require(double_object_is(handle, kind), "a destroyed stream or event was used");
+}
+
+CUresult cuStreamCreate(CUstream *stream, unsigned flags)
+{
+    DOUBLE_CALL;
+    CUresult result = cuda_begin_in_context(must_fail);
+    if (result == CUDA_SUCCESS) {
+        *stream = double_object_create(streams, sizeof(**stream));
+        (*stream)->context = cuda_current();
+    }
+    return result;
+}
+
+CUresult cuStreamDestroy(CUstream stream)
+{
+    DOUBLE_CALL;
+    CUresult result = cuda_begin(must_fail);
+    if (result == CUDA_SUCCESS) {
+        require_live(stream, streams);
+        double_object_destroy(stream);
+    }
+    return result;
+}
+
+CUresult cuStreamSynchronize(CUstream stream)
+{
+    DOUBLE_CALL;
+    CUresult result = is_default(stream) ? cuda_begin_in_context(must_fail) : cuda_begin(must_fail);
+    if (result != CUDA_SUCCESS)
+        return result;
+
+    cuda_unsafe_call(__func__);
+    if (is_default(stream)) {
+        cuda_finish_synchronous(NULL);
+    } else {
+        require_live(stream, streams);
+        double_copy_wait(stream->last_copy);
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize(void)
+{
+    DOUBLE_CALL;
+    CUresult result = cuda_begin_in_context(must_fail);
+    if (result == CUDA_SUCCESS) {
+        cuda_finish_synchronous(NULL);
+        double_copy_wait_all();
+    }
+    return result;
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned flags)
+{
+    DOUBLE_CALL;
+    CUresult result = cuda_begin_in_context(must_fail);
+    if (result == CUDA_SUCCESS) {
+        *event = double_object_create(events, sizeof(**event));
+        (*event)->context = cuda_current();
+    }
+    return result;
+}
+
+CUresult cuEventDestroy(CUevent event)
+{
+    DOUBLE_CALL;
+    CUresult result = cuda_begin(must_fail);
+    if (result == CUDA_SUCCESS) {
+        require_live(event, events);
+        double_object_destroy(event);
+    }
+    return result;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream)
+{
+    DOUBLE_CALL;
+    CUresult result = cuda_begin(must_fail);
+    if (result != CUDA_SUCCESS || is_default(stream))
+        return result != CUDA_SUCCESS ? result : CUDA_ERROR_NOT_SUPPORTED;
+
+    require_live(event, events);
+    require_live(stream, streams);
+    if (event->context != stream->context)
+        return CUDA_ERROR_INVALID_HANDLE;
+    event->copy = stream->last_copy;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventQuery(CUevent event)
+{
+    DOUBLE_CALL;
+    CUresult result = cuda_begin(false);
+    if (result != CUDA_SUCCESS)
+        return result;
+
+    cuda_unsafe_call(__func__);
+    require_live(event, events);
+    double_outcome_t outcome = double_copy_poll(event->copy);
+    return outcome == DOUBLE_PENDING               ? CUDA_ERROR_NOT_READY
+           : outcome == DOUBLE_FAILED || must_fail ? CUDA_ERROR_LAUNCH_FAILED
+                                                   : CUDA_SUCCESS;
+}
+
+static bool can_use(CUdeviceptr address, int device)
+{
+    const double_region_t *region = double_find(address);
+
+    return region == NULL || region->kind != DOUBLE_MAPPED || (region->access & (1U << device));
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t length, CUstream stream)
+{
+    DOUBLE_CALL;
+    CUresult result = cuda_begin_in_context(must_fail);
+    if (result != CUDA_SUCCESS || is_default(stream))
+        return result != CUDA_SUCCESS ? result : CUDA_ERROR_NOT_SUPPORTED;
+
+    require_live(stream, streams);
+    if (stream->context != cuda_current())
+        return CUDA_ERROR_INVALID_HANDLE;
+    if (!can_use(to, cuda_current_device()) || !can_use(from, cuda_current_device()))
+        return CUDA_ERROR_INVALID_VALUE;
+    stream->last_copy = double_copy_submit(to, from, length, stream);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t length)
+{
+    DOUBLE_CALL;
+    CUresult result = cuda_begin_in_context(must_fail);
+    if (result != CUDA_SUCCESS)
+        return result;
+
+    const double_region_t *target = double_find(to);
+    const double_region_t *source = double_find(from);
+    bool is_late = target != NULL && target->block != NULL && !(target->flags & SYNC_MEMOPS) &&
+                   !(cuda_current()->flags & CU_CTX_SYNC_MEMOPS);
+    if (!is_late || source != NULL)
+        cuda_finish_synchronous(NULL);
+
+    late_copy_t *copy = is_late ? malloc(sizeof(*copy) + length) : NULL;
+    if (copy == NULL) {
+        double_copy_now(to, from, length);
+        return CUDA_SUCCESS;
+    }
+
+    *copy = (late_copy_t){.to = to, .length = length};
+    double_copy_now((uintptr_t)copy->bytes, from, length);
+    late_copy_t **link = &late_copies;
+    while (*link != NULL)
+        link = &(*link)->next;
+    *link = copy;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t length)
+{
+    return cuMemcpy(to, (CUdeviceptr)from, length);
+}
+
+CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t length)
+{
+    return cuMemcpy((CUdeviceptr)to, from, length);
+}
