@@ -44,11 +44,14 @@ check-programs: $(check_LTLIBRARIES) $(check_PROGRAMS)
 include src/headers.inc
 include src/ucs/Makefile.inc
 include src/uct/Makefile.inc
+include src/uct/device/Makefile.inc
 include src/ucp/Makefile.inc
 include src/compat/Makefile.inc
 include src/tools/Makefile.inc
 include src/tools/run.inc
 include test/gtest/Makefile.inc
+include test/doubles/Makefile.inc
+include test/gpu/Makefile.inc
 include test/abi/Makefile.inc
 include test/bench/Makefile.inc
 include examples/Makefile.inc

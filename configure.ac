@@ -47,6 +47,8 @@ AS_IF([test "$with_numa" != no], [
 AC_SUBST([NUMA_LIBS])
 LANEWAY_SUMMARY([libnuma], [$numa_note])
 
+LANEWAY_GPU
+
 AC_ARG_WITH([gtest], [AS_HELP_STRING([--without-gtest], [do not build the GoogleTest programs])])
 gtest_note="no (--without-gtest)"
 AS_IF([test "$with_gtest" != no], [

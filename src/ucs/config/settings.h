@@ -51,8 +51,13 @@ typedef struct {
     char shm_dir[UCS_SETTING_MAX];
     int tcp_families[2]; /* in order of preference; 0 where there is no second */
     uint64_t tcp_connect_timeout_ns;
+    size_t gpu_fragment_size;
+    size_t gpu_staging_size;
 
     /* These hold for the whole process. */
+    char memory_domains[UCS_SETTING_MAX];
+    size_t gpu_ipc_cache_max_regions;
+    size_t gpu_ipc_cache_max_size;
     unsigned log_level;
     char log_file[UCS_SETTING_MAX];
     ucs_destination_t stats_dest;

@@ -26,6 +26,17 @@ const char *const ucs_counter_names[UCS_COUNTER_LAST] = {
     [UCS_COUNTER_UNEXPECTED_MESSAGES] = "unexpected.messages",
     [UCS_COUNTER_LINKS_OPENED] = "links.opened",
     [UCS_COUNTER_LINKS_FAILED] = "links.failed",
+    [UCS_COUNTER_GPU_TO_HOST_BYTES] = "gpu.to_host_bytes",
+    [UCS_COUNTER_GPU_TO_DEVICE_BYTES] = "gpu.to_device_bytes",
+    [UCS_COUNTER_GPU_IPC_BYTES] = "gpu.ipc_bytes",
+    [UCS_COUNTER_GPU_DIRECT_BYTES] = "gpu.direct_bytes",
+    [UCS_COUNTER_GPU_COPY_FAILURES] = "gpu.copy_failures",
+    [UCS_COUNTER_GPU_IPC_REFUSALS] = "gpu.ipc_refusals",
+    [UCS_COUNTER_GPU_IPC_CACHE_HITS] = "gpu.ipc_cache_hits",
+    [UCS_COUNTER_GPU_IPC_CACHE_MISSES] = "gpu.ipc_cache_misses",
+    [UCS_COUNTER_GPU_IPC_CACHE_EVICTIONS] = "gpu.ipc_cache_evictions",
+    [UCS_COUNTER_GPU_IPC_CACHE_COLLISIONS] = "gpu.ipc_cache_collisions",
+    [UCS_COUNTER_GPU_IPC_CACHE_CLEARS] = "gpu.ipc_cache_clears",
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;

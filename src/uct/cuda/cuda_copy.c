@@ -1,0 +1,162 @@
+/* Asynchronous copies: a non-blocking stream for each direction, and an event after each copy. */
+#include "cuda_md.h"
+
+#include <stdlib.h>
+
+#define DIRECTIONS (UCT_MD_INSIDE_DEVICE + 1)
+
+typedef struct event {
+    struct event *next;
+    CUevent handle;
+} event_t;
+
+typedef struct {
+    uct_cuda_context_t *context;
+    CUstream streams[DIRECTIONS];
+    event_t *spare_events;
+} queue_t;
+
+/* A reset has already destroyed whatever the queue made. */
+static bool enter_if_alive(const queue_t *queue, CUstreamCaptureMode *mode)
+{
+    return uct_cuda_context_is_alive((uintptr_t)queue->context) &&
+           uct_cuda_enter(queue->context->handle, mode) == UCS_OK;
+}
+
+ucs_status_t uct_cuda_queue_create(const uct_md_memory_t *memory, void **queue_p)
+{
+    queue_t *queue = calloc(1, sizeof(*queue));
+    if (queue == NULL)
+        return uct_md_fail(UCS_ERR_NO_MEMORY, "out of host memory");
+    queue->context = uct_cuda_context(memory->context);
+    *queue_p = queue;
+    return UCS_OK;
+}
+
+void uct_cuda_queue_destroy(void *opaque)
+{
+    queue_t *queue = opaque;
+    CUstreamCaptureMode mode;
+    bool is_alive = enter_if_alive(queue, &mode);
+
+    while (queue->spare_events != NULL) {
+        event_t *event = queue->spare_events;
+        queue->spare_events = event->next;
+        if (is_alive)
+            uct_cuda.cuEventDestroy(event->handle);
+        free(event);
+    }
+    if (is_alive) {
+        for (int direction = 0; direction < DIRECTIONS; direction++)
+            if (queue->streams[direction] != NULL)
+                uct_cuda.cuStreamDestroy(queue->streams[direction]);
+        uct_cuda_leave(mode);
+    }
+    free(queue);
+}
+
+ucs_status_t uct_cuda_staging_allocate(void *opaque, uct_md_staging_t *staging)
+{
+    const queue_t *queue = opaque;
+    CUstreamCaptureMode mode;
+    ucs_status_t status = uct_cuda_enter(queue->context->handle, &mode);
+    if (status != UCS_OK)
+        return status;
+
+    status = uct_cuda_check(uct_cuda.cuMemHostAlloc(&staging->host, staging->length, 0),
+                            "cuMemHostAlloc");
+    staging->device = staging->host;
+    uct_cuda_leave(mode);
+    return status;
+}
+
+void uct_cuda_staging_release(void *opaque, const uct_md_staging_t *staging)
+{
+    CUstreamCaptureMode mode;
+
+    if (enter_if_alive(opaque, &mode)) {
+        uct_cuda.cuMemFreeHost(staging->host);
+        uct_cuda_leave(mode);
+    }
+}
+
+static ucs_status_t prepare(queue_t *queue, uct_md_direction_t direction)
+{
+    if (queue->streams[direction] == NULL) {
+        CUstream stream;
+        ucs_status_t status = uct_cuda_check(
+            uct_cuda.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "cuStreamCreate");
+        if (status != UCS_OK)
+            return status;
+        queue->streams[direction] = stream;
+    }
+    if (queue->spare_events != NULL)
+        return UCS_OK;
+
+    event_t *event = calloc(1, sizeof(*event));
+    if (event == NULL)
+        return uct_md_fail(UCS_ERR_NO_MEMORY, "out of host memory");
+    ucs_status_t status = uct_cuda_check(
+        uct_cuda.cuEventCreate(&event->handle, CU_EVENT_DISABLE_TIMING), "cuEventCreate");
+    if (status != UCS_OK) {
+        free(event);
+        return status;
+    }
+    queue->spare_events = event;
+    return UCS_OK;
+}
+
+static ucs_status_t submit(queue_t *queue, CUstream stream, void *to, const void *from,
+                           size_t length, void **ticket)
+{
+    ucs_status_t status =
+        uct_cuda_check(uct_cuda.cuMemcpyAsync((CUdeviceptr)to, (CUdeviceptr)from, length, stream),
+                       "cuMemcpyAsync");
+    if (status != UCS_OK)
+        return status;
+
+    event_t *event = queue->spare_events;
+    status = uct_cuda_check(uct_cuda.cuEventRecord(event->handle, stream), "cuEventRecord");
+    if (status != UCS_OK) {
+        /* The copy is running, and nothing else would tell when its buffers are free. */
+        uct_cuda.cuStreamSynchronize(stream);
+        return status;
+    }
+    queue->spare_events = event->next;
+    *ticket = event;
+    return UCS_OK;
+}
+
+ucs_status_t uct_cuda_copy(void *opaque, uct_md_direction_t direction, void *to, const void *from,
+                           size_t length, void **ticket)
+{
+    queue_t *queue = opaque;
+    CUstreamCaptureMode mode;
+    ucs_status_t status = uct_cuda_enter(queue->context->handle, &mode);
+    if (status != UCS_OK)
+        return status;
+
+    status = prepare(queue, direction);
+    if (status == UCS_OK)
+        status = submit(queue, queue->streams[direction], to, from, length, ticket);
+    uct_cuda_leave(mode);
+    return status;
+}
+
+ucs_status_t uct_cuda_copy_test(void *opaque, void *ticket)
+{
+    queue_t *queue = opaque;
+    event_t *event = ticket;
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+
+    /* The query needs no context, but would spoil another thread's graph capture. */
+    uct_cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    CUresult result = uct_cuda.cuEventQuery(event->handle);
+    uct_cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    if (result == CUDA_ERROR_NOT_READY)
+        return UCS_INPROGRESS;
+
+    event->next = queue->spare_events;
+    queue->spare_events = event;
+    return uct_cuda_check(result, "cuEventQuery");
+}

@@ -1,0 +1,122 @@
+/* Loading the CUDA driver, and calling it from any thread. */
+#include "cuda_md.h"
+
+uct_cuda_driver_t uct_cuda;
+
+ucs_status_t uct_cuda_load(void)
+{
+    static const uct_md_symbol_t symbols[] = {
+        UCT_MD_SYMBOL(uct_cuda, cuCtxGetCurrent, false),
+        UCT_MD_SYMBOL(uct_cuda, cuCtxGetDevice, false),
+        UCT_MD_SYMBOL(uct_cuda, cuCtxGetFlags, false),
+        UCT_MD_SYMBOL(uct_cuda, cuCtxPopCurrent, false),
+        UCT_MD_SYMBOL(uct_cuda, cuCtxPushCurrent, false),
+        UCT_MD_SYMBOL(uct_cuda, cuDeviceGet, false),
+        UCT_MD_SYMBOL(uct_cuda, cuDeviceGetCount, false),
+        UCT_MD_SYMBOL(uct_cuda, cuDeviceGetName, false),
+        UCT_MD_SYMBOL(uct_cuda, cuDeviceGetPCIBusId, false),
+        UCT_MD_SYMBOL(uct_cuda, cuDevicePrimaryCtxGetState, false),
+        UCT_MD_SYMBOL(uct_cuda, cuDevicePrimaryCtxRelease, false),
+        UCT_MD_SYMBOL(uct_cuda, cuDevicePrimaryCtxRetain, false),
+        UCT_MD_SYMBOL(uct_cuda, cuEventCreate, false),
+        UCT_MD_SYMBOL(uct_cuda, cuEventDestroy, false),
+        UCT_MD_SYMBOL(uct_cuda, cuEventQuery, false),
+        UCT_MD_SYMBOL(uct_cuda, cuEventRecord, false),
+        UCT_MD_SYMBOL(uct_cuda, cuGetErrorName, false),
+        UCT_MD_SYMBOL(uct_cuda, cuInit, false),
+        UCT_MD_SYMBOL(uct_cuda, cuIpcCloseMemHandle, false),
+        UCT_MD_SYMBOL(uct_cuda, cuIpcGetMemHandle, false),
+        UCT_MD_SYMBOL(uct_cuda, cuIpcOpenMemHandle, false),
+        UCT_MD_SYMBOL(uct_cuda, cuMemAlloc, false),
+        UCT_MD_SYMBOL(uct_cuda, cuMemAllocManaged, false),
+        UCT_MD_SYMBOL(uct_cuda, cuMemcpyAsync, false),
+        UCT_MD_SYMBOL(uct_cuda, cuMemFree, false),
+        UCT_MD_SYMBOL(uct_cuda, cuMemFreeHost, false),
+        UCT_MD_SYMBOL(uct_cuda, cuMemGetAddressRange, false),
+        UCT_MD_SYMBOL(uct_cuda, cuMemHostAlloc, false),
+        UCT_MD_SYMBOL(uct_cuda, cuPointerGetAttributes, false),
+        UCT_MD_SYMBOL(uct_cuda, cuPointerSetAttribute, false),
+        UCT_MD_SYMBOL(uct_cuda, cuStreamCreate, false),
+        UCT_MD_SYMBOL(uct_cuda, cuStreamDestroy, false),
+        UCT_MD_SYMBOL(uct_cuda, cuStreamSynchronize, false),
+        UCT_MD_SYMBOL(uct_cuda, cuThreadExchangeStreamCaptureMode, false),
+        UCT_MD_SYMBOL(uct_cuda, cuCtxGetId, true),
+        UCT_MD_SYMBOL(uct_cuda, cuCtxSetFlags, true),
+        UCT_MD_SYMBOL(uct_cuda, cuMemAddressFree, true),
+        UCT_MD_SYMBOL(uct_cuda, cuMemAddressReserve, true),
+        UCT_MD_SYMBOL(uct_cuda, cuMemExportToShareableHandle, true),
+        UCT_MD_SYMBOL(uct_cuda, cuMemGetHandleForAddressRange, true),
+        UCT_MD_SYMBOL(uct_cuda, cuMemImportFromShareableHandle, true),
+        UCT_MD_SYMBOL(uct_cuda, cuMemMap, true),
+        UCT_MD_SYMBOL(uct_cuda, cuMemRelease, true),
+        UCT_MD_SYMBOL(uct_cuda, cuMemSetAccess, true),
+        UCT_MD_SYMBOL(uct_cuda, cuMemUnmap, true),
+        UCT_MD_SYMBOL(uct_cuda, cuMemRetainAllocationHandle, true),
+    };
+
+    return uct_md_load_library("libcuda.so.1", symbols, sizeof(symbols) / sizeof(symbols[0]));
+}
+
+ucs_status_t uct_cuda_check(CUresult result, const char *call)
+{
+    if (result == CUDA_SUCCESS)
+        return UCS_OK;
+
+    const char *name = NULL;
+    if (uct_cuda.cuGetErrorName(result, &name) != CUDA_SUCCESS || name == NULL)
+        name = "an error";
+
+    ucs_status_t status = UCS_ERR_IO_ERROR;
+    const char *advice = "";
+    switch (result) {
+    case CUDA_ERROR_OUT_OF_MEMORY:
+        status = UCS_ERR_NO_MEMORY;
+        break;
+    case CUDA_ERROR_ALREADY_MAPPED:
+        status = UCS_ERR_ALREADY_EXISTS;
+        break;
+    case CUDA_ERROR_NO_DEVICE:
+        status = UCS_ERR_NO_DEVICE;
+        advice = "; no GPU is visible, check nvidia-smi and CUDA_VISIBLE_DEVICES";
+        break;
+    case CUDA_ERROR_STUB_LIBRARY:
+        status = UCS_ERR_NO_DEVICE;
+        advice = "; libcuda.so.1 is the toolkit's stub, take its folder off the library path";
+        break;
+    case CUDA_ERROR_PEER_ACCESS_UNSUPPORTED:
+    case CUDA_ERROR_INVALID_DEVICE:
+        advice = "; the two GPUs have no peer access, check nvidia-smi topo -p2p r and "
+                 "CUDA_VISIBLE_DEVICES";
+        break;
+    default:
+        break;
+    }
+    return uct_md_fail(status, "%s gave %s (%d)%s", call, name, (int)result, advice);
+}
+
+ucs_status_t uct_cuda_enter(CUcontext handle, CUstreamCaptureMode *saved_mode)
+{
+    *saved_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    ucs_status_t status = uct_cuda_check(uct_cuda.cuCtxPushCurrent(handle), "cuCtxPushCurrent");
+    if (status == UCS_OK)
+        uct_cuda.cuThreadExchangeStreamCaptureMode(saved_mode);
+    return status;
+}
+
+void uct_cuda_leave(CUstreamCaptureMode saved_mode)
+{
+    CUcontext popped;
+
+    uct_cuda.cuThreadExchangeStreamCaptureMode(&saved_mode);
+    uct_cuda.cuCtxPopCurrent(&popped);
+}
+
+unsigned long long uct_cuda_buffer_id(CUdeviceptr address)
+{
+    CUpointer_attribute attribute = CU_POINTER_ATTRIBUTE_BUFFER_ID;
+    unsigned long long id = 0;
+    void *output = &id;
+
+    return uct_cuda.cuPointerGetAttributes(1, &attribute, &output, address) == CUDA_SUCCESS ? id
+                                                                                            : 0;
+}

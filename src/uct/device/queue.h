@@ -1,0 +1,66 @@
+/* One worker's way to one device: the domain's copy queue, and a bounded pool of pinned memory. */
+#ifndef UCT_DEVICE_QUEUE_H
+#define UCT_DEVICE_QUEUE_H
+
+#include <ucs/container/list.h>
+#include <uct/device/domain.h>
+
+BEGIN_C_DECLS
+
+#define UCT_DIRECTIONS (UCT_MD_INSIDE_DEVICE + 1)
+
+/* Small messages share one fragment, cut into pieces of this size. */
+#define UCT_SMALL_STAGE_SIZE ((size_t)16 << 10)
+
+/* A pinned buffer. While in use it holds bytes [offset, offset + length) of a transfer. */
+typedef struct {
+    ucs_list_t link;
+    struct uct_queue *queue;
+    ucs_list_t *home; /* the free list */
+    char *host;
+    char *device;
+    size_t capacity;
+    size_t offset;
+    size_t length;
+    unsigned copies; /* in flight */
+} uct_stage_t;
+
+/* Each direction has its own, so that waiting sends can never starve receives. */
+typedef struct {
+    ucs_list_t free_small;
+    ucs_list_t free_large;
+    unsigned fragments; /* allocated */
+    unsigned large_in_use;
+    bool has_small;
+} uct_stage_pool_t;
+
+typedef struct uct_queue {
+    ucs_list_t link;
+    const uct_domain_t *domain;
+    uint64_t context;
+    void *handle;
+    ucs_list_t running[UCT_DIRECTIONS]; /* copies, oldest first */
+    uct_stage_pool_t pools[2];          /* for UCT_MD_TO_HOST and UCT_MD_TO_DEVICE */
+    ucs_list_t fragments;
+    size_t fragment_size;
+    unsigned max_fragments; /* in each pool */
+    unsigned stages_in_use;
+} uct_queue_t;
+
+/* Logs what is wrong with the staging settings. */
+ucs_status_t uct_queue_check_settings(const ucs_settings_t *settings);
+
+/* Failures here are recorded with uct_md_fail. */
+ucs_status_t uct_queue_create(const uct_memory_t *memory, size_t fragment_size, size_t staging_size,
+                              uct_queue_t **queue);
+void uct_queue_destroy(uct_queue_t *queue);
+bool uct_queue_is_idle(const uct_queue_t *queue);
+
+/* A stage that may be shorter than `wanted`, or UCS_ERR_NO_RESOURCE until one is put back. */
+ucs_status_t uct_stage_get(uct_queue_t *queue, uct_md_direction_t direction, size_t wanted,
+                           uct_stage_t **stage);
+void uct_stage_put(uct_stage_t *stage, uct_md_direction_t direction);
+
+END_C_DECLS
+
+#endif

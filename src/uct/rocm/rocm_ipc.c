@@ -1,0 +1,190 @@
+/*
+ * Sharing device memory. HSA has no buffer id, and its handles may repeat after a free, so each
+ * allocation is numbered here and forgotten by the runtime's deallocation callback.
+ */
+#include "rocm_md.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define BUCKETS 1021
+
+typedef struct watch {
+    struct watch *next;
+    void *base;
+    uint64_t id;
+} watch_t;
+
+_Static_assert(sizeof(hsa_amd_ipc_memory_t) <= UCT_MD_HANDLE_SIZE, "the handle must fit");
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static watch_t *watches[BUCKETS];
+static uint64_t last_id;
+
+static watch_t **find_watch(const void *base)
+{
+    watch_t **link = &watches[(uintptr_t)base % BUCKETS];
+
+    while (*link != NULL && (*link)->base != base)
+        link = &(*link)->next;
+    return link;
+}
+
+static void on_free(void *base, void *argument)
+{
+    pthread_mutex_lock(&lock);
+    watch_t **link = find_watch(base);
+    watch_t *watch = *link;
+    if (watch != NULL) {
+        *link = watch->next;
+        free(watch);
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+static ucs_status_t add_watch(void *base, watch_t **link)
+{
+    watch_t *watch = calloc(1, sizeof(*watch));
+    if (watch == NULL)
+        return uct_md_fail(UCS_ERR_NO_MEMORY, "out of host memory");
+
+    ucs_status_t status =
+        uct_rocm_check(uct_rocm.hsa_amd_register_deallocation_callback(base, on_free, NULL),
+                       "hsa_amd_register_deallocation_callback");
+    if (status != UCS_OK) {
+        free(watch);
+        return status;
+    }
+    watch->base = base;
+    watch->id = ++last_id;
+    *link = watch;
+    return UCS_OK;
+}
+
+void uct_rocm_forget_allocations(void)
+{
+    pthread_mutex_init(&lock, NULL);
+    memset(watches, 0, sizeof(watches));
+}
+
+void uct_rocm_unwatch_allocations(void)
+{
+    pthread_mutex_lock(&lock);
+    for (size_t bucket = 0; bucket < BUCKETS; bucket++) {
+        while (watches[bucket] != NULL) {
+            watch_t *watch = watches[bucket];
+            watches[bucket] = watch->next;
+            uct_rocm.hsa_amd_deregister_deallocation_callback(watch->base, on_free);
+            free(watch);
+        }
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+bool uct_rocm_can_reach(const uct_md_memory_t *memory, const uct_md_memory_t *other,
+                        const void *other_address)
+{
+    if (memory->device == other->device)
+        return true;
+
+    hsa_agent_t agent = uct_rocm_gpus[memory->device].agent;
+    hsa_amd_memory_pool_access_t access = HSA_AMD_MEMORY_POOL_ACCESS_NEVER_ALLOWED;
+    uct_rocm.hsa_amd_agent_memory_pool_get_info(agent, uct_rocm_gpus[other->device].device_pool,
+                                                HSA_AMD_AGENT_MEMORY_POOL_INFO_ACCESS, &access);
+    hsa_amd_pointer_info_t info = {.size = sizeof(info)};
+    hsa_agent_t *allowed = NULL;
+    uint32_t count = 0;
+    if (access == HSA_AMD_MEMORY_POOL_ACCESS_NEVER_ALLOWED ||
+        uct_rocm.hsa_amd_pointer_info(other_address, &info, malloc, &count, &allowed) !=
+            HSA_STATUS_SUCCESS)
+        return false;
+
+    bool is_allowed = false;
+    for (uint32_t index = 0; index < count; index++)
+        is_allowed |= allowed[index].handle == agent.handle;
+    if (!is_allowed && info.type == HSA_EXT_POINTER_TYPE_HSA) {
+        /* The call replaces the list, so the application's peers must stay on it. */
+        hsa_agent_t *longer = realloc(allowed, (count + 1) * sizeof(*allowed));
+        if (longer != NULL) {
+            allowed = longer;
+            allowed[count] = agent;
+            is_allowed = uct_rocm.hsa_amd_agents_allow_access(
+                             count + 1, allowed, NULL, info.agentBaseAddress) == HSA_STATUS_SUCCESS;
+        }
+    }
+    free(allowed);
+    return is_allowed;
+}
+
+ucs_status_t uct_rocm_find_extent(const uct_md_memory_t *memory, const void *address,
+                                  uct_md_extent_t *extent)
+{
+    if (memory->own[UCT_ROCM_POINTER_TYPE] != HSA_EXT_POINTER_TYPE_HSA) {
+        return uct_md_fail(UCS_ERR_UNSUPPORTED,
+                           "imported or virtual memory cannot be shared; allocate with hipMalloc");
+    }
+
+    extent->base = memory->own[UCT_ROCM_BASE];
+    extent->length = memory->own[UCT_ROCM_LENGTH];
+    extent->device = (uint32_t)memory->device;
+
+    pthread_mutex_lock(&lock);
+    watch_t **link = find_watch((void *)extent->base);
+    ucs_status_t status = *link == NULL ? add_watch((void *)extent->base, link) : UCS_OK;
+    if (*link != NULL)
+        extent->id = (*link)->id;
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+ucs_status_t uct_rocm_export_extent(const uct_md_memory_t *memory, const uct_md_extent_t *extent,
+                                    uct_md_handle_t *handle, int *descriptor)
+{
+    hsa_amd_ipc_memory_t exported = {{0}};
+    hsa_status_t result =
+        uct_rocm.hsa_amd_ipc_memory_create((void *)extent->base, extent->length, &exported);
+    if (result != HSA_STATUS_SUCCESS) {
+        return uct_md_fail(UCS_ERR_UNSUPPORTED,
+                           "hsa_amd_ipc_memory_create gave error 0x%x; on a distribution's kernel, "
+                           "use ROCm 6.3 or later with HSA_ENABLE_IPC_MODE_LEGACY=0, or else "
+                           "install AMD's own amdgpu driver",
+                           (unsigned)result);
+    }
+    memcpy(handle->bytes, &exported, sizeof(exported));
+    return UCS_OK;
+}
+
+ucs_status_t uct_rocm_import_extent(const uct_md_memory_t *memory, const uct_md_extent_t *extent,
+                                    const uct_md_handle_t *handle, int descriptor,
+                                    uct_md_import_t *import)
+{
+    hsa_amd_ipc_memory_t exported;
+    memcpy(&exported, handle->bytes, sizeof(exported));
+
+    hsa_status_t result = uct_rocm.hsa_amd_ipc_memory_attach(
+        &exported, extent->length, 1, &uct_rocm_gpus[memory->device].agent, &import->address);
+    if (result != HSA_STATUS_SUCCESS) {
+        return uct_md_fail(
+            result == HSA_STATUS_ERROR_OUT_OF_RESOURCES ? UCS_ERR_NO_MEMORY : UCS_ERR_IO_ERROR,
+            "hsa_amd_ipc_memory_attach gave error 0x%x; the two processes need the same "
+            "HSA_ENABLE_IPC_MODE_LEGACY, one network namespace, and GPUs with peer access",
+            (unsigned)result);
+    }
+    return UCS_OK;
+}
+
+void uct_rocm_close_import(uint64_t context, const uct_md_import_t *import, size_t length)
+{
+    uct_rocm.hsa_amd_ipc_memory_detach(import->address);
+}
+
+ucs_status_t uct_rocm_export_dmabuf(const uct_md_memory_t *memory, const void *address,
+                                    size_t length, int *descriptor, uint64_t *offset)
+{
+    if (uct_rocm.hsa_amd_portable_export_dmabuf == NULL)
+        return uct_md_fail(UCS_ERR_UNSUPPORTED, "dma-buf needs ROCm 5.6");
+    return uct_rocm_check(
+        uct_rocm.hsa_amd_portable_export_dmabuf(address, length, descriptor, offset),
+        "hsa_amd_portable_export_dmabuf");
+}

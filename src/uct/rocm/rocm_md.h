@@ -1,0 +1,93 @@
+/* The ROCm memory domain, on the HSA runtime. */
+#ifndef UCT_ROCM_MD_H_
+#define UCT_ROCM_MD_H_
+
+#include <uct/api/memory_domain.h>
+
+#include <hsa/hsa.h>
+#include <hsa/hsa_ext_amd.h>
+
+#define UCT_ROCM_MAX_GPUS 128
+
+typedef struct {
+    UCT_MD_FUNCTION(hsa_agent_get_info);
+    UCT_MD_FUNCTION(hsa_amd_agent_iterate_memory_pools);
+    UCT_MD_FUNCTION(hsa_amd_agent_memory_pool_get_info);
+    UCT_MD_FUNCTION(hsa_amd_agents_allow_access);
+    UCT_MD_FUNCTION(hsa_amd_deregister_deallocation_callback);
+    UCT_MD_FUNCTION(hsa_amd_ipc_memory_attach);
+    UCT_MD_FUNCTION(hsa_amd_ipc_memory_create);
+    UCT_MD_FUNCTION(hsa_amd_ipc_memory_detach);
+    UCT_MD_FUNCTION(hsa_amd_memory_async_copy);
+    UCT_MD_FUNCTION(hsa_amd_memory_pool_allocate);
+    UCT_MD_FUNCTION(hsa_amd_memory_pool_free);
+    UCT_MD_FUNCTION(hsa_amd_memory_pool_get_info);
+    UCT_MD_FUNCTION(hsa_amd_pointer_info);
+    UCT_MD_FUNCTION(hsa_amd_register_deallocation_callback);
+    UCT_MD_FUNCTION(hsa_init);
+    UCT_MD_FUNCTION(hsa_iterate_agents);
+    UCT_MD_FUNCTION(hsa_shut_down);
+    UCT_MD_FUNCTION(hsa_signal_create);
+    UCT_MD_FUNCTION(hsa_signal_destroy);
+    UCT_MD_FUNCTION(hsa_signal_load_scacquire);
+    UCT_MD_FUNCTION(hsa_signal_store_screlease);
+    UCT_MD_FUNCTION(hsa_status_string);
+
+    /* NULL before ROCm 5.6, whose headers do not declare it. */
+    hsa_status_t (*hsa_amd_portable_export_dmabuf)(const void *, size_t, int *, uint64_t *);
+} uct_rocm_runtime_t;
+
+typedef struct {
+    hsa_agent_t agent;
+    hsa_agent_t nearest_cpu;
+    hsa_amd_memory_pool_t device_pool;
+    hsa_amd_memory_pool_t host_pool; /* Of the nearest CPU */
+} uct_rocm_gpu_t;
+
+extern uct_rocm_runtime_t uct_rocm;
+
+/* Valid after uct_rocm_start. uct_md_memory_t.device and .context index them. */
+extern uct_rocm_gpu_t uct_rocm_gpus[UCT_ROCM_MAX_GPUS];
+extern int uct_rocm_gpu_count;
+
+/* What `detect` keeps in uct_md_memory_t.own. */
+enum {
+    UCT_ROCM_OWNER,
+    UCT_ROCM_BASE,
+    UCT_ROCM_LENGTH,
+    UCT_ROCM_POINTER_TYPE
+};
+
+ucs_status_t uct_rocm_load(void);
+
+/* Takes the domain's one reference on the runtime, and lists the GPUs. */
+ucs_status_t uct_rocm_start(void);
+void uct_rocm_stop(void);
+
+/* UCS_OK, or a status with the call and its error recorded. */
+ucs_status_t uct_rocm_check(hsa_status_t result, const char *call);
+
+ucs_status_t uct_rocm_queue_create(const uct_md_memory_t *memory, void **queue_p);
+void uct_rocm_queue_destroy(void *opaque);
+ucs_status_t uct_rocm_staging_allocate(void *opaque, uct_md_staging_t *staging);
+void uct_rocm_staging_release(void *opaque, const uct_md_staging_t *staging);
+ucs_status_t uct_rocm_copy(void *opaque, uct_md_direction_t direction, void *to, const void *from,
+                           size_t length, void **ticket);
+ucs_status_t uct_rocm_copy_test(void *opaque, void *ticket);
+
+void uct_rocm_forget_allocations(void);
+void uct_rocm_unwatch_allocations(void);
+bool uct_rocm_can_reach(const uct_md_memory_t *memory, const uct_md_memory_t *other,
+                        const void *other_address);
+ucs_status_t uct_rocm_find_extent(const uct_md_memory_t *memory, const void *address,
+                                  uct_md_extent_t *extent);
+ucs_status_t uct_rocm_export_extent(const uct_md_memory_t *memory, const uct_md_extent_t *extent,
+                                    uct_md_handle_t *handle, int *descriptor);
+ucs_status_t uct_rocm_import_extent(const uct_md_memory_t *memory, const uct_md_extent_t *extent,
+                                    const uct_md_handle_t *handle, int descriptor,
+                                    uct_md_import_t *import);
+void uct_rocm_close_import(uint64_t context, const uct_md_import_t *import, size_t length);
+ucs_status_t uct_rocm_export_dmabuf(const uct_md_memory_t *memory, const void *address,
+                                    size_t length, int *descriptor, uint64_t *offset);
+
+#endif

@@ -1,0 +1,198 @@
+/* Asynchronous copies: an immediate command list for each direction, and an event for each copy. */
+#include "ze_md.h"
+
+#include <stdlib.h>
+
+#define DIRECTIONS (UCT_MD_INSIDE_DEVICE + 1)
+#define EVENTS_PER_POOL 32
+#define MAX_ENGINE_GROUPS 16
+
+typedef struct event {
+    struct event *next;
+    ze_event_handle_t handle;
+} event_t;
+
+typedef struct pool {
+    struct pool *next;
+    ze_event_pool_handle_t handle;
+    uint32_t used;
+    event_t events[EVENTS_PER_POOL];
+} pool_t;
+
+typedef struct {
+    uct_ze_device_t *device;
+    ze_command_list_handle_t lists[DIRECTIONS];
+    pool_t *pools; /* Only the first has room */
+    event_t *spare_events;
+} queue_t;
+
+ucs_status_t uct_ze_queue_create(const uct_md_memory_t *memory, void **queue_p)
+{
+    queue_t *queue = calloc(1, sizeof(*queue));
+    if (queue == NULL)
+        return uct_md_fail(UCS_ERR_NO_MEMORY, "out of host memory");
+    queue->device = &uct_ze_state.devices[memory->device];
+    *queue_p = queue;
+    return UCS_OK;
+}
+
+void uct_ze_queue_destroy(void *opaque)
+{
+    queue_t *queue = opaque;
+
+    for (int direction = 0; direction < DIRECTIONS; direction++)
+        if (queue->lists[direction] != NULL)
+            uct_ze.zeCommandListDestroy(queue->lists[direction]);
+    while (queue->pools != NULL) {
+        pool_t *pool = queue->pools;
+        queue->pools = pool->next;
+        for (uint32_t index = 0; index < pool->used; index++)
+            uct_ze.zeEventDestroy(pool->events[index].handle);
+        uct_ze.zeEventPoolDestroy(pool->handle);
+        free(pool);
+    }
+    free(queue);
+}
+
+ucs_status_t uct_ze_staging_allocate(void *opaque, uct_md_staging_t *staging)
+{
+    const queue_t *queue = opaque;
+    ze_host_mem_alloc_desc_t description = {.stype = ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC};
+    ucs_status_t status = uct_ze_check(uct_ze.zeMemAllocHost(queue->device->context, &description,
+                                                             staging->length, 4096, &staging->host),
+                                       "zeMemAllocHost");
+
+    staging->device = staging->host;
+    return status;
+}
+
+void uct_ze_staging_release(void *opaque, const uct_md_staging_t *staging)
+{
+    uct_ze.zeMemFree(((const queue_t *)opaque)->device->context, staging->host);
+}
+
+/* A copy engine leaves the application's kernels alone. Without one, any engine that copies. */
+static uint32_t choose_engine_group(ze_device_handle_t device)
+{
+    ze_command_queue_group_properties_t groups[MAX_ENGINE_GROUPS];
+    uint32_t count = 0;
+
+    uct_ze.zeDeviceGetCommandQueueGroupProperties(device, &count, NULL);
+    count = count < MAX_ENGINE_GROUPS ? count : MAX_ENGINE_GROUPS;
+    for (uint32_t group = 0; group < count; group++) {
+        groups[group] = (ze_command_queue_group_properties_t){
+            .stype = ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES};
+    }
+    if (count == 0 ||
+        uct_ze.zeDeviceGetCommandQueueGroupProperties(device, &count, groups) != ZE_RESULT_SUCCESS)
+        return 0;
+
+    uint32_t chosen = 0;
+    for (uint32_t group = 0; group < count; group++) {
+        if (groups[group].flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COPY) {
+            chosen = group;
+            if (!(groups[group].flags & ZE_COMMAND_QUEUE_GROUP_PROPERTY_FLAG_COMPUTE))
+                break;
+        }
+    }
+    return chosen;
+}
+
+static ucs_status_t add_list(queue_t *queue, uct_md_direction_t direction)
+{
+    ze_command_queue_desc_t description = {.stype = ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC,
+                                           .ordinal = choose_engine_group(queue->device->handle),
+                                           .mode = ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS,
+                                           .priority = ZE_COMMAND_QUEUE_PRIORITY_NORMAL};
+    ze_command_list_handle_t list;
+    ucs_status_t status =
+        uct_ze_check(uct_ze.zeCommandListCreateImmediate(
+                         queue->device->context, queue->device->handle, &description, &list),
+                     "zeCommandListCreateImmediate");
+
+    if (status == UCS_OK)
+        queue->lists[direction] = list;
+    return status;
+}
+
+static ucs_status_t add_pool(queue_t *queue)
+{
+    pool_t *pool = calloc(1, sizeof(*pool));
+    if (pool == NULL)
+        return uct_md_fail(UCS_ERR_NO_MEMORY, "out of host memory");
+
+    ze_event_pool_desc_t description = {.stype = ZE_STRUCTURE_TYPE_EVENT_POOL_DESC,
+                                        .flags = ZE_EVENT_POOL_FLAG_HOST_VISIBLE,
+                                        .count = EVENTS_PER_POOL};
+    ucs_status_t status =
+        uct_ze_check(uct_ze.zeEventPoolCreate(queue->device->context, &description, 1,
+                                              &queue->device->handle, &pool->handle),
+                     "zeEventPoolCreate");
+    if (status != UCS_OK) {
+        free(pool);
+        return status;
+    }
+    pool->next = queue->pools;
+    queue->pools = pool;
+    return UCS_OK;
+}
+
+static ucs_status_t add_event(queue_t *queue)
+{
+    if (queue->pools == NULL || queue->pools->used == EVENTS_PER_POOL) {
+        ucs_status_t status = add_pool(queue);
+        if (status != UCS_OK)
+            return status;
+    }
+
+    pool_t *pool = queue->pools;
+    event_t *event = &pool->events[pool->used];
+    ze_event_desc_t description = {.stype = ZE_STRUCTURE_TYPE_EVENT_DESC,
+                                   .index = pool->used,
+                                   .signal = ZE_EVENT_SCOPE_FLAG_HOST,
+                                   .wait = ZE_EVENT_SCOPE_FLAG_HOST};
+    ucs_status_t status = uct_ze_check(
+        uct_ze.zeEventCreate(pool->handle, &description, &event->handle), "zeEventCreate");
+    if (status == UCS_OK) {
+        pool->used++;
+        queue->spare_events = event;
+    }
+    return status;
+}
+
+ucs_status_t uct_ze_copy(void *opaque, uct_md_direction_t direction, void *to, const void *from,
+                         size_t length, void **ticket)
+{
+    queue_t *queue = opaque;
+    ucs_status_t status = queue->lists[direction] == NULL ? add_list(queue, direction) : UCS_OK;
+    if (status == UCS_OK && queue->spare_events == NULL)
+        status = add_event(queue);
+    if (status != UCS_OK)
+        return status;
+
+    event_t *event = queue->spare_events;
+    status = uct_ze_check(uct_ze.zeCommandListAppendMemoryCopy(queue->lists[direction], to, from,
+                                                               length, event->handle, 0, NULL),
+                          "zeCommandListAppendMemoryCopy");
+    if (status == UCS_OK) {
+        queue->spare_events = event->next;
+        *ticket = event;
+    }
+    return status;
+}
+
+ucs_status_t uct_ze_copy_test(void *opaque, void *ticket)
+{
+    queue_t *queue = opaque;
+    event_t *event = ticket;
+    ze_result_t result = uct_ze.zeEventQueryStatus(event->handle);
+    if (result == ZE_RESULT_NOT_READY)
+        return UCS_INPROGRESS;
+
+    /* An event that stays signalled would end the next copy early, so it is not used again. */
+    if (uct_ze.zeEventHostReset(event->handle) == ZE_RESULT_SUCCESS) {
+        event->next = queue->spare_events;
+        queue->spare_events = event;
+    }
+    return uct_ze_check(result, "zeEventQueryStatus");
+}

@@ -1,0 +1,164 @@
+/* Sharing device memory. A handle starts with a dma-buf descriptor, which must travel with it. */
+#include "ze_md.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <unistd.h>
+
+/* Newer drivers carve small allocations out of a pool, and put the offset here in the handle. */
+#define POOL_OFFSET_AT 8
+
+typedef struct {
+    ze_ipc_mem_handle_t handle;
+    ze_device_uuid_t device;
+} exported_t;
+
+_Static_assert(sizeof(exported_t) <= UCT_MD_HANDLE_SIZE, "the handle must fit");
+
+static bool can_access(const uct_ze_device_t *device, const uct_ze_device_t *peer)
+{
+    ze_bool_t answer = 0;
+
+    return device == peer || (device->context == peer->context &&
+                              uct_ze.zeDeviceCanAccessPeer(device->handle, peer->handle, &answer) ==
+                                  ZE_RESULT_SUCCESS &&
+                              answer);
+}
+
+bool uct_ze_can_reach(const uct_md_memory_t *memory, const uct_md_memory_t *other,
+                      const void *other_address)
+{
+    return can_access(&uct_ze_state.devices[memory->device], &uct_ze_state.devices[other->device]);
+}
+
+ucs_status_t uct_ze_find_extent(const uct_md_memory_t *memory, const void *address,
+                                uct_md_extent_t *extent)
+{
+    const uct_ze_device_t *device = &uct_ze_state.devices[memory->device];
+    if (memory->type != UCS_MEMORY_TYPE_ZE_DEVICE) {
+        return uct_md_fail(UCS_ERR_UNSUPPORTED,
+                           "managed memory cannot be shared; allocate with zeMemAllocDevice");
+    }
+    if (device->tiles > 1) {
+        return uct_md_fail(UCS_ERR_UNSUPPORTED,
+                           "memory that is spread over tiles cannot be shared; allocate on one "
+                           "tile, or set ZE_FLAT_DEVICE_HIERARCHY=FLAT");
+    }
+
+    void *base = NULL;
+    size_t length = 0;
+    ucs_status_t status =
+        uct_ze_check(uct_ze.zeMemGetAddressRange(device->context, address, &base, &length),
+                     "zeMemGetAddressRange");
+    extent->base = (uintptr_t)base;
+    extent->length = length;
+    extent->id = memory->own[UCT_ZE_ID];
+    extent->device = (uint32_t)memory->device;
+    return status;
+}
+
+static ucs_status_t get_handle(const uct_ze_device_t *device, uint64_t base,
+                               ze_ipc_mem_handle_t *handle, int *descriptor)
+{
+    memset(handle, 0, sizeof(*handle));
+    ucs_status_t status = uct_ze_check(
+        uct_ze.zeMemGetIpcHandle(device->context, (void *)base, handle), "zeMemGetIpcHandle");
+    memcpy(descriptor, handle->data, sizeof(*descriptor));
+    return status;
+}
+
+/*
+ * Old drivers give away a new descriptor on each call. New ones lend the same one, and close it
+ * when the memory is freed. Asking twice tells which.
+ */
+static ucs_status_t export_handle(const uct_ze_device_t *device, uint64_t base,
+                                  ze_ipc_mem_handle_t *handle, int *descriptor)
+{
+    static atomic_bool gives_descriptors;
+
+    int first;
+    ucs_status_t status = get_handle(device, base, handle, &first);
+    if (status != UCS_OK)
+        return status;
+
+    ze_ipc_mem_handle_t repeated;
+    int second;
+    if (!gives_descriptors && get_handle(device, base, &repeated, &second) == UCS_OK &&
+        second != first) {
+        close(second);
+        gives_descriptors = true;
+    }
+
+    *descriptor = gives_descriptors ? first : fcntl(first, F_DUPFD_CLOEXEC, 0);
+    if (*descriptor < 0) {
+        return uct_md_fail(UCS_ERR_IO_ERROR, "cannot duplicate a descriptor (%s); raise ulimit -n",
+                           strerror(errno));
+    }
+    return UCS_OK;
+}
+
+ucs_status_t uct_ze_export_extent(const uct_md_memory_t *memory, const uct_md_extent_t *extent,
+                                  uct_md_handle_t *handle, int *descriptor)
+{
+    const uct_ze_device_t *device = &uct_ze_state.devices[memory->device];
+    exported_t exported = {.device = device->uuid};
+    ucs_status_t status = export_handle(device, extent->base, &exported.handle, descriptor);
+
+    memcpy(handle->bytes, &exported, sizeof(exported));
+    return status;
+}
+
+ucs_status_t uct_ze_import_extent(const uct_md_memory_t *memory, const uct_md_extent_t *extent,
+                                  const uct_md_handle_t *handle, int descriptor,
+                                  uct_md_import_t *import)
+{
+    const uct_ze_device_t *device = &uct_ze_state.devices[memory->device];
+    exported_t exported;
+    memcpy(&exported, handle->bytes, sizeof(exported));
+    if (descriptor < 0)
+        return uct_md_fail(UCS_ERR_INVALID_PARAM, "the peer's descriptor did not arrive");
+
+    for (int index = 0; index < uct_ze_state.device_count; index++) {
+        const uct_ze_device_t *owner = &uct_ze_state.devices[index];
+        if (memcmp(&owner->uuid, &exported.device, sizeof(owner->uuid)) == 0 &&
+            !can_access(device, owner)) {
+            return uct_md_fail(UCS_ERR_UNREACHABLE,
+                               "GPUs %d and %d have no peer access; use GPUs that are linked",
+                               memory->device, index);
+        }
+    }
+
+    /* Given the exporter's own number, a new driver would fetch the descriptor by ptrace. */
+    int local = descriptor;
+    if (memcmp(exported.handle.data, &local, sizeof(local)) == 0)
+        local = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
+    memcpy(exported.handle.data, &local, sizeof(local));
+    ze_result_t result = uct_ze.zeMemOpenIpcHandle(device->context, device->handle, exported.handle,
+                                                   0, &import->address);
+    if (local != descriptor && local >= 0)
+        close(local);
+    return uct_ze_check(result, "zeMemOpenIpcHandle");
+}
+
+void uct_ze_close_import(uint64_t context, const uct_md_import_t *import, size_t length)
+{
+    uct_ze.zeMemCloseIpcHandle(uct_ze_state.devices[context].context, import->address);
+}
+
+ucs_status_t uct_ze_export_dmabuf(const uct_md_memory_t *memory, const void *address, size_t length,
+                                  int *descriptor, uint64_t *offset)
+{
+    uct_md_extent_t extent = {0};
+    ze_ipc_mem_handle_t handle;
+    ucs_status_t status = uct_ze_find_extent(memory, address, &extent);
+    if (status == UCS_OK) {
+        status =
+            export_handle(&uct_ze_state.devices[memory->device], extent.base, &handle, descriptor);
+    }
+    if (status == UCS_OK) {
+        memcpy(offset, handle.data + POOL_OFFSET_AT, sizeof(*offset));
+        *offset += (uintptr_t)address - extent.base;
+    }
+    return status;
+}
