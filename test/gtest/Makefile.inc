@@ -16,6 +16,20 @@ laneway_gtest_CPPFLAGS = $(HARNESS_CPPFLAGS)
 laneway_gtest_LDADD = $(HARNESS_LIBS)
 laneway_gtest_LDFLAGS = $(AM_LDFLAGS) -no-install
 laneway_gtest_SOURCES = \
+    test/gtest/am_test.cc \
+    test/gtest/atomic_test.cc \
+    test/gtest/context_test.cc \
+    test/gtest/datatype_test.cc \
+    test/gtest/endpoint_test.cc \
     test/gtest/harness_test.cc \
-    test/gtest/tag_test.cc
+    test/gtest/listener_test.cc \
+    test/gtest/matching_test.cc \
+    test/gtest/memory_test.cc \
+    test/gtest/request_test.cc \
+    test/gtest/rma_test.cc \
+    test/gtest/settings_test.cc \
+    test/gtest/stream_test.cc \
+    test/gtest/tag_test.cc \
+    test/gtest/thread_test.cc \
+    test/gtest/wakeup_test.cc
 endif

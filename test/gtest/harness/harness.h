@@ -215,6 +215,12 @@ class Rank
                              const ucp_request_param_t &param = NO_PARAM) const;
     void flush(Where where = {}) const;
 
+    /* Waits until a message with this tag has arrived, and leaves it there. */
+    ucp_tag_recv_info_t probe(ucp_tag_t tag, Where where = {}) const;
+
+    /* Sends a message of each protocol to the next rank and checks those from the previous. */
+    void expect_traffic(ucp_ep_h through = nullptr, Where where = {}) const;
+
   private:
     void meet(bool with_progress, Where where);
     void note(Where where) const;
@@ -298,6 +304,17 @@ class Window
     Rank &rank_;
     std::vector<uint64_t> heap_;
 };
+
+/* Sets the handler of an active-message id, and expects that to succeed. */
+void set_am_handler(ucp_worker_h worker, unsigned id, ucp_am_recv_callback_t handler, void *arg,
+                    uint32_t flags = UCP_AM_FLAG_WHOLE_MSG);
+
+/* `param` with operation flags, such as UCP_AM_SEND_FLAG_RNDV, or with a datatype. */
+ucp_request_param_t with_flags(uint32_t flags, ucp_request_param_t param = NO_PARAM);
+ucp_request_param_t with_datatype(ucp_datatype_t datatype, ucp_request_param_t param = NO_PARAM);
+
+/* The transports that ucp_ep_query lists, each followed by a space. */
+std::string transports_of(ucp_ep_h ep);
 
 /* Parameters to map the given memory, or with a null address to allocate it. */
 ucp_mem_map_params_t map_params(void *address, size_t size, unsigned flags = 0);

@@ -273,7 +273,7 @@ void Launch::watch()
         }
         if (now() > deadline) {
             ADD_FAILURE_AT(where_.file, where_.line)
-                << "the job did not end within " << limit << " s" << places();
+                << "the job did not end within " << std::to_string(limit) << " s" << places();
             break;
         }
         timespec pause = {0, 100'000'000};

@@ -287,6 +287,32 @@ void Rank::flush(Where where) const
     EXPECT_OK(wait(ucp_worker_flush_nbx(worker, &NO_PARAM), where));
 }
 
+ucp_tag_recv_info_t Rank::probe(ucp_tag_t tag, Where where) const
+{
+    ucp_tag_recv_info_t info = {};
+    progress_until([&] { return ucp_tag_probe_nb(worker, tag, ALL_BITS, 0, &info) != nullptr; },
+                   where);
+    return info;
+}
+
+void Rank::expect_traffic(ucp_ep_h through, Where where) const
+{
+    testing::ScopedTrace trace(where.file, where.line, "expect_traffic");
+    const ucp_tag_t tag = 0x7e57;
+    std::vector<Buffer> out, in;
+    std::vector<void *> requests;
+    for (size_t size : protocol_sizes()) {
+        out.push_back(Buffer::patterned(size, size));
+        requests.push_back(receive(in.emplace_back(size), tag));
+        requests.push_back(ucp_tag_send_nbx(through != nullptr ? through : ep(), out.back().data(),
+                                            size, tag, &NO_PARAM));
+    }
+    wait_all(requests, where);
+    for (const Buffer &buffer : in) {
+        EXPECT_TRUE(buffer.holds(buffer.size()));
+    }
+}
+
 ucp_request_param_t Completion::param(uint32_t flags)
 {
     must_return_request_ = (flags & UCP_OP_ATTR_FLAG_NO_IMM_CMPL) != 0;
@@ -350,6 +376,48 @@ ucs_status_t Completion::wait(Rank &rank, Where where)
     return status;
 }
 
+void set_am_handler(ucp_worker_h worker, unsigned id, ucp_am_recv_callback_t handler, void *arg,
+                    uint32_t flags)
+{
+    ucp_am_handler_param_t param = {};
+    param.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
+                       UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG;
+    param.id = id;
+    param.flags = flags;
+    param.cb = handler;
+    param.arg = arg;
+    ASSERT_OK(ucp_worker_set_am_recv_handler(worker, &param));
+}
+
+ucp_request_param_t with_flags(uint32_t flags, ucp_request_param_t param)
+{
+    param.op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
+    param.flags = flags;
+    return param;
+}
+
+ucp_request_param_t with_datatype(ucp_datatype_t datatype, ucp_request_param_t param)
+{
+    param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+    param.datatype = datatype;
+    return param;
+}
+
+std::string transports_of(ucp_ep_h ep)
+{
+    ucp_transport_entry_t entries[16] = {};
+    ucp_ep_attr_t attr = {};
+    attr.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS;
+    attr.transports = {entries, std::size(entries), sizeof(entries[0])};
+    require_ok(ucp_ep_query(ep, &attr), "ucp_ep_query");
+    std::string names;
+    for (unsigned i = 0; i < attr.transports.num_entries; i++) {
+        EXPECT_STRNE(entries[i].device_name, nullptr);
+        names += std::string(entries[i].transport_name) + " ";
+    }
+    return names;
+}
+
 ucp_mem_map_params_t map_params(void *address, size_t size, unsigned flags)
 {
     ucp_mem_map_params_t params;
@@ -389,11 +457,9 @@ void Window::share(const ucp_mem_map_params_t &params)
 
     void *packed = nullptr;
     size_t packed_size = 0;
-    ucp_memh_pack_params_t pack_params = {};
-    ucp_memh_buffer_release_params_t release_params = {};
-    ASSERT_OK(ucp_memh_pack(memh, &pack_params, &packed, &packed_size));
+    ASSERT_OK(ucp_rkey_pack(rank_.context, memh, &packed, &packed_size));
     packed_keys = rank_.gather(std::string((const char *)packed, packed_size));
-    ucp_memh_buffer_release(packed, &release_params);
+    ucp_rkey_buffer_release(packed);
 
     bases = rank_.gather((uintptr_t)local);
     remote = bases[rank_.next];
