@@ -1,6 +1,8 @@
 # libNAME exports the names in src/NAME/libNAME.sym and src/compat/NAME.sym. It is never unloaded,
 # since its thread and its fork handlers outlive dlclose.
 LIBRARY_LDFLAGS = $(AM_LDFLAGS) -version-info 0:0:0 -Wl,-z,nodelete -Wl,-Bsymbolic-functions
+# In a moved prefix the libraries must still find each other, and not the system's UCX.
+LIBRARY_LDFLAGS += -Wl,-rpath,'$$ORIGIN'
 
 lib_LTLIBRARIES += libucs.la
 libucs_la_SOURCES = \
