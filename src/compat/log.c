@@ -1,5 +1,6 @@
 /* Messages that stock binaries write through UCX's log macros. */
 #include <compat/compat.h>
+#include <ucs/log/log.h>
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -9,7 +10,8 @@ enum {
     MESSAGE_MAX = 1024
 };
 
-ucs_global_opts_t ucs_global_opts = {.log = {.log_level = UCS_LOG_LEVEL_WARN, .name = "UCX"}};
+/* Callers pass on everything up to this level, and ucs_log applies UCX_LOG_LEVEL. */
+ucs_global_opts_t ucs_global_opts = {.log = {.log_level = UCS_LOG_LEVEL_DEBUG, .name = "UCX"}};
 
 void ucs_log_dispatch(const char *file, unsigned line, const char *function, ucs_log_level_t level,
                       ucs_log_component_config_t *component, const char *format, ...)
@@ -20,7 +22,7 @@ void ucs_log_dispatch(const char *file, unsigned line, const char *function, ucs
     va_start(arguments, format);
     vsnprintf(message, sizeof(message), format, arguments);
     va_end(arguments);
-    fprintf(stderr, "%s\n", message);
+    ucs_log(level, "%s", message);
 }
 
 void ucs_fatal_error_format(const char *file, unsigned line, const char *function,
@@ -32,6 +34,6 @@ void ucs_fatal_error_format(const char *file, unsigned line, const char *functio
     va_start(arguments, format);
     vsnprintf(message, sizeof(message), format, arguments);
     va_end(arguments);
-    fprintf(stderr, "%s:%u: %s: %s\n", file, line, function, message);
+    ucs_log(UCS_LOG_LEVEL_FATAL, "%s:%u: %s: %s", file, line, function, message);
     abort();
 }

@@ -1,17 +1,15 @@
 /* Socket helpers for stock binaries. */
 #include <compat/compat.h>
+#include <ucs/log/log.h>
+#include <ucs/sys/socket.h>
 
 #include <arpa/inet.h>
 #include <ctype.h>
 #include <errno.h>
-#include <netdb.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-#define report_error(...) \
-    ucs_log_dispatch(__FILE__, __LINE__, __func__, UCS_LOG_LEVEL_ERROR, NULL, __VA_ARGS__)
 
 void ucs_close_fd(int *fd_p)
 {
@@ -24,8 +22,8 @@ ucs_status_t ucs_socket_setopt(int fd, int level, int name, const void *value, s
 {
     if (setsockopt(fd, level, name, value, length) == 0)
         return UCS_OK;
-    report_error("cannot set option %d at level %d of socket %d: %s", name, level, fd,
-                 strerror(errno));
+    ucs_log(UCS_LOG_LEVEL_ERROR, "cannot set option %d at level %d of socket %d: %s", name, level,
+            fd, strerror(errno));
     return UCS_ERR_IO_ERROR;
 }
 
@@ -35,7 +33,7 @@ ucs_status_t ucs_sock_port_from_string(const char *text, uint16_t *port)
     unsigned long number = strtoul(text, &end, 10);
 
     if (!isdigit((unsigned char)*text) || *end != '\0' || number > UINT16_MAX) {
-        report_error("'%s' is not a port: give a number from 0 to 65535", text);
+        ucs_log(UCS_LOG_LEVEL_ERROR, "'%s' is not a port: give a number from 0 to 65535", text);
         return UCS_ERR_INVALID_ADDR;
     }
     *port = (uint16_t)number;
@@ -87,8 +85,8 @@ ucs_status_t ucs_sock_ipportstr_to_sockaddr(const char *text, uint16_t default_p
         ipv6->sin6_family = AF_INET6;
         ipv6->sin6_port = htons(port);
     } else {
-        report_error("'%s' is not an address: write it as 192.0.2.1:1337 or [2001:db8::1]:1337",
-                     text);
+        ucs_log(UCS_LOG_LEVEL_ERROR,
+                "'%s' is not an address: write it as 192.0.2.1:1337 or [2001:db8::1]:1337", text);
         return UCS_ERR_INVALID_ADDR;
     }
     return UCS_OK;
@@ -110,16 +108,13 @@ ucs_status_t ucs_sockaddr_sizeof(const struct sockaddr *address, size_t *size_p)
 
 const char *ucs_sockaddr_str(const struct sockaddr *address, char *text, size_t size)
 {
-    char host[NI_MAXHOST], port[NI_MAXSERV];
+    ucs_inet_t inet;
     size_t length;
 
-    if (!address)
-        snprintf(text, size, "<null>");
-    else if (ucs_sockaddr_sizeof(address, &length) != UCS_OK ||
-             getnameinfo(address, (socklen_t)length, host, sizeof(host), port, sizeof(port),
-                         NI_NUMERICHOST | NI_NUMERICSERV) != 0)
-        snprintf(text, size, "<address of family %d>", address->sa_family);
+    if (address && ucs_sockaddr_sizeof(address, &length) == UCS_OK &&
+        ucs_inet_set(&inet, address, length))
+        snprintf(text, size, "%s", ucs_inet_text(&inet).text);
     else
-        snprintf(text, size, address->sa_family == AF_INET6 ? "[%s]:%s" : "%s:%s", host, port);
+        snprintf(text, size, "<not an IP address>");
     return text;
 }

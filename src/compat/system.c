@@ -1,9 +1,8 @@
 /* Thin covers of the C library for stock binaries. */
 #include <compat/compat.h>
+#include <ucs/sys/system.h>
 
 #include <stdlib.h>
-#include <sys/random.h>
-#include <time.h>
 #include <unistd.h>
 
 void *ucs_malloc(size_t size, const char *purpose)
@@ -18,7 +17,7 @@ void ucs_free(void *memory)
 
 size_t ucs_get_page_size(void)
 {
-    return (size_t)sysconf(_SC_PAGESIZE);
+    return ucs_page_size();
 }
 
 long ucs_sys_get_num_cpus(void)
@@ -38,15 +37,7 @@ int ucs_sys_setaffinity(cpu_set_t *cpus)
 
 uint64_t ucs_generate_uuid(uint64_t seed)
 {
-    uint64_t id;
-
-    if (getrandom(&id, sizeof(id), GRND_NONBLOCK) != sizeof(id)) {
-        /* It has to be unique, not secret. */
-        struct timespec now;
-        clock_gettime(CLOCK_REALTIME, &now);
-        id = ((uint64_t)getpid() << 40) ^ ((uint64_t)now.tv_sec << 30) ^ (uint64_t)now.tv_nsec;
-    }
-    return id ^ seed;
+    return ucs_random_id() ^ seed;
 }
 
 void ucs_load_modules(const char *framework, const char *modules, void *once, unsigned flags)
