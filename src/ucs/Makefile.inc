@@ -9,7 +9,10 @@ libucs_la_SOURCES = \
     src/ucs/async/async.c \
     src/ucs/async/greeter.c \
     src/ucs/config/kinds.c \
+    src/ucs/config/names.c \
     src/ucs/config/settings.c \
+    src/ucs/config/sources.c \
+    src/ucs/config/sources.h \
     src/ucs/config/table.c \
     src/ucs/config/table.h \
     src/ucs/container/map.c \

@@ -27,6 +27,7 @@ laneway_gtest_SOURCES = \
     test/gtest/memory_test.cc \
     test/gtest/request_test.cc \
     test/gtest/rma_test.cc \
+    test/gtest/setting_values_test.cc \
     test/gtest/settings_test.cc \
     test/gtest/stream_test.cc \
     test/gtest/tag_test.cc \

@@ -1,9 +1,10 @@
 /* How each kind of value is spelled. Letter case never matters, except in names and paths. */
-#include <ucs/config/table.h>
+#include <ucs/config/sources.h>
 
 #include <ucs/log/log.h>
 
 #include <ctype.h>
+#include <stdlib.h>
 #include <string.h>
 
 typedef struct {
@@ -100,6 +101,34 @@ static bool parse_size_or_auto(const char *text, void *field)
     return true;
 }
 
+/* Fills two sizes: within a host, and between hosts. One without a key stands for both. */
+static bool parse_size_by_distance(const char *text, void *field)
+{
+    static const char *const keys[] = {"intra:", "inter:", ""};
+    size_t sizes[] = {0, 0, UCS_SIZE_AUTO};
+    bool is_given[] = {false, false, false};
+    char copy[UCS_SETTING_MAX];
+    char *rest = copy;
+
+    snprintf(copy, sizeof(copy), "%s", text);
+    for (char *item; (item = strsep(&rest, ",")) != NULL;) {
+        size_t key = 0;
+
+        item = ucs_unquote(item);
+        while (strncasecmp(item, keys[key], strlen(keys[key])) != 0)
+            key++;
+        /* A second bare number is rather a separator of thousands. */
+        if (is_given[key] ||
+            !parse_size_or_auto(ucs_unquote(item + strlen(keys[key])), &sizes[key]))
+            return false;
+        is_given[key] = true;
+    }
+    for (size_t key = 0; key < 2; key++)
+        sizes[key] = is_given[key] ? sizes[key] : sizes[2];
+    memcpy(field, sizes, 2 * sizeof(size_t));
+    return true;
+}
+
 static bool parse_time(const char *text, void *field)
 {
     static const word_t units[] = {{"ns", 1},         {"us", 1000},     {"ms", 1000000},
@@ -117,7 +146,24 @@ static bool parse_text(const char *text, void *field)
 
 static bool parse_names(const char *text, void *field)
 {
-    return text[0] != '\0' && strchr(text + 1, '^') == NULL && parse_text(text, field);
+    return strpbrk(text + (text[0] == '^'), "^;=\"'") == NULL && parse_text(text, field);
+}
+
+/* An item may hold one range of numbers, as in mlx5_[0-3]:1. */
+static bool item_names(const char *item, const char *name)
+{
+    size_t start = strcspn(item, "[");
+    char *after_range, *after_number;
+
+    if (item[start] == '\0' || strncmp(item, name, start) != 0 ||
+        !isdigit((unsigned char)name[start]))
+        return strcmp(item, name) == 0;
+
+    unsigned long number = strtoul(name + start, &after_number, 10);
+    unsigned long first = strtoul(item + start + 1, &after_range, 10);
+    unsigned long last = *after_range == '-' ? strtoul(after_range + 1, &after_range, 10) : first;
+    return *after_range == ']' && first <= number && number <= last &&
+           strcmp(after_range + 1, after_number) == 0;
 }
 
 bool ucs_list_setting_allows(const char *list, const char *name)
@@ -126,7 +172,7 @@ bool ucs_list_setting_allows(const char *list, const char *name)
     bool negated = list[0] == '^';
 
     for (list += negated; next_item(&list, item);) {
-        if (strcmp(item, name) == 0 || strcasecmp(item, "all") == 0)
+        if (item_names(item, name) || strcasecmp(item, "all") == 0)
             return !negated;
     }
     return negated;
@@ -145,6 +191,15 @@ static bool parse_bool(const char *text, void *field)
     return true;
 }
 
+/* UCX also takes auto, used, or a pattern of operations. Our table is short, and is printed whole.
+ */
+static bool parse_proto_info(const char *text, void *field)
+{
+    if (strcasecmp(text, "used") == 0 || strchr(text, '*') != NULL)
+        text = "y";
+    return parse_bool(strcasecmp(text, "auto") == 0 ? "n" : text, field);
+}
+
 static bool parse_log_level(const char *text, void *field)
 {
     for (unsigned level = 0; ucs_log_levels[level] != NULL; level++) {
@@ -158,7 +213,6 @@ static bool parse_log_level(const char *text, void *field)
 
 static bool parse_transports(const char *text, void *field)
 {
-    /* Those with the value 0 are UCX's, and have no counterpart here. */
     static const word_t names[] = {
         {"all", UINT32_MAX},
         {"self", UCS_TL_SELF},
@@ -184,23 +238,35 @@ static bool parse_transports(const char *text, void *field)
         {"ze", UCS_TL_ZE_COPY | UCS_TL_ZE_IPC},
         {"ze_copy", UCS_TL_ZE_COPY},
         {"ze_ipc", UCS_TL_ZE_IPC},
-        {"xpmem", 0},
-        {"knem", 0},
-        {"ud", 0},
-        {"ud_v", 0},
-        {"ud_verbs", 0},
-        {"ud_x", 0},
-        {"ud_mlx5", 0},
-        {"dc", 0},
-        {"dc_x", 0},
-        {"dc_mlx5", 0},
+        {NULL, 0},
+    };
+    /* UCX's other transports, with what stands in so that a job which asks for one can connect. */
+    static const word_t lacking[] = {
+        {"xpmem", UCS_TL_SHM},
+        {"knem", UCS_TL_SHM},
+        {"ud", UCS_TL_VERBS},
+        {"ud_v", UCS_TL_VERBS},
+        {"ud_verbs", UCS_TL_VERBS},
+        {"ud_x", UCS_TL_VERBS},
+        {"ud_mlx5", UCS_TL_VERBS},
+        {"dc", UCS_TL_VERBS},
+        {"dc_x", UCS_TL_VERBS},
+        {"dc_mlx5", UCS_TL_VERBS},
         {"srd", 0},
         {"ugni", 0},
+        {"ugni_rdma", 0},
+        {"ugni_smsg", 0},
+        {"ugni_udt", 0},
         {"gga", 0},
+        {"gga_mlx5", 0},
+        {"rc_gda", 0},
         {"gdr_copy", 0},
         {"rocm_gdr", 0},
+        {"gaudi", 0},
+        {"gaudi_gdr", 0},
         {"rdmacm", 0},
         {"sockcm", 0},
+        {"cm", 0},
         {NULL, 0},
     };
     char item[UCS_SETTING_MAX];
@@ -209,13 +275,26 @@ static bool parse_transports(const char *text, void *field)
     uint64_t listed = 0;
 
     for (text += negated; next_item(&text, item); any = true) {
+        /* UCX's backslash means "exactly this transport", and :aux "only to connect". */
+        const char *name = item + (item[0] == '\\');
+        char *suffix = strchr(item, ':');
+        bool only_connects = suffix != NULL && strcasecmp(suffix, ":aux") == 0;
         uint64_t transports;
-        /* UCX's backslash means "exactly this transport". */
-        if (!look_up(names, item + (item[0] == '\\'), &transports))
-            return false;
-        if (transports == 0 && !negated)
-            ucs_log(UCS_LOG_LEVEL_INFO, "UCX_TLS: Laneway has no transport %s; ignored", item);
-        listed |= transports;
+
+        if (only_connects)
+            *suffix = '\0';
+        if (!look_up(names, name, &transports)) {
+            if (!look_up(lacking, name, &transports))
+                return false;
+            if (negated)
+                continue;
+            ucs_log(UCS_LOG_LEVEL_INFO, "UCX_TLS: Laneway has no transport %s; %s", name,
+                    transports == 0 || only_connects ? "ignored"
+                    : transports == UCS_TL_VERBS     ? "rc stands in"
+                                                     : "shm stands in");
+        }
+        if (!only_connects)
+            listed |= transports;
     }
     if (!any)
         return false;
@@ -273,6 +352,10 @@ const ucs_setting_kind_t ucs_kind_bool = {parse_bool, "y or n"};
 const ucs_setting_kind_t ucs_kind_size = {parse_size, "a size such as 4096, 8k or 1m, or inf"};
 const ucs_setting_kind_t ucs_kind_size_or_auto = {parse_size_or_auto,
                                                   "a size such as 4096, 8k or 1m, inf, or auto"};
+const ucs_setting_kind_t ucs_kind_size_by_distance = {
+    parse_size_by_distance, "a size such as 4096, 8k or 1m, inf, or auto; or intra:SIZE,inter:SIZE "
+                            "for within a host and between hosts"};
+const ucs_setting_kind_t ucs_kind_proto_info = {parse_proto_info, "y or n"};
 const ucs_setting_kind_t ucs_kind_time = {parse_time, "a time such as 500ms, 20s or 2m, or inf"};
 const ucs_setting_kind_t ucs_kind_log_level = {
     parse_log_level,

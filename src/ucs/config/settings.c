@@ -1,6 +1,7 @@
-#include <ucs/config/table.h>
+#include <ucs/config/sources.h>
 
 #include <ucs/log/log.h>
+#include <ucs/sys/system.h>
 
 #include <ctype.h>
 #include <pthread.h>
@@ -10,6 +11,7 @@
 static pthread_once_t process_once = PTHREAD_ONCE_INIT;
 static pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
 static ucs_settings_t process_settings;
+static bool is_applied; /* from then on, reading settings leaves the log as it is */
 
 static const ucs_setting_t *find_setting(const char *name)
 {
@@ -20,47 +22,40 @@ static const ucs_setting_t *find_setting(const char *name)
     return NULL;
 }
 
-static size_t trimmed_length(const char *text, size_t length)
-{
-    while (length > 0 && isspace((unsigned char)text[length - 1]))
-        length--;
-    return length;
-}
-
-/* `origin` is the setting's name as the user wrote it. */
+/* `place` and `name` say where and how the user wrote the setting. */
 static ucs_status_t assign(ucs_settings_t *settings, const ucs_setting_t *setting,
-                           const char *origin, const char *value)
+                           const char *place, const char *name, const char *value)
 {
-    char text[UCS_SETTING_MAX];
+    char copy[UCS_SETTING_MAX];
 
-    value += strspn(value, " \t");
-    size_t length = trimmed_length(value, strlen(value));
-    if (length >= sizeof(text)) {
-        ucs_log(UCS_LOG_LEVEL_ERROR, "the value of %s is too long; at most %zu bytes are allowed",
-                origin, sizeof(text) - 1);
+    if (snprintf(copy, sizeof(copy), "%s", value) >= (int)sizeof(copy)) {
+        ucs_log(UCS_LOG_LEVEL_ERROR, "%sthe value of %s is too long; at most %zu bytes are allowed",
+                place, name, sizeof(copy) - 1);
         return UCS_ERR_INVALID_PARAM;
     }
-    memcpy(text, value, length);
-    text[length] = '\0';
 
+    const char *text = ucs_unquote(copy);
     if (!setting->kind->parse(text, (char *)settings + setting->offset)) {
-        ucs_log(UCS_LOG_LEVEL_ERROR, "%s='%s' is not valid; allowed: %s", origin, text,
+        ucs_log(UCS_LOG_LEVEL_ERROR, "%s%s='%s' is not valid; allowed: %s", place, name, text,
                 setting->kind->allowed);
         return UCS_ERR_INVALID_PARAM;
     }
-    memcpy(settings->text[setting - ucs_setting_table], text, length + 1);
+    memcpy(settings->text[setting - ucs_setting_table], text, strlen(text) + 1);
     return UCS_OK;
 }
 
 ucs_status_t ucs_settings_set(ucs_settings_t *settings, const char *name, const char *value)
 {
     const ucs_setting_t *setting = find_setting(name);
-    char origin[128];
+    char full_name[128];
 
-    if (setting == NULL)
+    snprintf(full_name, sizeof(full_name), "UCX_%s", name);
+    if (setting != NULL)
+        return assign(settings, setting, "", full_name, value);
+    if (!ucs_setting_is_ignored(name))
         return UCS_ERR_NO_ELEM;
-    snprintf(origin, sizeof(origin), "UCX_%s", name);
-    return assign(settings, setting, origin, value);
+    ucs_log(UCS_LOG_LEVEL_INFO, "%s has no effect in Laneway; ignored", full_name);
+    return UCS_OK;
 }
 
 const char *ucs_settings_text(const ucs_settings_t *settings, const char *name)
@@ -76,55 +71,161 @@ static void set_defaults(ucs_settings_t *settings)
         ucs_settings_set(settings, ucs_setting_table[i].name, ucs_setting_table[i].default_value);
 }
 
-static ucs_status_t read_file(ucs_settings_t *settings, const char *path)
+/* What follows UCX_ or PREFIX_UCX_ in a name, in any case; NULL if it starts with neither. */
+static const char *bare_name(const char *name, const char *prefix)
 {
-    FILE *file = fopen(path, "re");
-    ucs_status_t status = UCS_OK;
-    char *line = NULL;
-    size_t capacity = 0;
+    size_t length = strlen(prefix);
 
-    if (file == NULL)
-        return UCS_OK;
-    for (int number = 1; status == UCS_OK && getline(&line, &capacity, file) > 0; number++) {
-        char origin[UCS_SETTING_MAX];
-        char name[64];
-        int value = 0;
-
-        sscanf(line, " UCX_%63[A-Z0-9_] =%n", name, &value);
-        if (value == 0 || find_setting(name) == NULL)
-            continue;
-        snprintf(origin, sizeof(origin), "%s:%d: UCX_%s", path, number, name);
-        status = assign(settings, find_setting(name), origin, line + value);
-    }
-    free(line);
-    fclose(file);
-    return status;
+    if (length != 0 && strncasecmp(name, prefix, length) == 0 && name[length] == '_')
+        name += length + 1;
+    return strncasecmp(name, "UCX_", 4) == 0 ? name + 4 : NULL;
 }
 
-static ucs_status_t read_environment(ucs_settings_t *settings, const char *prefix)
+/* The last prefixed assignment, or else the last plain one. */
+static const ucs_assignment_t *find_winner(const ucs_assignments_t *list, const char *prefix,
+                                           const char *name)
 {
-    for (size_t i = 0; i < ucs_setting_count; i++) {
-        char name[UCS_SETTING_MAX];
-        snprintf(name, sizeof(name), "%s%sUCX_%s", prefix, prefix[0] != '\0' ? "_" : "",
-                 ucs_setting_table[i].name);
+    const ucs_assignment_t *plain = NULL, *prefixed = NULL;
 
-        const char *value = getenv(name);
-        if (value != NULL && assign(settings, &ucs_setting_table[i], name, value) != UCS_OK)
-            return UCS_ERR_INVALID_PARAM;
+    for (size_t i = 0; i < list->count; i++) {
+        const ucs_assignment_t *item = &list->items[i];
+        const char *bare = bare_name(item->name, prefix);
+
+        if (bare == NULL || item->undecided || strncmp(bare - 4, "UCX_", 4) != 0 ||
+            strcmp(bare, name) != 0)
+            continue;
+        *(bare == item->name + 4 ? &plain : &prefixed) = item;
     }
-    return UCS_OK;
+    return prefixed != NULL ? prefixed : plain;
+}
+
+static ucs_status_t take_setting(ucs_settings_t *settings, const ucs_setting_t *setting,
+                                 const ucs_assignments_t *list, const char *prefix)
+{
+    const ucs_assignment_t *item = find_winner(list, prefix, setting->name);
+
+    return item == NULL ? UCS_OK : assign(settings, setting, item->place, item->name, item->value);
+}
+
+/* A process reads its settings many times, and should mention each name once. */
+static bool is_first_mention(const char *name)
+{
+    static uint64_t mentioned[1024];
+    static size_t count;
+    uint64_t key = ucs_checksum(name, strlen(name));
+    size_t i = 0;
+
+    pthread_mutex_lock(&process_lock);
+    while (i < count && mentioned[i] != key)
+        i++;
+    bool is_first = i == count && count < ucs_static_array_size(mentioned);
+    if (is_first)
+        mentioned[count++] = key;
+    pthread_mutex_unlock(&process_lock);
+    return is_first;
+}
+
+static void report_unknown(const ucs_assignment_t *item, const char *bare, ucs_log_level_t warning)
+{
+    char upper[128];
+
+    snprintf(upper, sizeof(upper), "%s", bare);
+    for (char *at = upper; *at != '\0'; at++)
+        *at = (char)toupper((unsigned char)*at);
+
+    const char *nearest = ucs_setting_nearest(upper);
+    /* Only a prefix stands before the bare name and keeps its own spelling. */
+    int prefix_length = bare - item->name > 4 ? (int)(bare - item->name - 4) : 0;
+    if (nearest != NULL)
+        ucs_log(warning, "%s%s is not a setting and is ignored; did you mean %.*sUCX_%s?",
+                item->place, item->name, prefix_length, item->name, nearest);
+    else
+        ucs_log(UCS_LOG_LEVEL_INFO, "%s%s is not a setting; ignored", item->place, item->name);
+}
+
+/* Says what became of an assignment, unless it is plain to see. */
+static void report(const ucs_settings_t *settings, const ucs_assignments_t *list,
+                   const ucs_assignment_t *item, const char *prefix)
+{
+    ucs_log_level_t warning = settings->warn_unused ? UCS_LOG_LEVEL_WARN : UCS_LOG_LEVEL_INFO;
+    const char *bare = bare_name(item->name, prefix);
+    bool is_well_formed = bare != NULL && strncmp(bare - 4, "UCX_", 4) == 0;
+    bool in_file = item->place[0] != '\0';
+
+    if (bare == NULL && (!in_file || strstr(item->name, "_UCX_") != NULL))
+        return;
+    if (is_well_formed && find_setting(bare) != NULL && !item->undecided) {
+        if (in_file && item == find_winner(list, prefix, bare) && is_first_mention(item->name))
+            ucs_log(UCS_LOG_LEVEL_INFO, "%s%s is taken from here", item->place, item->name);
+    } else if ((is_well_formed && strcmp(bare, "CONFIG_DIR") == 0 && !in_file) ||
+               !is_first_mention(item->name)) {
+        return;
+    } else if (is_well_formed && find_setting(bare) != NULL) {
+        /* UCX ships such sections, so only those that choose devices are worth a warning. */
+        bool matters = strcmp(bare, "TLS") == 0 || strcmp(bare, "NET_DEVICES") == 0;
+        ucs_log(matters ? warning : UCS_LOG_LEVEL_INFO,
+                "%s%s is ignored, because Laneway cannot judge the condition of its section",
+                item->place, item->name);
+    } else if (is_well_formed && strcmp(bare, "CONFIG_DIR") == 0) {
+        ucs_log(warning, "%s%s is ignored in a file; set it in the environment", item->place,
+                item->name);
+    } else if (is_well_formed && ucs_setting_is_ignored(bare)) {
+        ucs_log(UCS_LOG_LEVEL_INFO, "%s%s has no effect in Laneway; ignored", item->place,
+                item->name);
+    } else {
+        report_unknown(item, bare != NULL ? bare : item->name, warning);
+    }
+}
+
+static ucs_status_t take_all(ucs_settings_t *settings, const ucs_assignments_t *list,
+                             const char *prefix)
+{
+    const ucs_setting_t *level = find_setting("LOG_LEVEL"), *file = find_setting("LOG_FILE");
+
+    /* The log comes first, because reading the rest writes to it. */
+    if (take_setting(settings, level, list, prefix) != UCS_OK ||
+        take_setting(settings, file, list, prefix) != UCS_OK)
+        return UCS_ERR_INVALID_PARAM;
+    pthread_mutex_lock(&process_lock);
+    if (!is_applied)
+        ucs_log_configure(settings->log_level, settings->log_file);
+    pthread_mutex_unlock(&process_lock);
+
+    ucs_status_t status = UCS_OK;
+    for (size_t i = 0; i < ucs_setting_count; i++) {
+        if (take_setting(settings, &ucs_setting_table[i], list, prefix) != UCS_OK)
+            status = UCS_ERR_INVALID_PARAM;
+    }
+    for (size_t i = 0; i < list->count; i++)
+        report(settings, list, &list->items[i], prefix);
+    return status;
 }
 
 ucs_status_t ucs_settings_read(ucs_settings_t *settings, const char *prefix, const char *file)
 {
-    set_defaults(settings);
+    ucs_assignments_t list = {NULL, 0, 0};
 
-    ucs_status_t status = file == NULL ? UCS_OK : read_file(settings, file);
+    set_defaults(settings);
+    ucs_status_t status = ucs_assignments_read(&list, file);
     if (status == UCS_OK)
-        status = read_environment(settings, "");
-    if (status == UCS_OK && prefix != NULL && prefix[0] != '\0')
-        status = read_environment(settings, prefix);
+        status = take_all(settings, &list, prefix == NULL ? "" : prefix);
+    ucs_assignments_free(&list);
     return status;
+}
+
+static void print_comment(FILE *stream, const char *label, const char *text)
+{
+    int column = fprintf(stream, "#%s", label);
+
+    while (*text != '\0') {
+        int length = (int)strcspn(text, " ");
+
+        if (column + length >= 80)
+            column = fprintf(stream, "\n#") - 1;
+        column += fprintf(stream, " %.*s", length, text);
+        text += length + (text[length] == ' ');
+    }
+    fputc('\n', stream);
 }
 
 void ucs_settings_print(const ucs_settings_t *settings, FILE *stream, const char *title,
@@ -140,8 +241,11 @@ void ucs_settings_print(const ucs_settings_t *settings, FILE *stream, const char
         bool commented = (print_flags & UCS_CONFIG_PRINT_COMMENT_DEFAULT) &&
                          strcmp(settings->text[i], setting->default_value) == 0;
 
-        if (print_flags & UCS_CONFIG_PRINT_DOC)
-            fprintf(stream, "\n# %s\n# Allowed: %s\n", setting->purpose, setting->kind->allowed);
+        if (print_flags & UCS_CONFIG_PRINT_DOC) {
+            fputc('\n', stream);
+            print_comment(stream, "", setting->purpose);
+            print_comment(stream, " Allowed:", setting->kind->allowed);
+        }
         fprintf(stream, "%sUCX_%s=%s\n", commented ? "# " : "", setting->name, settings->text[i]);
     }
 }
@@ -179,5 +283,6 @@ void ucs_settings_apply(const ucs_settings_t *settings)
     if (settings->stats_dest.path[0] != '\0')
         update(&process->stats_dest, &settings->stats_dest, sizeof(process->stats_dest));
     ucs_log_configure(settings->log_level, settings->log_file);
+    is_applied = true;
     pthread_mutex_unlock(&process_lock);
 }

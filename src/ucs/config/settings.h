@@ -43,7 +43,8 @@ typedef struct {
 typedef struct {
     unsigned transports; /* UCS_TL_* */
     char net_devices[UCS_SETTING_MAX];
-    size_t rndv_thresh;
+    size_t rndv_thresh;         /* within a host */
+    size_t rndv_thresh_network; /* set with the one above, which it must follow */
     size_t max_unexpected;
     bool proto_info;
     bool yield;
@@ -58,6 +59,7 @@ typedef struct {
     char memory_domains[UCS_SETTING_MAX];
     size_t gpu_ipc_cache_max_regions;
     size_t gpu_ipc_cache_max_size;
+    bool warn_unused;
     unsigned log_level;
     char log_file[UCS_SETTING_MAX];
     ucs_destination_t stats_dest;
@@ -68,12 +70,12 @@ typedef struct {
 } ucs_settings_t;
 
 /*
- * Fills in the defaults, then a file if one is named and exists, then UCX_NAME and PREFIX_UCX_NAME
- * from the environment. A bad value is logged with its name and what is allowed.
+ * Fills in the defaults, then UCX's usual ucx.conf files, `file` if it is named and exists, and the
+ * environment. PREFIX_UCX_NAME outranks UCX_NAME. A bad value is logged with what is allowed.
  */
 ucs_status_t ucs_settings_read(ucs_settings_t *settings, const char *prefix, const char *file);
 
-/* `name` comes without UCX_. Returns UCS_ERR_NO_ELEM for one that is not in the table. */
+/* `name` comes without UCX_. Returns UCS_ERR_NO_ELEM for one that neither we nor UCX have. */
 ucs_status_t ucs_settings_set(ucs_settings_t *settings, const char *name, const char *value);
 
 /* A value as it was written, for messages. */

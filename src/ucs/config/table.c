@@ -8,13 +8,13 @@ const ucs_setting_t ucs_setting_table[] = {
      "sysv and mm mean shared memory without it."},
     {"NET_DEVICES", "all", &ucs_kind_names, FIELD(net_devices),
      "The network interfaces and adapter ports to use, such as eth0 or mlx5_0:1."},
-    {"RNDV_THRESH", "auto", &ucs_kind_size_or_auto, FIELD(rndv_thresh),
+    {"RNDV_THRESH", "auto", &ucs_kind_size_by_distance, FIELD(rndv_thresh),
      "Messages of this size and more wait for their receive, and then move without being "
      "buffered. With auto, each transport has its own threshold."},
     {"MAX_UNEXPECTED", "128m", &ucs_kind_size, FIELD(max_unexpected),
      "The data that a worker buffers for receives that are not yet posted. Past it, sends to that "
      "worker stay incomplete until they are matched."},
-    {"PROTO_INFO", "n", &ucs_kind_bool, FIELD(proto_info),
+    {"PROTO_INFO", "n", &ucs_kind_proto_info, FIELD(proto_info),
      "Print the lane and the protocol for each range of sizes, when a transport is first used."},
     {"YIELD", "y", &ucs_kind_bool, FIELD(yield),
      "Let other threads have the processor when progress is called in a tight loop with nothing "
@@ -39,6 +39,8 @@ const ucs_setting_t ucs_setting_table[] = {
      "How many GPU allocations of other processes stay mapped between transfers."},
     {"GPU_IPC_CACHE_MAX_SIZE", "1024g", &ucs_kind_size, FIELD(gpu_ipc_cache_max_size),
      "Their total size. Memory that a peer has freed stays allocated while it is mapped here."},
+    {"WARN_UNUSED_ENV_VARS", "y", &ucs_kind_bool, FIELD(warn_unused),
+     "Warn about a name that looks like a misspelled setting."},
     {"LOG_LEVEL", "warn", &ucs_kind_log_level, FIELD(log_level),
      "The least severe messages to log."},
     {"LOG_FILE", "", &ucs_kind_text, FIELD(log_file),
@@ -50,6 +52,9 @@ const ucs_setting_t ucs_setting_table[] = {
     {"MODULE_DIR", "", &ucs_kind_text, FIELD(module_dir),
      "A folder to search for modules, before laneway/ beside the libraries."},
 };
+
+_Static_assert(FIELD(rndv_thresh_network) == FIELD(rndv_thresh) + sizeof(size_t),
+               "ucs_kind_size_by_distance fills two fields");
 
 const size_t ucs_setting_count = ucs_static_array_size(ucs_setting_table);
 

@@ -26,6 +26,8 @@ extern const ucs_setting_kind_t ucs_kind_names;
 extern const ucs_setting_kind_t ucs_kind_bool;
 extern const ucs_setting_kind_t ucs_kind_size;
 extern const ucs_setting_kind_t ucs_kind_size_or_auto;
+extern const ucs_setting_kind_t ucs_kind_size_by_distance;
+extern const ucs_setting_kind_t ucs_kind_proto_info;
 extern const ucs_setting_kind_t ucs_kind_time;
 extern const ucs_setting_kind_t ucs_kind_log_level;
 extern const ucs_setting_kind_t ucs_kind_transports;

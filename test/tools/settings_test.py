@@ -1,0 +1,210 @@
+"""Tests of ucx.conf files and variables, through ucx_info. contrib/suites/tools runs them."""
+
+import ctypes
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+PREFIX = Path(os.environ["PREFIX"])
+CLEAN = "UCX_TLS=tcp,self\nUCX_RNDV_THRESH=8k\nUCX_NET_DEVICES=mlx5_0:1\n"
+
+
+class Settings(unittest.TestCase):
+    def setUp(self) -> None:
+        self.root = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        self.program = PREFIX / "bin/ucx_info"
+        for name in "home", "chosen", "current":
+            (self.root / name).mkdir()
+
+    def write(self, content: str | bytes, folder: str = "current") -> Path:
+        path = self.root / folder / "ucx.conf"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    def info(self, *arguments: str, **variables: str) -> "subprocess.CompletedProcess[str]":
+        return subprocess.run(
+            [self.program, *arguments],
+            env={"HOME": str(self.root / "home"), **variables},
+            cwd=self.root / "current",
+            capture_output=True,
+            text=True,
+            timeout=20,
+            check=False,
+        )
+
+    def values(self, *arguments: str, **variables: str) -> dict[str, str]:
+        """The settings, which must have been read in silence."""
+        result = self.info("-c", "--json", *arguments, **variables)
+        self.assertEqual((result.returncode, result.stderr), (0, ""))
+        return dict(json.loads(result.stdout)["settings"])
+
+    def messages(self, status: int = 0, **variables: str) -> list[str]:
+        result = self.info("-c", **variables)
+        self.assertEqual(result.returncode, status, result.stderr)
+        return [line.partition("] Laneway ")[2] for line in result.stderr.splitlines()]
+
+    def test_later_places_win(self) -> None:
+        copy = self.root / "prefix"
+        shutil.copytree(PREFIX / "lib", copy / "lib", symlinks=True)
+        (copy / "etc/ucx").mkdir(parents=True)
+        # Preloading outranks the program's run path, so the library is the copy.
+        variables = {
+            "LD_PRELOAD": str(copy / "lib/libucs.so.0"),
+            "UCX_CONFIG_DIR": str(self.root / "chosen"),
+        }
+        for size, folder in enumerate(["prefix/etc/ucx", "home", "chosen", "current"]):
+            self.write(f"UCX_RNDV_THRESH=99\nUCX_RNDV_THRESH={size}\n", folder)
+            self.assertEqual(self.values(**variables)["UCX_RNDV_THRESH"], str(size))
+        self.assertEqual(self.values(UCX_RNDV_THRESH="7")["UCX_RNDV_THRESH"], "7")
+
+    def test_prefixed_names_win_for_their_client(self) -> None:
+        self.write("MPI_UCX_RNDV_THRESH=1\n")
+        variables = {"UCX_TLS": "tcp", "MPI_UCX_TLS": "sm", "UCX_RNDV_THRESH": "2"}
+        for prefix, expected in ("MPI", ("sm", "1")), ("OSHMEM", ("tcp", "2")):
+            values = self.values("--prefix", prefix, **variables)
+            self.assertEqual((values["UCX_TLS"], values["UCX_RNDV_THRESH"]), expected)
+
+    def test_spellings_of_a_file(self) -> None:
+        self.write(CLEAN)
+        expected = self.values()
+        self.assertEqual(expected["UCX_NET_DEVICES"], "mlx5_0:1")
+        for form in [
+            "\ufeff" + CLEAN.replace("\n", "\r\n"),
+            CLEAN.replace("\n", "\r").rstrip(),
+            CLEAN.replace("=", " \t=\u00a0 ").replace("\n", "  \n\n  "),
+            CLEAN.replace("=", '="').replace("\n", '" # why\n'),
+            CLEAN.replace("=", "= ‘").replace("\n", "’\t; why\n"),
+            CLEAN.replace("=", ": "),
+            CLEAN.replace("UCX_", "export UCX_"),
+            CLEAN.lower(),
+            f"# UCX_TLS=sm\n; x\n[job] # mine\n{CLEAN}[empty]",
+        ]:
+            with self.subTest(form):
+                self.write(form)
+                self.assertEqual(self.values(), expected)
+
+    def test_errors_name_the_file_and_line(self) -> None:
+        for line, message in {
+            "UCX_RNDV_THRESH=8x": "UCX_RNDV_THRESH='8x' is not valid; allowed: a size",
+            "UCX_RNDV_THRESH=8,192": "UCX_RNDV_THRESH='8,192' is not valid",
+            "UCX_NET_DEVICES=eth0;eth1": "UCX_NET_DEVICES='eth0;eth1' is not valid",
+            "UCX_TLS='tcp": "a quote is not closed",
+            "UCX_TLS tcp": "the line is not UCX_NAME=value",
+            "UCX TLS=tcp": "a name may hold only",
+            "=tcp": "the line has no name",
+            "[job": "a section's line must be",
+            "UCX_TLS=" + "tcp," * 200: "the value of UCX_TLS is too long",
+        }.items():
+            self.write(f"# first\r\n\n{line}\n")
+            self.assertIn(f"error: ./ucx.conf:3: {message}", self.messages(1)[0])
+        self.write(CLEAN.encode("utf-16"))
+        self.assertRegex(self.messages(1)[0], "ucx.conf:1: .* save it as UTF-8")
+        self.write("#" * 2**21)
+        self.assertRegex(self.messages(1)[0], "over the limit of 1 MiB")
+
+    def test_a_variable_overrides_a_bad_line(self) -> None:
+        self.write("UCX_TLS=nonsense\n")
+        self.assertEqual(self.values(UCX_TLS=" 'tcp' ")["UCX_TLS"], "tcp")
+
+    def test_a_pipe_is_not_waited_for(self) -> None:
+        os.mkfifo(self.root / "current/ucx.conf")
+        self.assertEqual(self.messages(), ["warn: ./ucx.conf is not a regular file; ignored"])
+
+    def test_sections_with_conditions(self) -> None:
+        self.write("[a]\nCPU model=Grace\nUCX_YIELD=n\n[b]\nUCX_RNDV_THRESH=1\n")
+        values = self.values()
+        self.assertEqual((values["UCX_YIELD"], values["UCX_RNDV_THRESH"]), ("y", "1"))
+        self.write("[a]\nCPU model=Grace\nUCX_TLS=tcp\n")
+        self.assertRegex(self.messages()[0], "^warn: ./ucx.conf:3: UCX_TLS is ignored, because")
+        self.write("[a]\nCPU vendor=AMD\nUCX_SHM_DIR=AMD\n[b]\nCPU vendor=Intel\nUCX_SHM_DIR=Intel")
+        cpu = Path("/proc/cpuinfo").read_text()
+        vendor = "AMD" if "AuthenticAMD" in cpu else "Intel" if "GenuineIntel" in cpu else ""
+        self.assertEqual(self.values()["UCX_SHM_DIR"], vendor)
+
+    def test_typos_get_one_warning_with_the_nearest_name(self) -> None:
+        for wrong, right in {
+            "UCX_TSL": "UCX_TLS",
+            "UCX_NET_DEVICE": "UCX_NET_DEVICES",
+            "UCX_RNDV_TRESH": "UCX_RNDV_THRESH",
+            "UCX_TCP_AF_PRI": "UCX_TCP_AF_PRIO",
+            "UCX_MEMTYPE_CACH": "UCX_MEMTYPE_CACHE",
+            "ucx_tls": "UCX_TLS",
+        }.items():
+            expected = f"warn: {wrong} is not a setting and is ignored; did you mean {right}?"
+            self.assertEqual(self.messages(0, **{wrong: "x"}), [expected])
+            self.assertEqual(self.messages(0, **{wrong: "x", "UCX_WARN_UNUSED_ENV_VARS": "n"}), [])
+        self.write("TLS=tcp\nTLS=sm\n")
+        (warning,) = self.messages()
+        self.assertRegex(warning, r"ucx.conf:1: TLS is not a setting .* mean UCX_TLS\?")
+        warning = self.info("-c", "--prefix", "MPI", MPI_UCX_TSL="x").stderr
+        self.assertIn("did you mean MPI_UCX_TLS?", warning)
+
+    def test_the_rest_of_a_job_script_is_reported_at_info_level(self) -> None:
+        variables = {
+            "UCX_MEMTYPE_CACHE": "n",
+            "UCX_DC_MLX5_NUM_DCI": "4",
+            "UCX_HOME": "/opt/ucx",
+            "UCX_TLS": "dc_x,knem,gdr_copy,ud:aux,self",
+            "UCX_PROTO_INFO": "used",
+        }
+        self.assertEqual(self.messages(0, **variables), [])
+        text = "\n".join(self.messages(0, UCX_LOG_LEVEL="INFO", **variables))
+        for expected in [
+            "info: UCX_MEMTYPE_CACHE has no effect",
+            "info: UCX_DC_MLX5_NUM_DCI has no effect",
+            "info: UCX_HOME is not a setting",
+            "no transport dc_x; rc stands in",
+            "no transport knem; shm stands in",
+            "no transport gdr_copy; ignored",
+        ]:
+            self.assertIn(expected, text)
+
+    def test_its_own_output_is_a_valid_file(self) -> None:
+        variables = {"UCX_TLS": "^tcp", "UCX_RNDV_THRESH": "intra:1k,inter:inf"}
+        expected = self.values(**variables)
+        for flags in "-c", "-f", "-fC":
+            self.write(self.info(flags, **variables).stdout)
+            self.assertEqual(self.values(), expected)
+
+    def test_files_of_stock_ucx(self) -> None:
+        if "STOCK_UCX" not in os.environ:
+            self.skipTest("UCX 1.22 is not installed")
+        stock, defaults = Path(os.environ["STOCK_UCX"]), self.values()
+        self.write((stock / "etc/ucx/ucx.conf").read_text())
+        self.assertEqual(self.values(), defaults)
+        self.write(subprocess.check_output([stock / "bin/ucx_info", "-caf"], env={}))
+        self.assertEqual(self.values()["UCX_RNDV_THRESH"], "intra:auto,inter:auto")
+        unknown = [line for line in self.messages(UCX_LOG_LEVEL="info") if "not a setting" in line]
+        self.assertEqual(unknown, [])
+
+    def test_another_users_file_cannot_name_paths(self) -> None:
+        path = self.write("UCX_MODULE_DIR=/tmp\nUCX_TLS=tcp\n")
+        try:
+            os.chown(path, 12345, -1)
+        except OSError:
+            self.skipTest("only root can give a file to another user")
+        result = self.info("-c")
+        self.assertIn("UCX_MODULE_DIR is ignored, because another user owns", result.stderr)
+        self.assertLessEqual({"UCX_MODULE_DIR=", "UCX_TLS=tcp"}, set(result.stdout.split()))
+        self.assertEqual(self.values(UCX_CONFIG_DIR=str(path.parent))["UCX_MODULE_DIR"], "/tmp")
+
+    def test_config_modify_takes_the_names_of_ucx(self) -> None:
+        ucp, config = ctypes.CDLL(str(PREFIX / "lib/libucp.so.0")), ctypes.c_void_p()
+        ucp.ucp_config_read.restype = ucp.ucp_config_modify.restype = ctypes.c_int8
+        self.assertEqual(ucp.ucp_config_read(None, None, ctypes.byref(config)), 0)
+        no_such_element = -12
+        for name, status in {
+            b"MEMTYPE_COPY_ENABLE": 0,
+            b"ADDRESS_VERSION": 0,
+            b"NO_SUCH_SETTING": no_such_element,
+        }.items():
+            self.assertEqual(ucp.ucp_config_modify(config, name, b"n"), status, name)
+        ucp.ucp_config_release(config)
+
+
+if __name__ == "__main__":
+    unittest.main()
