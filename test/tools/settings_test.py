@@ -13,7 +13,7 @@ PREFIX = Path(os.environ["PREFIX"])
 CLEAN = "UCX_TLS=tcp,self\nUCX_RNDV_THRESH=8k\nUCX_NET_DEVICES=mlx5_0:1\n"
 
 
-class Settings(unittest.TestCase):
+class Case(unittest.TestCase):
     def setUp(self) -> None:
         self.root = Path(self.enterContext(tempfile.TemporaryDirectory()))
         self.program = PREFIX / "bin/ucx_info"
@@ -47,6 +47,8 @@ class Settings(unittest.TestCase):
         self.assertEqual(result.returncode, status, result.stderr)
         return [line.partition("] Laneway ")[2] for line in result.stderr.splitlines()]
 
+
+class Settings(Case):
     def test_later_places_win(self) -> None:
         copy = self.root / "prefix"
         shutil.copytree(PREFIX / "lib", copy / "lib", symlinks=True)
@@ -170,28 +172,6 @@ class Settings(unittest.TestCase):
             self.write(self.info(flags, **variables).stdout)
             self.assertEqual(self.values(), expected)
 
-    def test_files_of_stock_ucx(self) -> None:
-        if "STOCK_UCX" not in os.environ:
-            self.skipTest("UCX 1.22 is not installed")
-        stock, defaults = Path(os.environ["STOCK_UCX"]), self.values()
-        self.write((stock / "etc/ucx/ucx.conf").read_text())
-        self.assertEqual(self.values(), defaults)
-        self.write(subprocess.check_output([stock / "bin/ucx_info", "-caf"], env={}))
-        self.assertEqual(self.values()["UCX_RNDV_THRESH"], "intra:auto,inter:auto")
-        unknown = [line for line in self.messages(UCX_LOG_LEVEL="info") if "not a setting" in line]
-        self.assertEqual(unknown, [])
-
-    def test_another_users_file_cannot_name_paths(self) -> None:
-        path = self.write("UCX_MODULE_DIR=/tmp\nUCX_TLS=tcp\n")
-        try:
-            os.chown(path, 12345, -1)
-        except OSError:
-            self.skipTest("only root can give a file to another user")
-        result = self.info("-c")
-        self.assertIn("UCX_MODULE_DIR is ignored, because another user owns", result.stderr)
-        self.assertLessEqual({"UCX_MODULE_DIR=", "UCX_TLS=tcp"}, set(result.stdout.split()))
-        self.assertEqual(self.values(UCX_CONFIG_DIR=str(path.parent))["UCX_MODULE_DIR"], "/tmp")
-
     def test_config_modify_takes_the_names_of_ucx(self) -> None:
         ucp, config = ctypes.CDLL(str(PREFIX / "lib/libucp.so.0")), ctypes.c_void_p()
         ucp.ucp_config_read.restype = ucp.ucp_config_modify.restype = ctypes.c_int8
@@ -204,6 +184,27 @@ class Settings(unittest.TestCase):
         }.items():
             self.assertEqual(ucp.ucp_config_modify(config, name, b"n"), status, name)
         ucp.ucp_config_release(config)
+
+
+class StockFiles(Case):
+    def test_files_of_stock_ucx(self) -> None:
+        stock, defaults = Path(os.environ["STOCK_UCX"]), self.values()
+        self.write((stock / "etc/ucx/ucx.conf").read_text())
+        self.assertEqual(self.values(), defaults)
+        self.write(subprocess.check_output([stock / "bin/ucx_info", "-caf"], env={}))
+        self.assertEqual(self.values()["UCX_RNDV_THRESH"], "intra:auto,inter:auto")
+        unknown = [line for line in self.messages(UCX_LOG_LEVEL="info") if "not a setting" in line]
+        self.assertEqual(unknown, [])
+
+
+class OtherUser(Case):
+    def test_another_users_file_cannot_name_paths(self) -> None:
+        path = self.write("UCX_MODULE_DIR=/tmp\nUCX_TLS=tcp\n")
+        os.chown(path, 12345, -1)
+        result = self.info("-c")
+        self.assertIn("UCX_MODULE_DIR is ignored, because another user owns", result.stderr)
+        self.assertLessEqual({"UCX_MODULE_DIR=", "UCX_TLS=tcp"}, set(result.stdout.split()))
+        self.assertEqual(self.values(UCX_CONFIG_DIR=str(path.parent))["UCX_MODULE_DIR"], "/tmp")
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ static bool parse_size_by_distance(const char *text, void *field)
         size_t key = 0;
 
         item = ucs_unquote(item);
-        while (strncasecmp(item, keys[key], strlen(keys[key])) != 0)
+        while (key < 2 && strncasecmp(item, keys[key], strlen(keys[key])) != 0)
             key++;
         /* A second bare number is rather a separator of thousands. */
         if (is_given[key] ||

@@ -1,0 +1,123 @@
+/* The transports and memory domains of this machine, with their devices. */
+#include "info.h"
+
+#include "../json.h"
+
+#include <uct/device/domain.h>
+
+#include <string.h>
+
+static void add_transport(const ucs_settings_t *settings, const uct_transport_ops_t *ops,
+                          info_lane_t *lane)
+{
+    uct_transport_t *transport;
+
+    lane->kind = ops->is_network ? INFO_NETWORK : INFO_LOCAL;
+    if (uct_transport_open(ops, settings, &transport, lane->why_inactive) != UCS_OK)
+        return;
+    lane->is_active = true;
+    snprintf(lane->bulk_name, sizeof(lane->bulk_name), "%s", ops->bulk_name ? ops->bulk_name : "");
+    lane->device_count = transport->device_count;
+    memcpy(lane->devices, transport->devices, sizeof(lane->devices));
+    transport->ops.close(transport);
+}
+
+static void add_domain(const ucs_settings_t *settings, const uct_domain_t *domain,
+                       info_lane_t *lane)
+{
+    uint64_t device_types = domain->ops.memory_types & ~domain->ops.cpu_memory_types;
+    ucs_status_t status = UCS_OK;
+    uct_md_device_info_t info;
+
+    lane->kind = INFO_GPU;
+    snprintf(lane->name, sizeof(lane->name), "%s_copy", domain->name);
+    if (!domain->is_active) {
+        snprintf(lane->why_inactive, INFO_TEXT_SIZE, "%s", domain->why_inactive);
+        return;
+    }
+    if (uct_domain_has_ipc(domain, settings->transports))
+        snprintf(lane->bulk_name, sizeof(lane->bulk_name), "%s_ipc", domain->name);
+    lane->memory_type = device_types != 0 ? __builtin_ctzll(device_types) : UCS_MEMORY_TYPE_HOST;
+    while (lane->device_count < UCT_MAX_DEVICES &&
+           (status = domain->ops.query_device((int)lane->device_count, &info)) == UCS_OK) {
+        uct_device_t *device = &lane->devices[lane->device_count];
+
+        snprintf(device->name, sizeof(device->name), "%s%u", domain->name, lane->device_count++);
+        snprintf(device->detail, sizeof(device->detail), "%.72s%s%s", info.name,
+                 info.pci_address[0] != '\0' ? " at " : "", info.pci_address);
+    }
+    lane->is_active = lane->device_count > 0;
+    if (!lane->is_active)
+        snprintf(lane->why_inactive, INFO_TEXT_SIZE, "%s",
+                 status == UCS_ERR_NO_ELEM ? "its driver lists no device" : uct_md_failure());
+}
+
+void info_take_inventory(const ucs_settings_t *settings, info_inventory_t *inventory)
+{
+    const uct_transport_ops_t *ops;
+    const uct_domain_t *domain;
+
+    for (unsigned i = 0; inventory->count < INFO_MAX_LANES; i++, inventory->count++) {
+        info_lane_t *lane = &inventory->lanes[inventory->count];
+        const char *name = uct_transport_find(i, settings, &ops, lane->why_inactive);
+
+        if (name == NULL)
+            break;
+        snprintf(lane->name, sizeof(lane->name), "%s", name);
+        if (ops != NULL)
+            add_transport(settings, ops, lane);
+    }
+    if (uct_domains_open(settings) != UCS_OK)
+        return;
+    for (unsigned i = 0; inventory->count < INFO_MAX_LANES && (domain = uct_domain_at(i)); i++)
+        add_domain(settings, domain, &inventory->lanes[inventory->count++]);
+    uct_domains_close();
+}
+
+/* Scripts search for UCX's "Transport:" and "Device:", so only usable lanes carry those words. */
+static void print_lane_text(const info_lane_t *lane)
+{
+    if (!lane->is_active) {
+        printf("#\n#       Inactive: %s: %s\n", lane->name, lane->why_inactive);
+        return;
+    }
+    for (unsigned i = 0; i < lane->device_count; i++) {
+        printf("#\n#      Transport: %s\n#         Device: %s\n", lane->name,
+               lane->devices[i].name);
+        if (lane->devices[i].detail[0] != '\0')
+            printf("#         Detail: %s\n", lane->devices[i].detail);
+        if (lane->bulk_name[0] != '\0')
+            printf("#     Large data: %s\n", lane->bulk_name);
+    }
+}
+
+static void print_lane_json(const info_lane_t *lane, bool is_first)
+{
+    printf("%s\n    {", is_first ? "" : ",");
+    tools_print_json_member("", "name", lane->name);
+    printf(", \"active\": %s", lane->is_active ? "true" : "false");
+    tools_print_json_member(", ", "why_inactive", lane->is_active ? "" : lane->why_inactive);
+    tools_print_json_member(", ", "bulk_lane", lane->bulk_name);
+    printf(", \"devices\": [");
+    for (unsigned i = 0; i < lane->device_count; i++) {
+        tools_print_json_member(i == 0 ? "{" : ", {", "name", lane->devices[i].name);
+        tools_print_json_member(", ", "detail", lane->devices[i].detail);
+        putchar('}');
+    }
+    printf("]}");
+}
+
+void info_print_devices(const info_inventory_t *inventory, const char *only, bool json)
+{
+    unsigned shown = 0;
+
+    for (const info_lane_t *lane = inventory->lanes; lane < inventory->lanes + inventory->count;
+         lane++) {
+        if (only != NULL && strcmp(only, lane->name) != 0 && strcmp(only, lane->bulk_name) != 0)
+            continue;
+        if (json)
+            print_lane_json(lane, shown++ == 0);
+        else
+            print_lane_text(lane);
+    }
+}

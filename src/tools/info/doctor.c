@@ -1,0 +1,314 @@
+/* ucx_info --doctor: what works on this machine, what does not, and the remedy. */
+#include "config.h"
+
+#include "info.h"
+
+#include "../json.h"
+
+#include <ucs/sys/topology.h>
+
+#include <errno.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+typedef struct {
+    const ucs_settings_t *settings;
+    bool json;
+    unsigned counts[INFO_FAILED + 1];
+    info_finding_t attach;
+} doctor_t;
+
+static const char *const state_names[] = {"ok", "absent", "warning", "failed"};
+static const char see_the_log[] =
+    "see the messages on standard error; UCX_LOG_LEVEL=info adds more";
+
+static void report(doctor_t *doctor, const char *check, const info_finding_t *finding)
+{
+    const char *remedy = finding->state >= INFO_WARNING ? finding->remedy : "";
+    unsigned before = 0;
+
+    for (int state = INFO_OK; state <= INFO_FAILED; state++)
+        before += doctor->counts[state];
+    doctor->counts[finding->state]++;
+    if (doctor->json) {
+        tools_print_json_member(before == 0 ? "\n    {" : ",\n    {", "check", check);
+        tools_print_json_member(", ", "state", state_names[finding->state]);
+        tools_print_json_member(", ", "detail", finding->detail);
+        tools_print_json_member(", ", "remedy", remedy);
+        putchar('}');
+        return;
+    }
+    printf("%-8s %-20s %s\n", state_names[finding->state], check, finding->detail);
+    if (remedy[0] != '\0')
+        printf("%29s Remedy: %s\n", "", remedy);
+    fflush(stdout);
+}
+
+UCS_F_PRINTF(3, 4)
+static info_finding_t finding_of(info_state_t state, const char *remedy, const char *format, ...)
+{
+    info_finding_t finding = {.state = state};
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(finding.detail, sizeof(finding.detail), format, arguments);
+    va_end(arguments);
+    snprintf(finding.remedy, sizeof(finding.remedy), "%s", remedy);
+    return finding;
+}
+
+static int read_yama_scope(void)
+{
+    FILE *file = fopen("/proc/sys/kernel/yama/ptrace_scope", "re");
+    int digit = file != NULL ? fgetc(file) : '0';
+
+    if (file != NULL)
+        fclose(file);
+    return digit - '0';
+}
+
+/* A child reads its parent: Yama treats that like one rank reading another. */
+static void read_parent(unsigned rank, void *arg)
+{
+    static char word[8];
+    struct iovec range = {word, sizeof(word)};
+
+    *(int *)arg = process_vm_readv(getppid(), &range, 1, &range, 1, 0) < 0 ? errno : 0;
+}
+
+static info_finding_t check_attach(void)
+{
+    const char *remedy = "allow process_vm_readv and process_vm_writev in the seccomp profile, or "
+                         "give the container CAP_SYS_PTRACE";
+    int *shared = info_share(sizeof(int));
+    char why[INFO_TEXT_SIZE];
+    bool ran = info_run_children(1, read_parent, shared, why);
+    int error = *shared;
+
+    info_unshare(shared, sizeof(int));
+    if (ran && error == 0)
+        return finding_of(INFO_OK, "", "processes of this user may read each other's memory");
+    if (ran && error == EPERM && read_yama_scope() > 0)
+        remedy = "as root, run sysctl kernel.yama.ptrace_scope=0, if the site's policy allows";
+    return finding_of(INFO_WARNING, remedy,
+                      "refused (%s): large messages are copied twice, and large puts and gets wait "
+                      "for their target",
+                      ran ? strerror(error) : why);
+}
+
+static info_finding_t check_descriptors(void)
+{
+    /* Two for each local peer, and room for the application's own. */
+    unsigned long wanted = 2 * sysconf(_SC_NPROCESSORS_ONLN) + 256;
+    struct rlimit limit = {0, 0};
+
+    getrlimit(RLIMIT_NOFILE, &limit);
+    if (limit.rlim_cur >= wanted)
+        return finding_of(INFO_OK, "", "the limit is %lu", (unsigned long)limit.rlim_cur);
+    return finding_of(INFO_WARNING, "raise it with ulimit -n",
+                      "the limit is %lu, and a rank on every CPU may need %lu",
+                      (unsigned long)limit.rlim_cur, wanted);
+}
+
+static info_finding_t check_locked_memory(bool has_adapter)
+{
+    struct rlimit limit = {0, 0};
+
+    getrlimit(RLIMIT_MEMLOCK, &limit);
+    if (limit.rlim_cur == RLIM_INFINITY)
+        return finding_of(INFO_OK, "", "no limit");
+    return finding_of(has_adapter ? INFO_WARNING : INFO_OK,
+                      "run ulimit -l unlimited, or set memlock in /etc/security/limits.conf",
+                      "the limit is %lu KiB, which %s", (unsigned long)limit.rlim_cur / 1024,
+                      has_adapter ? "bounds what RDMA can register" : "matters only to RDMA");
+}
+
+static info_finding_t check_memory_files(void)
+{
+    int fd = memfd_create("ucx_info", MFD_CLOEXEC);
+    struct rlimit limit = {0, 0};
+
+    if (fd < 0)
+        return finding_of(INFO_WARNING, "allow memfd_create in the seccomp profile",
+                          "memfd_create failed (%s), so there is no shared memory",
+                          strerror(errno));
+    close(fd);
+    getrlimit(RLIMIT_FSIZE, &limit);
+    if (limit.rlim_cur != RLIM_INFINITY)
+        return finding_of(INFO_WARNING, "run ulimit -f unlimited",
+                          "the file size limit of %lu KiB also bounds each shared segment",
+                          (unsigned long)limit.rlim_cur / 1024);
+    return finding_of(INFO_OK, "", "anonymous shared memory is available");
+}
+
+static info_finding_t check_numa(void)
+{
+    int nodes = ucs_topology_node_count();
+
+#ifndef HAVE_NUMA
+    if (access("/sys/devices/system/node/node1", F_OK) == 0)
+        return finding_of(INFO_WARNING, "install libnuma-dev and build Laneway again",
+                          "the machine has several nodes, and this build cannot place memory");
+#endif
+    return finding_of(INFO_OK, "", "%d node%s", nodes, nodes == 1 ? "" : "s");
+}
+
+static info_finding_t check_interfaces(const info_inventory_t *inventory)
+{
+    for (unsigned i = 0; i < inventory->count; i++) {
+        const info_lane_t *lane = &inventory->lanes[i];
+
+        for (unsigned d = 0; lane->kind == INFO_NETWORK && d < lane->device_count; d++) {
+            if (strcmp(lane->devices[d].name, "lo") != 0)
+                return finding_of(INFO_OK, "", "other hosts can be tried through %s/%s", lane->name,
+                                  lane->devices[d].name);
+        }
+    }
+    return finding_of(INFO_WARNING,
+                      "for jobs on several hosts, bring an interface up, and check UCX_TLS and "
+                      "UCX_NET_DEVICES",
+                      "nothing in use leads to another host");
+}
+
+static void try_lane(doctor_t *doctor, const char *name, const info_trial_t *trial,
+                     const char *remedy)
+{
+    info_finding_t finding = finding_of(INFO_OK, remedy, "%s", "");
+    char check[80];
+
+    snprintf(check, sizeof(check), "lane %s%s%s", name, trial->device != NULL ? "/" : "",
+             trial->device != NULL ? trial->device : "");
+    info_try_lane(trial, &finding);
+    report(doctor, check, &finding);
+}
+
+static void try_transport(doctor_t *doctor, const info_lane_t *lane)
+{
+    bool is_shm = strcmp(lane->name, "shm") == 0, is_verbs = strcmp(lane->name, "verbs") == 0;
+    char counter[48];
+    /* With one transport allowed, nothing else can have carried the data. */
+    info_trial_t trial = {.transports = is_shm     ? "mm"
+                                        : is_verbs ? "rc"
+                                                   : lane->name,
+                          .is_loopback = strcmp(lane->name, "self") == 0};
+
+    for (unsigned i = 0; i < (lane->kind == INFO_NETWORK ? lane->device_count : 1); i++) {
+        trial.device = lane->kind == INFO_NETWORK ? lane->devices[i].name : NULL;
+        try_lane(doctor, lane->name, &trial,
+                 trial.device == NULL ? see_the_log
+                                      : "check the device's state, address and firewall, or leave "
+                                        "it out with UCX_NET_DEVICES");
+    }
+    if (is_shm && (doctor->settings->transports & UCS_TL_CMA) && doctor->attach.state == INFO_OK) {
+        snprintf(counter, sizeof(counter), "%s.bytes", lane->bulk_name);
+        trial.transports = "sm";
+        trial.counter = counter;
+        try_lane(doctor, lane->bulk_name, &trial, see_the_log);
+    }
+}
+
+static void try_domain(doctor_t *doctor, const info_lane_t *lane)
+{
+    info_trial_t trial = {.transports = "all",
+                          .counter = "gpu.to_device_bytes",
+                          .memory_type = lane->memory_type,
+                          .is_loopback = true};
+
+    if (lane->memory_type == UCS_MEMORY_TYPE_HOST)
+        return;
+    try_lane(doctor, lane->name, &trial, see_the_log);
+    if (lane->bulk_name[0] != '\0') {
+        trial.counter = "gpu.ipc_bytes";
+        trial.is_loopback = false;
+        try_lane(doctor, lane->bulk_name, &trial, see_the_log);
+    }
+}
+
+typedef struct {
+    const ucs_settings_t *settings;
+    info_inventory_t inventory;
+} survey_t;
+
+static void survey_machine(unsigned rank, void *arg)
+{
+    survey_t *survey = arg;
+
+    info_take_inventory(survey->settings, &survey->inventory);
+}
+
+static void check_machine(doctor_t *doctor, const info_inventory_t *inventory)
+{
+    bool has_adapter = false;
+    info_finding_t finding;
+
+    for (unsigned i = 0; i < inventory->count; i++)
+        has_adapter |= inventory->lanes[i].is_active && !strcmp(inventory->lanes[i].name, "verbs");
+    doctor->attach = check_attach();
+    report(doctor, "cross-memory attach", &doctor->attach);
+    finding = check_memory_files();
+    report(doctor, "memory files", &finding);
+    finding = check_descriptors();
+    report(doctor, "open files", &finding);
+    finding = check_locked_memory(has_adapter);
+    report(doctor, "locked memory", &finding);
+    finding = check_numa();
+    report(doctor, "NUMA", &finding);
+    finding = check_interfaces(inventory);
+    report(doctor, "network", &finding);
+}
+
+static void check_lanes(doctor_t *doctor, const info_inventory_t *inventory)
+{
+    bool has_transport = false;
+    info_finding_t finding;
+    char check[80];
+
+    for (const info_lane_t *lane = inventory->lanes; lane < inventory->lanes + inventory->count;
+         lane++) {
+        if (!lane->is_active) {
+            snprintf(check, sizeof(check), "lane %.32s", lane->name);
+            finding = finding_of(INFO_ABSENT, "", "%s", lane->why_inactive);
+            report(doctor, check, &finding);
+        } else if (lane->kind == INFO_GPU) {
+            try_domain(doctor, lane);
+        } else {
+            has_transport = true;
+            try_transport(doctor, lane);
+        }
+    }
+    if (!has_transport) {
+        finding = finding_of(INFO_FAILED, "widen UCX_TLS or UCX_NET_DEVICES", "none is usable");
+        report(doctor, "transports", &finding);
+    }
+}
+
+/* `settings` is NULL if they could not be read. */
+bool info_run_doctor(const ucs_settings_t *settings, bool json)
+{
+    doctor_t doctor = {.settings = settings, .json = json};
+    survey_t *survey = info_share(sizeof(*survey));
+    info_finding_t finding =
+        finding_of(settings != NULL ? INFO_OK : INFO_FAILED,
+                   "correct the setting that the message on standard error names", "%s",
+                   settings != NULL ? "all are valid" : "one is not valid");
+
+    report(&doctor, "settings", &finding);
+    if (settings != NULL) {
+        survey->settings = settings;
+        finding = finding_of(INFO_FAILED, "leave the faulty driver out with UCX_TLS", "%s", "");
+        if (!info_run_children(1, survey_machine, survey, finding.detail))
+            report(&doctor, "listing devices", &finding);
+        check_machine(&doctor, &survey->inventory);
+        check_lanes(&doctor, &survey->inventory);
+    }
+    info_unshare(survey, sizeof(*survey));
+    if (!json)
+        printf("\n%u ok, %u absent, %u with a warning, %u failed\n", doctor.counts[INFO_OK],
+               doctor.counts[INFO_ABSENT], doctor.counts[INFO_WARNING], doctor.counts[INFO_FAILED]);
+    return doctor.counts[INFO_FAILED] == 0;
+}

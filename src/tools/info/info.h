@@ -1,0 +1,74 @@
+#ifndef INFO_H
+#define INFO_H
+
+#include <uct/api/transport.h>
+
+enum {
+    INFO_MAX_LANES = 24,
+    INFO_TEXT_SIZE = 400
+};
+
+typedef enum {
+    INFO_LOCAL,
+    INFO_NETWORK,
+    INFO_GPU
+} info_kind_t;
+
+/* A transport or a memory domain. It holds no pointer, so a child process can fill it in. */
+typedef struct {
+    char name[32];
+    char bulk_name[32]; /* the lane for large data, or empty */
+    info_kind_t kind;
+    bool is_active;
+    char why_inactive[INFO_TEXT_SIZE];
+    ucs_memory_type_t memory_type; /* of a domain's device memory */
+    unsigned device_count;
+    uct_device_t devices[UCT_MAX_DEVICES];
+} info_lane_t;
+
+typedef struct {
+    unsigned count;
+    info_lane_t lanes[INFO_MAX_LANES];
+} info_inventory_t;
+
+typedef enum {
+    INFO_OK,
+    INFO_ABSENT,
+    INFO_WARNING,
+    INFO_FAILED
+} info_state_t;
+
+typedef struct {
+    info_state_t state;
+    char detail[INFO_TEXT_SIZE];
+    char remedy[INFO_TEXT_SIZE];
+} info_finding_t;
+
+/* What two processes do to try a lane. */
+typedef struct {
+    const char *transports; /* for UCX_TLS */
+    const char *device;     /* for UCX_NET_DEVICES, or NULL */
+    const char *counter;    /* must grow, to prove that the lane carried the bytes; or NULL */
+    ucs_memory_type_t memory_type;
+    bool is_loopback;
+} info_trial_t;
+
+/* devices.c. Listing a domain's devices starts its driver. */
+void info_take_inventory(const ucs_settings_t *settings, info_inventory_t *inventory);
+void info_print_devices(const info_inventory_t *inventory, const char *only, bool json);
+
+/* doctor.c. Returns whether nothing failed. */
+bool info_run_doctor(const ucs_settings_t *settings, bool json);
+
+/* child.c */
+void *info_share(size_t size);
+void info_unshare(void *memory, size_t size);
+
+/* Runs work(0, arg) to work(count - 1, arg), each in a process. False, with why, if one fails. */
+bool info_run_children(unsigned count, void (*work)(unsigned rank, void *arg), void *arg,
+                       char why[INFO_TEXT_SIZE]);
+
+/* trial.c. Fills in the state and the detail; a warning means that another lane stood in. */
+void info_try_lane(const info_trial_t *trial, info_finding_t *finding);
+
+#endif

@@ -1,0 +1,197 @@
+/* The command line of ucx_info, and its reports of the version and the settings. */
+#include "config.h"
+
+#include "info.h"
+
+#include "../json.h"
+
+#include <ucp/api/ucp.h>
+
+#include <dlfcn.h>
+#include <getopt.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum {
+    OPT_DOCTOR = 256,
+    OPT_JSON,
+    OPT_PREFIX
+};
+
+typedef struct {
+    bool version, devices, settings, doctor, json;
+    unsigned print_flags;
+    const char *name_part;
+    const char *transport;
+    const char *prefix;
+} options_t;
+
+static const char help[] =
+    "Usage: ucx_info OPTION...\n"
+    "Shows what Laneway finds on this machine, and how it is set.\n"
+    "\n"
+    "Reports:\n"
+    "  -v               the version, and which library is loaded\n"
+    "  -d               transports and devices, and why any is inactive\n"
+    "  -c               the settings in force, in the form of a ucx.conf file\n"
+    "  --doctor         check the machine, move data over each lane, and give remedies\n"
+    "\n"
+    "Options:\n"
+    "  -t NAME          with -d, only this transport\n"
+    "  -f               the settings with their documentation; implies -c\n"
+    "  -C               with -c, comment out the values that are defaults\n"
+    "  -F TEXT          with -c, only the settings whose name has TEXT\n"
+    "  --prefix PREFIX  also read PREFIX_UCX_NAME, as a client does (Open MPI's is MPI)\n"
+    "  --json           print one JSON object\n"
+    "  -h, --help       print this text\n";
+
+static _Noreturn void refuse(const char *why)
+{
+    fprintf(stderr, "ucx_info: %s; see --help\n", why);
+    exit(2);
+}
+
+static options_t parse_options(int argc, char **argv)
+{
+    static const struct option long_options[] = {{"doctor", no_argument, NULL, OPT_DOCTOR},
+                                                 {"json", no_argument, NULL, OPT_JSON},
+                                                 {"prefix", required_argument, NULL, OPT_PREFIX},
+                                                 {"version", no_argument, NULL, 'v'},
+                                                 {"help", no_argument, NULL, 'h'},
+                                                 {NULL, 0, NULL, 0}};
+    options_t options = {.print_flags = UCS_CONFIG_PRINT_CONFIG};
+    int option;
+
+    /* UCX's -a adds hidden settings, of which there are none. */
+    while ((option = getopt_long(argc, argv, "vdcfCaF:t:h", long_options, NULL)) != -1) {
+        if (option == '?')
+            refuse("of UCX's reports, -v, -d and -c are offered");
+        if (option == 'h') {
+            fputs(help, stdout);
+            exit(0);
+        }
+        options.version |= option == 'v';
+        options.devices |= option == 'd';
+        options.settings |= option == 'c' || option == 'f';
+        options.doctor |= option == OPT_DOCTOR;
+        options.json |= option == OPT_JSON;
+        options.print_flags |= option == 'f' ? UCS_CONFIG_PRINT_DOC : 0;
+        options.print_flags |= option == 'C' ? UCS_CONFIG_PRINT_COMMENT_DEFAULT : 0;
+        options.name_part = option == 'F' ? optarg : options.name_part;
+        options.transport = option == 't' ? optarg : options.transport;
+        options.prefix = option == OPT_PREFIX ? optarg : options.prefix;
+    }
+    if (optind < argc)
+        refuse("it takes only options");
+    if (!options.version && !options.devices && !options.settings && !options.doctor)
+        refuse("give one of -v, -d, -c and --doctor");
+    return options;
+}
+
+static void begin_member(const options_t *options, const char *name, const char *opening)
+{
+    static bool has_member;
+
+    if (options->json)
+        printf("%s\n  \"%s\": %s", has_member ? "," : "{", name, opening);
+    has_member = true;
+}
+
+static void end_member(const options_t *options, const char *closing)
+{
+    if (options->json)
+        fputs(closing, stdout);
+}
+
+/* The first lines are in UCX's form, which build scripts parse. */
+static void print_version(bool json)
+{
+    Dl_info library = {.dli_fname = "unknown"};
+
+    dladdr(ucp_get_version_string(), &library);
+    if (json) {
+        tools_print_json_member("", "laneway", PACKAGE_VERSION);
+        tools_print_json_member(", ", "ucp", ucp_get_version_string());
+        tools_print_json_member(", ", "library", library.dli_fname);
+        return;
+    }
+    printf("# Library version: %s\n# Library path: %s\n# API headers version: %d.%d.0\n"
+           "# Implementation: Laneway %s\n",
+           ucp_get_version_string(), library.dli_fname, UCP_API_MAJOR, UCP_API_MINOR,
+           PACKAGE_VERSION);
+}
+
+/* The library prints each setting as comments and then one line; this picks among those. */
+static void print_settings(const ucs_settings_t *settings, const options_t *options)
+{
+    const char *separator = "\n    ";
+    char *text = NULL;
+    size_t size;
+    FILE *stream = open_memstream(&text, &size);
+
+    if (stream == NULL) {
+        perror("ucx_info");
+        exit(1);
+    }
+    ucs_settings_print(settings, stream, NULL,
+                       options->json ? UCS_CONFIG_PRINT_CONFIG : options->print_flags);
+    fclose(stream);
+    for (char *entry = text, *line = text, *end; (end = strchr(line, '\n')); line = end + 1) {
+        char *name = line + (strncmp(line, "# UCX_", 6) == 0 ? 2 : 0);
+        char *equals = name + strspn(name, "ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_");
+
+        if (strncmp(name, "UCX_", 4) != 0 || *equals != '=')
+            continue;
+        *equals = *end = '\0';
+        bool is_wanted = options->name_part == NULL || strcasestr(name, options->name_part);
+        if (is_wanted && options->json) {
+            tools_print_json_member(separator, name, equals + 1);
+            separator = ",\n    ";
+        } else if (is_wanted) {
+            printf("%s=%s\n", entry, equals + 1);
+        }
+        entry = end + 1;
+    }
+    free(text);
+}
+
+int main(int argc, char **argv)
+{
+    static info_inventory_t inventory;
+    static ucs_settings_t settings;
+    options_t options = parse_options(argc, argv);
+    bool needs_settings = options.settings || options.devices || options.doctor;
+    bool ok = !needs_settings || ucs_settings_read(&settings, options.prefix, NULL) == UCS_OK;
+    bool has_settings = ok;
+
+    if (!has_settings && !options.doctor)
+        return 1;
+    if (options.version) {
+        begin_member(&options, "version", "{");
+        print_version(options.json);
+        end_member(&options, "}");
+    }
+    if (options.settings && has_settings) {
+        begin_member(&options, "settings", "{");
+        print_settings(&settings, &options);
+        end_member(&options, "\n  }");
+    }
+    /* The doctor comes before the devices, because its children cannot inherit a GPU driver. */
+    if (options.doctor) {
+        begin_member(&options, "doctor", "[");
+        ok = info_run_doctor(has_settings ? &settings : NULL, options.json);
+        end_member(&options, "\n  ]");
+    }
+    if (options.devices && has_settings) {
+        info_take_inventory(&settings, &inventory);
+        begin_member(&options, "transports", "[");
+        info_print_devices(&inventory, options.transport, options.json);
+        end_member(&options, "\n  ]");
+    }
+    end_member(&options, "\n}\n");
+    if (fflush(stdout) != 0 || ferror(stdout)) {
+        perror("ucx_info: cannot write the report");
+        return 1;
+    }
+    return !ok;
+}
