@@ -53,6 +53,5 @@ include test/gtest/Makefile.inc
 include test/doubles/Makefile.inc
 include test/gpu/Makefile.inc
 include test/abi/Makefile.inc
-include test/bench/Makefile.inc
 include examples/Makefile.inc
 include contrib/packaging/Makefile.inc

@@ -64,7 +64,10 @@ def against_ucx(
     program: Program = "ucp",
     tcp: bool = False,
 ) -> Row:
-    subject, reference = Run(program, "laneway", arguments, tcp), Run(program, "ucx", arguments, tcp)
+    subject, reference = (
+        Run(program, "laneway", arguments, tcp),
+        Run(program, "ucx", arguments, tcp),
+    )
     return Row(name, title, subject, reference, target, unit, size)
 
 
@@ -118,7 +121,9 @@ def cliff_rows() -> Iterator[Row]:
     yield against_ucx(
         "peer-errors", "8 B latency with peer error handling", "tag-latency --peer-errors", 20
     )
-    yield against_ucx("one-core", "8 B latency, two ranks on one core", "tag-latency --one-core", 200)
+    yield against_ucx(
+        "one-core", "8 B latency, two ranks on one core", "tag-latency --one-core", 200
+    )
     yield against_ucx("first-message", "Process start to first message", "first-message", 3)
 
 
