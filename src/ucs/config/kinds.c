@@ -345,6 +345,71 @@ static bool parse_destination(const char *text, void *field)
     return true;
 }
 
+static bool parse_bool_or_try(const char *text, void *field)
+{
+    bool is_try = strcasecmp(text, "try") == 0 || strcasecmp(text, "auto") == 0;
+
+    return parse_bool(is_try ? "y" : text, field);
+}
+
+/* Decimal, or hexadecimal after 0x. */
+static bool parse_number(const char *text, unsigned highest, void *field)
+{
+    char *end;
+    unsigned long number = strtoul(text, &end, strncasecmp(text, "0x", 2) == 0 ? 16 : 10);
+
+    if (!isdigit((unsigned char)text[0]) || *end != '\0' || number > highest)
+        return false;
+    *(unsigned *)field = (unsigned)number;
+    return true;
+}
+
+static bool parse_number_or_auto(const char *text, unsigned highest, void *field)
+{
+    if (strcasecmp(text, "auto") != 0)
+        return parse_number(text, highest, field);
+    *(unsigned *)field = UCS_NUMBER_AUTO;
+    return true;
+}
+
+static bool parse_byte_or_auto(const char *text, void *field)
+{
+    return parse_number_or_auto(text, UINT8_MAX, field);
+}
+
+static bool parse_service_level(const char *text, void *field)
+{
+    return parse_number_or_auto(text, 15, field);
+}
+
+static bool parse_pkey(const char *text, void *field)
+{
+    return parse_number_or_auto(text, UINT16_MAX, field);
+}
+
+static bool parse_retry_count(const char *text, void *field)
+{
+    return parse_number(text, 7, field);
+}
+
+static bool parse_mtu(const char *text, void *field)
+{
+    static const word_t words[] = {{"default", 0}, {"256", 256},   {"512", 512}, {"1024", 1024},
+                                   {"2048", 2048}, {"4096", 4096}, {NULL, 0}};
+    uint64_t value;
+
+    if (!look_up(words, text, &value))
+        return false;
+    *(unsigned *)field = (unsigned)value;
+    return true;
+}
+
+const ucs_setting_kind_t ucs_kind_bool_or_try = {parse_bool_or_try, "y, n, or try, which is y"};
+const ucs_setting_kind_t ucs_kind_byte_or_auto = {parse_byte_or_auto, "0 to 255, or auto"};
+const ucs_setting_kind_t ucs_kind_service_level = {parse_service_level, "0 to 15, or auto"};
+const ucs_setting_kind_t ucs_kind_pkey = {parse_pkey, "a partition key such as 0x8001, or auto"};
+const ucs_setting_kind_t ucs_kind_retry_count = {parse_retry_count, "0 to 7"};
+const ucs_setting_kind_t ucs_kind_mtu = {parse_mtu, "default, 256, 512, 1024, 2048 or 4096"};
 const ucs_setting_kind_t ucs_kind_text = {parse_text, "any text"};
 const ucs_setting_kind_t ucs_kind_names = {
     parse_names, "all, or a comma-separated list of names, with ^ in front to exclude them"};

@@ -16,6 +16,7 @@ BEGIN_C_DECLS
 
 #define UCS_SIZE_INF SIZE_MAX
 #define UCS_SIZE_AUTO (SIZE_MAX - 1)
+#define UCS_NUMBER_AUTO UINT32_MAX
 #define UCS_TIME_INF UINT64_MAX
 
 /* What UCX_TLS can allow. Either of UCX's two shared-memory transports stands for ours. */
@@ -54,6 +55,20 @@ typedef struct {
     uint64_t tcp_connect_timeout_ns;
     size_t gpu_fragment_size;
     size_t gpu_staging_size;
+    size_t max_rndv_rails;
+    unsigned ib_gid_index; /* these four may be UCS_NUMBER_AUTO */
+    unsigned ib_pkey;
+    unsigned ib_service_level;
+    unsigned ib_traffic_class;
+    unsigned ib_path_mtu; /* 0 for the port's */
+    size_t ib_rx_queue_len;
+    bool ib_gpu_direct_rdma;
+    uint64_t ib_connect_timeout_ns;
+    uint64_t rc_timeout_ns;
+    unsigned rc_retry_count;
+    bool rcache_enable;
+    size_t rcache_max_regions;
+    size_t rcache_max_size;
 
     /* These hold for the whole process. */
     char memory_domains[UCS_SETTING_MAX];

@@ -33,5 +33,11 @@ extern const ucs_setting_kind_t ucs_kind_log_level;
 extern const ucs_setting_kind_t ucs_kind_transports;
 extern const ucs_setting_kind_t ucs_kind_families;
 extern const ucs_setting_kind_t ucs_kind_destination;
+extern const ucs_setting_kind_t ucs_kind_bool_or_try;
+extern const ucs_setting_kind_t ucs_kind_byte_or_auto;
+extern const ucs_setting_kind_t ucs_kind_service_level;
+extern const ucs_setting_kind_t ucs_kind_pkey;
+extern const ucs_setting_kind_t ucs_kind_retry_count;
+extern const ucs_setting_kind_t ucs_kind_mtu;
 
 #endif

@@ -37,6 +37,11 @@ const char *const ucs_counter_names[UCS_COUNTER_LAST] = {
     [UCS_COUNTER_GPU_IPC_CACHE_EVICTIONS] = "gpu.ipc_cache_evictions",
     [UCS_COUNTER_GPU_IPC_CACHE_COLLISIONS] = "gpu.ipc_cache_collisions",
     [UCS_COUNTER_GPU_IPC_CACHE_CLEARS] = "gpu.ipc_cache_clears",
+    [UCS_COUNTER_VERBS_TX_BYTES] = "rc_verbs.tx_bytes",
+    [UCS_COUNTER_VERBS_RX_BYTES] = "rc_verbs.rx_bytes",
+    [UCS_COUNTER_VERBS_RDMA_BYTES] = "rdma.bytes",
+    [UCS_COUNTER_VERBS_REGISTRATIONS] = "rdma.registrations",
+    [UCS_COUNTER_VERBS_CACHE_HITS] = "rdma.cache_hits",
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;

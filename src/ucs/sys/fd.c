@@ -44,14 +44,19 @@ int ucs_fd_keep(int fd)
     return fd;
 }
 
+void ucs_fd_forget(int fd)
+{
+    if (fd >= 0 && fd < MAX_KEPT_FD)
+        atomic_fetch_and(&kept[fd / 64], ~UCS_BIT(fd % 64));
+}
+
 void ucs_fd_close(int *fd)
 {
     int error = errno;
 
     if (*fd < 0)
         return;
-    if (*fd < MAX_KEPT_FD)
-        atomic_fetch_and(&kept[*fd / 64], ~UCS_BIT(*fd % 64));
+    ucs_fd_forget(*fd);
     close(*fd);
     *fd = -1;
     errno = error;

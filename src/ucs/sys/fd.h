@@ -12,6 +12,9 @@ BEGIN_C_DECLS
 /* Takes the result of a call that makes a descriptor, and returns it. A failure passes through. */
 int ucs_fd_keep(int fd);
 
+/* For a kept descriptor that another library is about to close. */
+void ucs_fd_forget(int fd);
+
 /* Closes *fd unless it is negative, and sets it to -1. */
 void ucs_fd_close(int *fd);
 

@@ -30,10 +30,11 @@ Transport transport_named(const std::string &name)
         }
     }
     const char *devices = getenv("UCX_NET_DEVICES");
+    bool is_verbs = name == "ib" || name.rfind("rc", 0) == 0;
     return {
         name,
         {{"UCX_TLS", name + ",self"}, {"UCX_NET_DEVICES", devices != nullptr ? devices : "all"}},
-        name};
+        is_verbs ? "rc_verbs" : name};
 }
 
 /* Helpers that return a value cannot use ASSERT themselves. */
