@@ -116,8 +116,7 @@ typedef enum {
 typedef struct uct_transport_ops {
     unsigned version;
     const char *name;
-    const char *bulk_name; /* of the lane behind read() and write() */
-    uint8_t wire_id;       /* marks its part of addresses and keys */
+    uint8_t wire_id; /* marks its part of addresses and keys */
     bool is_network;
 
     /* The settings outlive the transport. UCS_ERR_NO_DEVICE, with `why`, leaves it out quietly. */
@@ -165,8 +164,8 @@ typedef struct uct_transport_ops {
     bool (*send)(uct_link_t *link, unsigned type, uint64_t word, const void *body, size_t length);
 
     /*
-     * The same in two steps, with no other call between. reserve() may lower *length, but not
-     * below UCT_MIN_BODY; commit() may send less than was reserved.
+     * The same in two steps, with no call between but expose(). reserve() may lower *length, but
+     * not below UCT_MIN_BODY; commit() may send less than was reserved.
      */
     void *(*reserve)(uct_link_t *link, size_t *length);
     void (*commit)(uct_link_t *link, unsigned type, uint64_t word, size_t length);
@@ -206,6 +205,7 @@ typedef struct {
 struct uct_transport {
     uct_transport_ops_t ops;
     const ucs_settings_t *settings;
+    const char *bulk_name; /* of the lane behind read() and write(), or NULL */
     uct_sizes_t sizes;
     unsigned device_count;
     uct_device_t devices[UCT_MAX_DEVICES];

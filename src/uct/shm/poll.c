@@ -1,0 +1,262 @@
+/* Receiving: a few hot rings, the doorbell for all others, and going to sleep. See bell.h. */
+#include <uct/shm/shm.h>
+
+/* What one link may deliver in one poll, so that it starves neither others nor the caller. */
+#define RECORDS_PER_TURN 64
+#define BYTES_PER_TURN (256 * UCS_KIB)
+
+/* Every round, one cold ring is swept and the hot ones age. */
+#define POLLS_PER_ROUND 64
+#define ROUNDS_BEFORE_UNMARKING 64
+#define ROUNDS_BEFORE_COOLING (ROUNDS_BEFORE_UNMARKING + 2)
+
+static void mark(shm_link_t *link, bool hot)
+{
+    atomic_store_explicit(&link->in->hot, hot, memory_order_relaxed);
+}
+
+void shm_cool(shm_link_t *link)
+{
+    shm_iface_t *iface = shm_iface_of(link);
+
+    for (unsigned i = 0; link->is_hot; i++) {
+        if (iface->hot[i] == link) {
+            iface->hot[i] = iface->hot[--iface->hot_count];
+            link->is_hot = false;
+        }
+    }
+}
+
+/* A busy ring is never pushed out: a place comes free only when its ring has fallen quiet. */
+static void warm(shm_iface_t *iface, shm_link_t *link)
+{
+    if (link->is_hot || link->has_failed || iface->hot_count == SHM_MAX_HOT)
+        return;
+    iface->hot[iface->hot_count++] = link;
+    link->is_hot = true;
+    link->quiet_rounds = 0;
+    mark(link, true);
+}
+
+static void fail(shm_link_t *link, ucs_status_t status, const char *why)
+{
+    link->has_failed = true;
+    shm_cool(link);
+    link->base.iface->worker.events->failed(link->base.owner, status, why);
+}
+
+static void report_position(shm_link_t *link)
+{
+    ring_report(&link->reader);
+    if (!link->peer_may_sleep)
+        return;
+    /* Pairs with the fence in shm_arm. */
+    atomic_thread_fence(memory_order_seq_cst);
+    if (atomic_load_explicit(&link->in->wants_room, memory_order_relaxed) &&
+        atomic_exchange(&link->in->wants_room, 0))
+        shm_ring_peer(link);
+}
+
+static UCS_F_NOINLINE ucs_status_t change_course(shm_link_t *link, uint64_t header)
+{
+    ring_reader_t *reader = &link->reader;
+
+    if (ring_kind(header) == RING_WRAP)
+        ring_consume(reader, reader->size - reader->index);
+    else if (reader->size == SHM_SMALL_LINES)
+        ring_follow(reader, link->segment->large[!link->side], SHM_LARGE_LINES);
+    else
+        return UCS_ERR_INVALID_PARAM;
+    return UCS_OK;
+}
+
+static UCS_F_ALWAYS_INLINE ucs_status_t deliver(shm_link_t *link, const uct_events_t *events,
+                                                uint64_t header)
+{
+    ring_reader_t *reader = &link->reader;
+    ring_line_t *line = &reader->lines[reader->index];
+    size_t length = ring_length(header);
+    const char *body = ring_body(line);
+    uint32_t lines = ring_lines_for(length);
+
+    if (ring_kind(header) == RING_POOLED) {
+        const shm_worker_segment_t *peer = atomic_load_explicit(&link->peer, memory_order_relaxed);
+        uint64_t offset = __atomic_load_n((const uint64_t *)body, __ATOMIC_RELAXED);
+
+        if (!ucs_range_contains(0, sizeof(peer->pool), offset, length))
+            return UCS_ERR_INVALID_PARAM;
+        body = peer->pool + offset;
+        lines = 1;
+        reader->report_due = 0; /* the writer may be waiting for this block */
+    } else if (ucs_unlikely(ring_kind(header) != RING_INLINE)) {
+        return change_course(link, header);
+    }
+    if (ucs_unlikely(lines > reader->size - reader->index ||
+                     ring_type(header) >= UCT_MESSAGE_TYPES))
+        return UCS_ERR_INVALID_PARAM;
+
+    ucs_status_t status =
+        events->receive[ring_type(header)](link->base.owner, line->word, body, length);
+    if (ucs_likely(status == UCS_OK))
+        ring_consume(reader, lines);
+    return status;
+}
+
+/* Delivers the record whose header was just seen, and those behind it. */
+static unsigned drain(shm_link_t *link, uint64_t header)
+{
+    const uct_worker_t *worker = &link->base.iface->worker;
+    unsigned count = 0;
+    size_t bytes = 0;
+
+    if (ucs_unlikely(link->quiet_rounds >= ROUNDS_BEFORE_UNMARKING) && link->is_hot)
+        mark(link, true);
+    link->quiet_rounds = 0;
+    do {
+        ucs_status_t status = deliver(link, worker->events, header);
+        if (ucs_unlikely(status != UCS_OK)) {
+            if (status != UCS_ERR_NO_MEMORY)
+                fail(link, status, "it sent a message that is not valid");
+            break;
+        }
+        count++;
+        bytes += ring_length(header);
+        if (link->reader.position >= link->reader.report_due)
+            report_position(link);
+    } while (count < RECORDS_PER_TURN && bytes < BYTES_PER_TURN &&
+             ring_peek(&link->reader, &header));
+    ucs_count(worker->counters, UCS_COUNTER_SHM_RX_BYTES, bytes);
+    return count;
+}
+
+/* Looks at all that a link may have to say, hot or not. */
+static unsigned visit(shm_iface_t *iface, shm_link_t *link)
+{
+    /* Read first: whatever was published before the end is then visible below. */
+    ucs_status_t ended = (ucs_status_t)atomic_load_explicit(&link->ended, memory_order_acquire);
+    bool closed = atomic_load_explicit(&link->in->closed, memory_order_acquire);
+    bool readable = atomic_load_explicit(&link->peer, memory_order_acquire) != NULL;
+    unsigned count = 0;
+    uint64_t header;
+
+    if (link->has_failed || (!readable && ended == UCS_OK))
+        return 0;
+    if (readable && ring_peek(&link->reader, &header)) {
+        count = drain(link, header);
+        warm(iface, link);
+        if (link->has_failed)
+            return count + 1;
+        if (ring_peek(&link->reader, &header)) {
+            if (!link->is_hot || closed || ended != UCS_OK)
+                bell_ring(&iface->segment->bell, link->bell_bit);
+            return count;
+        }
+    }
+    if (closed)
+        fail(link, UCS_ERR_CONNECTION_RESET, "it closed the connection");
+    else if (ended == UCS_ERR_UNREACHABLE)
+        fail(link, ended, "its process has no such worker, or could not accept");
+    else if (ended != UCS_OK)
+        fail(link, ended, "its process has ended");
+    return count + link->has_failed;
+}
+
+static UCS_F_NOINLINE unsigned answer_bell(shm_iface_t *iface, unsigned word)
+{
+    unsigned count = 0;
+
+    for (uint64_t bits = bell_take(&iface->segment->bell, word); bits != 0; bits &= bits - 1) {
+        ucs_list_t *links = &iface->by_bit[word * 64 + (unsigned)__builtin_ctzll(bits)];
+        ucs_list_for_each (link, links, shm_link_t, in_bell)
+            count += visit(iface, link);
+    }
+    return count;
+}
+
+static UCS_F_NOINLINE unsigned end_round(shm_iface_t *iface)
+{
+    shm_link_t *swept = ucs_list_first(&iface->links, shm_link_t, in_iface);
+
+    /* The last hot ring stays: polling it costs no more than polling the bell. */
+    for (unsigned i = iface->hot_count; i-- > 0;) {
+        shm_link_t *link = iface->hot[i];
+        if (iface->hot_count == 1 && link->quiet_rounds < ROUNDS_BEFORE_UNMARKING)
+            break;
+        if (++link->quiet_rounds == ROUNDS_BEFORE_UNMARKING)
+            mark(link, false);
+        else if (link->quiet_rounds == ROUNDS_BEFORE_COOLING)
+            shm_cool(link);
+    }
+    if (swept == NULL)
+        return 0;
+    ucs_list_remove(&swept->in_iface);
+    ucs_list_append(&iface->links, &swept->in_iface);
+    return visit(iface, swept);
+}
+
+static UCS_F_NOINLINE void wake_up(shm_iface_t *iface)
+{
+    iface->armed = false;
+    for (unsigned i = 0; i < iface->hot_count; i++) {
+        iface->hot[i]->quiet_rounds = 0;
+        mark(iface->hot[i], true);
+    }
+}
+
+unsigned shm_poll(uct_iface_t *base)
+{
+    shm_iface_t *iface = (shm_iface_t *)base;
+    unsigned count = 0;
+    uint64_t header;
+
+    for (unsigned i = 0; i < iface->hot_count; i++) {
+        if (ring_peek(&iface->hot[i]->reader, &header))
+            count += drain(iface->hot[i], header);
+    }
+    if (ucs_unlikely(atomic_load_explicit(&iface->has_arrivals, memory_order_relaxed)))
+        count += shm_adopt_arrivals(iface);
+    for (unsigned word = 0; word < iface->bell_words; word++) {
+        if (ucs_unlikely(bell_has_rung(&iface->segment->bell, word)))
+            count += answer_bell(iface, word);
+    }
+    if (ucs_unlikely(++iface->polls % POLLS_PER_ROUND == 0))
+        count += end_round(iface);
+    /* An armed worker may poll in vain and then sleep, so only an event ends the arming. */
+    if (ucs_unlikely(iface->armed) && !atomic_load(&iface->segment->bell.armed))
+        wake_up(iface);
+    return count;
+}
+
+static bool has_work(shm_iface_t *iface)
+{
+    bool found = iface->has_arrivals;
+    uint64_t header;
+
+    for (unsigned word = 0; word < iface->bell_words; word++)
+        found |= bell_has_rung(&iface->segment->bell, word);
+    for (unsigned i = 0; i < iface->hot_count; i++)
+        found |= ring_peek(&iface->hot[i]->reader, &header);
+    ucs_list_for_each_safe (link, &iface->blocked, shm_link_t, in_blocked) {
+        if (ring_refresh(&link->writer) != link->blocked_at) {
+            ucs_list_detach(&link->in_blocked);
+            found = true;
+        }
+    }
+    return found;
+}
+
+ucs_status_t shm_arm(uct_iface_t *base)
+{
+    shm_iface_t *iface = (shm_iface_t *)base;
+
+    for (unsigned i = 0; i < iface->hot_count; i++)
+        mark(iface->hot[i], false);
+    ucs_list_for_each (link, &iface->blocked, shm_link_t, in_blocked)
+        atomic_store_explicit(&link->out->wants_room, 1, memory_order_relaxed);
+    iface->armed = true;
+    bell_arm(&iface->segment->bell);
+    if (!has_work(iface))
+        return UCS_OK;
+    bell_disarm(&iface->segment->bell);
+    return UCS_ERR_BUSY;
+}

@@ -1,0 +1,224 @@
+/*
+ * Sending. Short bodies go into the ring; longer ones into the worker's pool, with one line in the
+ * ring to say where. The pool only adds speed: if stalled readers hold all of it, the ring alone
+ * still carries any message, in small fragments.
+ */
+#include <uct/shm/shm.h>
+
+#include <ucs/sys/copy.h>
+#include <ucs/sys/topology.h>
+
+#define MAX_INLINE (UCS_KIB + RING_FIRST_BODY)
+
+/* One stalled reader leaves half of the pool to the others. */
+#define MAX_LINK_BLOCKS (SHM_BLOCKS / 2)
+
+/* With the pool and 255 quiet links, these keep a worker's shared memory under 3 MiB. */
+#define MAX_LARGE_RINGS 28
+#define MAX_LARGE_RINGS_FOR_SPEED 8
+#define LAPS_BEFORE_GROWING 4
+
+void shm_ring_peer(shm_link_t *link)
+{
+    shm_worker_segment_t *peer = atomic_load_explicit(&link->peer, memory_order_acquire);
+
+    /* Until the peer's welcome is heard there is no bell. Whoever hears it rings for us. */
+    if (peer == NULL) {
+        atomic_thread_fence(memory_order_seq_cst);
+        if ((peer = link->peer) == NULL)
+            return;
+    }
+    if (bell_ring(&peer->bell, atomic_load_explicit(&link->out->bell_bit, memory_order_relaxed)))
+        shm_channel_wake(link->channel, link->peer_id);
+}
+
+static UCS_F_ALWAYS_INLINE void publish(shm_link_t *link, uint32_t lines, uint64_t word,
+                                        uint32_t label)
+{
+    ring_next_line(&link->writer)->word = word;
+    ring_publish(&link->writer, lines, label);
+    ucs_count(link->base.iface->worker.counters, UCS_COUNTER_SHM_TX_BYTES, ring_length(label));
+    if (ucs_unlikely(bell_is_needed(&link->out->hot, link->peer_may_sleep)))
+        shm_ring_peer(link);
+}
+
+static void note_refusal(shm_link_t *link)
+{
+    link->blocked_at = link->writer.consumed;
+    if (link->base.iface->worker.may_sleep && ucs_list_is_empty(&link->in_blocked))
+        ucs_list_append(&shm_iface_of(link)->blocked, &link->in_blocked);
+}
+
+static bool grow_ring(shm_link_t *link, unsigned budget)
+{
+    shm_iface_t *iface = shm_iface_of(link);
+    ring_line_t *lines = link->segment->large[link->side];
+
+    if (link->writer.size == SHM_LARGE_LINES || iface->large_rings >= budget)
+        return false;
+    iface->large_rings++;
+    ucs_topology_prefer_node(lines, sizeof(link->segment->large[0]), iface->base.worker.numa_node);
+    ring_grow(&link->writer, lines, SHM_LARGE_LINES);
+    return true;
+}
+
+/* A ring grows when it is full, or has proved busy. */
+static bool make_room(shm_link_t *link, uint32_t lines)
+{
+    if (link->writer.room >= lines)
+        return true;
+    if (atomic_load_explicit(&link->introduced, memory_order_acquire) &&
+        ((link->writer.laps >= LAPS_BEFORE_GROWING && grow_ring(link, MAX_LARGE_RINGS_FOR_SPEED)) ||
+         ring_make_room(&link->writer, lines) || grow_ring(link, MAX_LARGE_RINGS)))
+        return true;
+    note_refusal(link);
+    return false;
+}
+
+static bool has_been_read(const shm_block_t *block)
+{
+    shm_link_t *owner = block->owner;
+
+    return block->busy_until <= owner->writer.consumed ||
+           block->busy_until <= ring_refresh(&owner->writer) || owner->ended != UCS_OK ||
+           owner->in->closed;
+}
+
+static void return_block(shm_block_t *block)
+{
+    shm_link_t *owner = block->owner;
+
+    ucs_list_remove(&block->link);
+    ucs_list_append(&shm_iface_of(owner)->free_blocks, &block->link);
+    block->owner = NULL;
+    owner->block_count--;
+}
+
+void shm_return_blocks(shm_link_t *link)
+{
+    ucs_list_for_each_safe (block, &link->blocks, shm_block_t, link) {
+        if (!has_been_read(block))
+            break;
+        return_block(block);
+    }
+}
+
+static void reclaim_pool(shm_iface_t *iface)
+{
+    for (int i = 0; i < SHM_BLOCKS; i++) {
+        shm_link_t *owner = iface->blocks[i].owner;
+        if (owner == NULL || !has_been_read(&iface->blocks[i]))
+            continue;
+        return_block(&iface->blocks[i]);
+        if (owner->is_closed && owner->block_count == 0)
+            shm_free_closed_link(owner);
+    }
+}
+
+static shm_block_t *take_block(shm_link_t *link)
+{
+    shm_iface_t *iface = shm_iface_of(link);
+    shm_block_t *block = ucs_list_first(&link->blocks, shm_block_t, link);
+
+    if (link->block_count < MAX_LINK_BLOCKS && ucs_list_is_empty(&iface->free_blocks)) {
+        reclaim_pool(iface);
+        block = ucs_list_first(&link->blocks, shm_block_t, link);
+    }
+    if (link->block_count < MAX_LINK_BLOCKS && !ucs_list_is_empty(&iface->free_blocks)) {
+        block = ucs_list_first(&iface->free_blocks, shm_block_t, link);
+        block->owner = link;
+        link->block_count++;
+    } else if (block == NULL || !has_been_read(block)) {
+        return NULL;
+    }
+    ucs_list_remove(&block->link);
+    ucs_list_append(&link->blocks, &block->link);
+    block->used = 0;
+    return block;
+}
+
+static void *reserve_in_pool(shm_link_t *link, size_t length)
+{
+    shm_block_t *block = ucs_list_item(&link->blocks, link->blocks.previous, 0);
+
+    if (block == NULL || block->used + length > SHM_BLOCK_SIZE)
+        block = take_block(link);
+    link->reserved = block;
+    return block == NULL ? NULL : shm_iface_of(link)->segment->pool + block->offset + block->used;
+}
+
+/* Lowers *length, if that is allowed, where others hold the whole pool. */
+static void *reserve(shm_link_t *link, size_t *length, bool may_shorten)
+{
+    size_t ring_limit = ring_max_body(link->writer.size);
+
+    if (*length > ucs_size_min(MAX_INLINE, ring_limit)) {
+        if (!make_room(link, 1))
+            return NULL;
+
+        void *body = reserve_in_pool(link, *length);
+        if (body != NULL)
+            return body;
+        /* Its own blocks come back as its own reader catches up. */
+        if (link->block_count > 0 || (*length > ring_limit && !may_shorten)) {
+            note_refusal(link);
+            return NULL;
+        }
+        *length = ucs_size_min(*length, ring_limit);
+    }
+    link->reserved = NULL;
+    return make_room(link, ring_lines_for(*length)) ? ring_body(ring_next_line(&link->writer))
+                                                    : NULL;
+}
+
+void *shm_reserve(uct_link_t *link, size_t *length)
+{
+    *length = ucs_size_min(*length, SHM_BLOCK_SIZE);
+    return reserve((shm_link_t *)link, length, true);
+}
+
+void shm_commit(uct_link_t *base, unsigned type, uint64_t word, size_t length)
+{
+    shm_link_t *link = (shm_link_t *)base;
+    shm_block_t *block = link->reserved;
+
+    if (block == NULL) {
+        publish(link, ring_lines_for(length), word, ring_label(RING_INLINE, type, length));
+        return;
+    }
+
+    uint64_t offset = block->offset + block->used;
+    memcpy(ring_next_line(&link->writer)->body, &offset, sizeof(offset));
+    block->used += (uint32_t)ucs_round_up(length, UCS_CACHE_LINE);
+    block->busy_until = link->writer.position + 1;
+    publish(link, 1, word, ring_label(RING_POOLED, type, length));
+}
+
+static UCS_F_NOINLINE bool send_long(shm_link_t *link, unsigned type, uint64_t word,
+                                     const char *body, size_t length)
+{
+    char *to = reserve(link, &length, false);
+
+    if (to == NULL)
+        return false;
+    if (link->reserved == NULL && length > RING_FIRST_BODY) {
+        /* The reader is polling the first line, so that is written last, in one burst. */
+        ucs_copy(to + RING_FIRST_BODY, body + RING_FIRST_BODY, length - RING_FIRST_BODY);
+        memcpy(to, body, RING_FIRST_BODY);
+    } else {
+        ucs_copy(to, body, length);
+    }
+    shm_commit(&link->base, type, word, length);
+    return true;
+}
+
+bool shm_send(uct_link_t *base, unsigned type, uint64_t word, const void *body, size_t length)
+{
+    shm_link_t *link = (shm_link_t *)base;
+
+    if (ucs_unlikely(length > RING_FIRST_BODY || link->writer.room == 0))
+        return send_long(link, type, word, body, length);
+    ucs_copy(ring_next_line(&link->writer)->body, body, length);
+    publish(link, 1, word, ring_label(RING_INLINE, type, length));
+    return true;
+}

@@ -1,0 +1,80 @@
+/* The shared-memory transport's table of operations, and who it can reach. */
+#include <uct/shm/shm.h>
+
+#include <stdlib.h>
+
+static ucs_status_t open_transport(const ucs_settings_t *settings, uct_transport_t **result,
+                                   char why[UCT_MAX_WHY])
+{
+    shm_transport_t *transport = calloc(1, sizeof(*transport));
+
+    if (transport == NULL)
+        return UCS_ERR_NO_MEMORY;
+    /* Set from the size sweeps of contrib/compare. */
+    transport->base = (uct_transport_t){.sizes = {.whole_message = 8 * UCS_KIB,
+                                                  .min_fragment = 4 * UCS_KIB,
+                                                  .max_fragment = SHM_BLOCK_SIZE,
+                                                  .rendezvous = 128 * UCS_KIB,
+                                                  .bulk_rma = 32 * UCS_KIB,
+                                                  .latency_s = 1e-7,
+                                                  .bytes_per_s = 1.5e10},
+                                        .device_count = 1,
+                                        .devices = {{"memory", "within this machine"}}};
+    transport->base.bulk_name = settings->transports & UCS_TL_CMA ? "cma" : NULL;
+    *result = &transport->base;
+    return UCS_OK;
+}
+
+static void close_transport(uct_transport_t *transport)
+{
+    if (((shm_transport_t *)transport)->holds_service) {
+        ucs_async_lock();
+        shm_service_release();
+        ucs_async_unlock();
+    }
+    free(transport);
+}
+
+static bool shm_reaches(uct_iface_t *iface, const uct_peer_t *peer, char why[UCT_MAX_WHY])
+{
+    const shm_address_t *address = peer->address;
+    const char *obstacle = NULL;
+
+    if (peer->address_length != sizeof(*address) || address->process == 0)
+        obstacle = "its address is damaged";
+    else if (!peer->same_host)
+        obstacle = "it is on another host";
+    else if (!peer->same_network &&
+             !(address->has_folder && iface->transport->settings->shm_dir[0] != '\0'))
+        obstacle = "it is in another network namespace, and UCX_SHM_DIR is not set on both sides";
+    if (obstacle != NULL)
+        snprintf(why, UCT_MAX_WHY, "%s", obstacle);
+    return obstacle == NULL;
+}
+
+const uct_transport_ops_t uct_shm_transport = {
+    .version = UCT_TRANSPORT_VERSION,
+    .name = "shm",
+    .wire_id = 2,
+    .open = open_transport,
+    .close = close_transport,
+    .register_region = shm_register_region,
+    .export_region = shm_export_region,
+    .import_region = shm_import_region,
+    .create_iface = shm_create_iface,
+    .destroy_iface = shm_destroy_iface,
+    .poll = shm_poll,
+    .arm = shm_arm,
+    .reaches = shm_reaches,
+    .connect = shm_connect,
+    .close_link = shm_close_link,
+    .send = shm_send,
+    .reserve = shm_reserve,
+    .commit = shm_commit,
+    .expose = shm_expose,
+    .conceal = shm_conceal,
+    .rank_read = shm_rank_read,
+    .read = shm_read,
+    .write = shm_write,
+    .view = shm_view,
+};

@@ -1,0 +1,168 @@
+/*
+ * Shared memory between the workers of one machine.
+ *
+ * Each worker has a segment, with its doorbell and a pool for the bodies that it sends. Each link
+ * has a segment, with a ring for either direction. Both are anonymous files, passed over the
+ * channel between the two processes. Pages exist only once touched, so a quiet link costs one.
+ */
+#ifndef UCT_SHM_SHM_H
+#define UCT_SHM_SHM_H
+
+#include <uct/shm/bell.h>
+#include <uct/shm/channel.h>
+#include <uct/shm/ring.h>
+
+#define SHM_SMALL_LINES 28
+#define SHM_LARGE_LINES RING_MAX_LINES
+#define SHM_BLOCK_SIZE (32 * UCS_KIB)
+#define SHM_BLOCKS 32
+#define SHM_MAX_HOT 8
+#define SHM_CACHED_VIEWS 8
+
+/* Processors fetch lines in pairs, so words that change often lie 128 bytes from all others. */
+typedef struct {
+    _Alignas(128) _Atomic uint64_t consumed; /* by the reader */
+
+    _Alignas(128) _Atomic uint32_t hot; /* by the reader */
+    _Atomic uint32_t bell_bit;          /* by the reader, before it introduces itself */
+    _Atomic uint32_t wants_room;        /* set by a sleeping writer, cleared by the reader */
+    _Atomic uint32_t closed;            /* by the writer, after its last record */
+    _Atomic uint64_t abandoned;         /* by the writer: buffers withdrawn while being read */
+
+    _Alignas(128) ring_line_t small[SHM_SMALL_LINES];
+} shm_way_t;
+
+/* Index 0 is the way from the worker that opened the link. */
+typedef struct {
+    shm_way_t ways[2];
+    ring_line_t large[2][SHM_LARGE_LINES];
+} shm_link_segment_t;
+
+typedef struct {
+    bell_t bell;
+    _Alignas(4096) char pool[SHM_BLOCKS * SHM_BLOCK_SIZE];
+} shm_worker_segment_t;
+
+_Static_assert(offsetof(shm_link_segment_t, large) == 4096, "a quiet link is one page");
+_Static_assert((SHM_SMALL_LINES / 4) * UCS_CACHE_LINE - 16 >= UCT_MIN_BODY,
+               "the small ring alone must carry any message");
+_Static_assert(SHM_BLOCK_SIZE <= RING_MAX_LENGTH, "a header must hold any length");
+
+/* A part of the pool, which one link fills with bodies. */
+typedef struct {
+    ucs_list_t link; /* in its owner's list, or the iface's free one */
+    struct shm_link *owner;
+    uint64_t busy_until; /* the ring position after the last record that points here */
+    uint32_t offset;
+    uint32_t used;
+} shm_block_t;
+
+typedef struct shm_link {
+    uct_link_t base;
+    shm_way_t *out;
+    shm_way_t *in;
+    bool peer_may_sleep;
+    ring_reader_t reader;
+    uint32_t quiet_rounds;
+    bool is_hot;
+    bool has_failed;
+    bool is_closed; /* but the peer may still be reading from its blocks */
+
+    /* The async thread writes these. */
+    _Atomic(shm_worker_segment_t *) peer;
+    atomic_bool introduced;
+    _Atomic int ended; /* a status */
+
+    shm_link_segment_t *segment;
+    unsigned side; /* the index of `out` */
+    uint32_t bell_bit;
+    uint64_t id;
+    uint64_t peer_id;
+    shm_channel_t *channel;
+    ucs_list_t in_channel;
+    ucs_list_t in_iface; /* or in its arrivals */
+    ucs_list_t in_bell;
+    ucs_list_t in_blocked;
+    uint64_t blocked_at; /* the reader's position when a send was last refused */
+    ucs_list_t blocks;   /* oldest first */
+    unsigned block_count;
+    shm_block_t *reserved; /* between reserve and commit; NULL for the ring itself */
+    uct_view_t *views[SHM_CACHED_VIEWS];
+    ring_writer_t writer;
+} shm_link_t;
+
+typedef struct {
+    uct_iface_t base;
+    shm_worker_segment_t *segment;
+    unsigned hot_count;
+    unsigned bell_words;
+    unsigned polls;
+    bool armed;
+    atomic_bool has_arrivals;
+    shm_link_t *hot[SHM_MAX_HOT];
+
+    ucs_list_t links;
+    ucs_list_t blocked; /* links that refused a send, if the worker may sleep */
+    ucs_list_t free_blocks;
+    unsigned large_rings;
+    int segment_fd;
+    shm_block_t blocks[SHM_BLOCKS];
+    ucs_list_t by_bit[BELL_BITS];
+
+    /* Under the async lock */
+    ucs_list_t in_process;
+    ucs_list_t arrivals;
+    uint32_t next_bit;
+} shm_iface_t;
+
+typedef struct {
+    uct_transport_t base;
+    bool holds_service; /* since it exported or imported memory */
+    shm_address_t address;
+} shm_transport_t;
+
+static inline shm_iface_t *shm_iface_of(const shm_link_t *link)
+{
+    return (shm_iface_t *)link->base.iface;
+}
+
+/* link.c: opening and closing */
+ucs_status_t shm_create_iface(uct_transport_t *transport, const uct_worker_t *worker,
+                              uct_iface_t **iface);
+void shm_destroy_iface(uct_iface_t *iface);
+ucs_status_t shm_connect(uct_iface_t *iface, const uct_peer_t *peer, uct_link_t **link,
+                         char why[UCT_MAX_WHY]);
+void shm_close_link(uct_link_t *link);
+unsigned shm_adopt_arrivals(shm_iface_t *iface);
+void shm_free_closed_link(shm_link_t *link);
+
+/* send.c */
+bool shm_send(uct_link_t *link, unsigned type, uint64_t word, const void *body, size_t length);
+void *shm_reserve(uct_link_t *link, size_t *length);
+void shm_commit(uct_link_t *link, unsigned type, uint64_t word, size_t length);
+void shm_ring_peer(shm_link_t *link);
+void shm_return_blocks(shm_link_t *link);
+
+/* poll.c */
+unsigned shm_poll(uct_iface_t *iface);
+ucs_status_t shm_arm(uct_iface_t *iface);
+void shm_cool(shm_link_t *link);
+
+/* bulk.c */
+ucs_status_t shm_register_region(uct_transport_t *transport, const uct_region_t *region,
+                                 uct_key_t *key, void **handle);
+ucs_status_t shm_export_region(uct_transport_t *transport, const uct_region_t *region,
+                               uct_key_t *key);
+ucs_status_t shm_import_region(uct_transport_t *transport, const uct_key_t *key, uct_view_t **view);
+ucs_status_t shm_expose(uct_link_t *link, const void *address, size_t length,
+                        ucs_memory_type_t type, uct_key_t *key, void **handle);
+void shm_conceal(uct_link_t *link, void *handle, bool abandoned);
+uct_read_rank_t shm_rank_read(uct_link_t *link, const uct_key_t *key);
+ucs_status_t shm_read(uct_link_t *link, const uct_key_t *key, size_t offset, void *to,
+                      size_t length, ucs_memory_type_t type, uct_completion_t *completion);
+ucs_status_t shm_write(uct_link_t *link, const uct_key_t *key, size_t offset, const void *from,
+                       size_t length, ucs_memory_type_t type, uct_completion_t *completion);
+ucs_status_t shm_view(uct_link_t *link, const uct_key_t *key, uct_view_t **view);
+void shm_release_views(shm_link_t *link);
+
+#endif

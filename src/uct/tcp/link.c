@@ -1,0 +1,393 @@
+/*
+ * The life of a connection: accepting, handing it from the async thread to the worker, and closing.
+ *
+ * Closing a socket that has unread input resets it, which discards whatever it has not yet
+ * delivered. So a closed link lingers on the async thread, reading and discarding, until the peer
+ * has acknowledged all of it.
+ */
+#include <uct/tcp/tcp.h>
+
+#include <ucs/log/log.h>
+#include <ucs/sys/fd.h>
+#include <ucs/sys/system.h>
+
+#include <errno.h>
+#include <linux/sockios.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+
+#define LINGER_POLL_NS (2 * UCS_NS_PER_MS)
+#define LINGER_SLOW_POLL_NS (100 * UCS_NS_PER_MS)
+
+/* Enough for a delayed acknowledgement, so that a worker normally leaves nothing behind. */
+#define DESTROY_PATIENCE_NS (100 * UCS_NS_PER_MS)
+
+/* How long exit waits for a peer that takes nothing. The kernel goes on trying afterwards. */
+#define EXIT_PATIENCE_NS (5 * UCS_NS_PER_S)
+
+/* Under the async lock */
+static ucs_list_t ifaces = {&ifaces, &ifaces};
+static ucs_list_t lingering = {&lingering, &lingering};
+static unsigned linger_waiters;
+
+static void write_when_ready(ucs_watch_t *watch)
+{
+    tcp_flush_from_async(ucs_container_of(watch, tcp_link_t, watch));
+}
+
+static tcp_link_t *create_link(tcp_iface_t *iface, uint64_t peer_id, bool dialled)
+{
+    tcp_link_t *link = calloc(1, sizeof(*link));
+
+    if (link == NULL)
+        return NULL;
+    /* Only the pages that are used come to exist. */
+    link->inbox.bytes = malloc(sizeof(tcp_frame_t) + TCP_MAX_BODY);
+    if (link->inbox.bytes == NULL || !tcp_outbox_init(&link->outbox, dialled)) {
+        free(link->inbox.bytes);
+        free(link);
+        return NULL;
+    }
+    link->base.iface = &iface->base;
+    link->base.device = iface->base.transport->devices[0].name;
+    link->fd = -1;
+    link->peer_id = peer_id;
+    link->watch = (ucs_watch_t){.ready = write_when_ready, .fd = -1};
+    ucs_list_init(&link->in_due);
+    ucs_list_init(&link->in_news);
+    ucs_list_append(&iface->links, &link->in_iface);
+    return link;
+}
+
+static void destroy_link(tcp_link_t *link)
+{
+    tcp_stop_dialling(link);
+    ucs_timer_stop(&link->linger);
+    ucs_watch_close(&link->watch);
+    ucs_list_remove(&link->in_iface);
+    ucs_list_remove(&link->in_news);
+    if (link->base.iface == NULL)
+        ucs_async_release();
+    free(link->dial_failure);
+    free(link->inbox.bytes);
+    free(link->outbox.bytes);
+    free(link);
+}
+
+static void tell_worker(tcp_link_t *link)
+{
+    tcp_iface_t *iface = tcp_iface_of(link);
+
+    ucs_list_append(&iface->news, &link->in_news);
+    iface->has_news = true;
+    uct_iface_activate(&iface->base);
+    if (iface->base.worker.may_sleep)
+        iface->base.worker.events->wake(iface->base.worker.worker);
+}
+
+/* The bytes that the peer has yet to acknowledge. */
+static size_t undelivered(const tcp_link_t *link)
+{
+    int in_kernel = 0;
+
+    if (link->outbox.broken)
+        return 0;
+    if (link->watch.fd >= 0)
+        ioctl(link->watch.fd, SIOCOUTQ, &in_kernel);
+    return link->outbox.tail - link->outbox.head + (size_t)in_kernel;
+}
+
+static void linger(tcp_link_t *link)
+{
+    int fd = link->watch.fd;
+
+    if (link->dialer != NULL)
+        return;
+    if (fd >= 0) {
+        tcp_flush_from_async(link);
+        ssize_t length = recv(fd, link->inbox.bytes, TCP_MAX_BODY, MSG_DONTWAIT);
+        /* A peer that has closed its own end will deliver nothing more. */
+        if ((length > 0 || (length < 0 && ucs_socket_would_block())) && undelivered(link) > 0) {
+            ucs_watch_start(&link->watch,
+                            EPOLLIN | (tcp_outbox_is_empty(&link->outbox) ? 0 : EPOLLOUT));
+            ucs_timer_start(&link->linger,
+                            linger_waiters > 0 ? LINGER_POLL_NS : LINGER_SLOW_POLL_NS);
+            return;
+        }
+    }
+    destroy_link(link);
+}
+
+static void linger_when_ready(ucs_watch_t *watch)
+{
+    linger(ucs_container_of(watch, tcp_link_t, watch));
+}
+
+static void linger_on_time(ucs_timer_t *timer)
+{
+    linger(ucs_container_of(timer, tcp_link_t, linger));
+}
+
+/* From here on the link belongs to the async thread, which it holds. */
+static void start_lingering(tcp_link_t *link)
+{
+    bool has_messages =
+        link->watch.fd >= 0 ? undelivered(link) > 0 : link->outbox.tail > sizeof(tcp_frame_t);
+
+    if (!has_messages || link->has_failed || ucs_async_hold() != UCS_OK) {
+        destroy_link(link);
+        return;
+    }
+    link->base.iface = NULL;
+    link->watch.ready = linger_when_ready;
+    link->linger.expired = linger_on_time;
+    ucs_list_detach(&link->in_news);
+    ucs_list_remove(&link->in_iface);
+    ucs_list_append(&lingering, &link->in_iface);
+    linger(link);
+}
+
+void tcp_dial_ended(tcp_link_t *link, int fd, ucs_status_t status, const char *why)
+{
+    link->dial_status = status;
+    link->dial_failure = why == NULL ? NULL : strdup(why);
+    link->watch.fd = fd;
+    tcp_stop_dialling(link);
+    if (link->base.iface == NULL) {
+        linger(link);
+        return;
+    }
+    if (fd >= 0)
+        tcp_flush_from_async(link);
+    else
+        link->outbox.broken = true;
+    tell_worker(link);
+}
+
+ucs_status_t tcp_connect(uct_iface_t *iface, const uct_peer_t *peer, uct_link_t **result,
+                         char why[UCT_MAX_WHY])
+{
+    ucs_async_lock();
+    tcp_link_t *link = create_link((tcp_iface_t *)iface, peer->id, true);
+    ucs_status_t status = link == NULL ? UCS_ERR_NO_MEMORY : tcp_dial(link, peer);
+
+    if (status == UCS_OK) {
+        *result = &link->base;
+        uct_iface_activate(iface);
+    } else {
+        snprintf(why, UCT_MAX_WHY, "%s", ucs_errno_text(ENOMEM));
+        if (link != NULL)
+            destroy_link(link);
+    }
+    ucs_async_unlock();
+    return status;
+}
+
+/* Until it is chosen, a connection may be one of several attempts, and no use to the worker. */
+static void await_choice(ucs_watch_t *watch)
+{
+    tcp_link_t *link = ucs_container_of(watch, tcp_link_t, watch);
+    tcp_inbox_t *inbox = &link->inbox;
+    const tcp_frame_t chosen = {.type = TCP_FRAME_CHOSEN};
+    ssize_t length =
+        recv(watch->fd, inbox->bytes + inbox->tail, sizeof(chosen) - inbox->tail, MSG_DONTWAIT);
+
+    if (length < 0 && ucs_socket_would_block())
+        return;
+    if (length > 0 && (inbox->tail += (size_t)length) < sizeof(chosen))
+        return;
+    if (length <= 0 || memcmp(inbox->bytes, &chosen, sizeof(chosen)) != 0) {
+        destroy_link(link);
+        return;
+    }
+    inbox->tail = 0;
+    ucs_watch_stop(watch);
+    watch->ready = write_when_ready;
+    tell_worker(link);
+}
+
+static bool accept_peer(ucs_greeter_t *greeter, int fd, const void *body, size_t length)
+{
+    tcp_iface_t *iface = ucs_container_of(greeter, tcp_iface_t, greeter);
+    const uct_worker_t *worker = &iface->base.worker;
+    const tcp_hello_t *hello = body;
+
+    if (length != sizeof(*hello) || hello->to_worker != worker->id ||
+        hello->secret != worker->secret)
+        return false;
+
+    tcp_link_t *link = create_link(iface, hello->from_worker, false);
+    if (link == NULL)
+        return false;
+    link->watch = (ucs_watch_t){.ready = await_choice, .fd = fd};
+    if (ucs_greeting_send(fd, TCP_MAGIC, TCP_VERSION, &worker->id, sizeof(worker->id)) != UCS_OK ||
+        ucs_watch_start(&link->watch, EPOLLIN) != UCS_OK)
+        destroy_link(link);
+    return true;
+}
+
+static void adopt(tcp_iface_t *iface, tcp_link_t *link)
+{
+    if (link->dial_status != UCS_OK) {
+        tcp_fail(link, link->dial_status,
+                 link->dial_failure != NULL ? link->dial_failure : "no address answers");
+        return;
+    }
+    link->fd = link->watch.fd;
+    link->base.device = tcp_device_name(&iface->base, link->fd);
+    ucs_tcp_keep_alive(link->fd, iface->base.transport->settings->keepalive_timeout_ns);
+    iface->open_links++;
+    tcp_make_due(link);
+    if (!tcp_watch_events(link, EPOLLIN))
+        tcp_fail(link, ucs_errno_status(errno), ucs_errno_text(errno));
+}
+
+unsigned tcp_take_news(tcp_iface_t *iface)
+{
+    const uct_worker_t *worker = &iface->base.worker;
+    unsigned count = 0;
+
+    ucs_async_lock();
+    ucs_list_for_each_safe (link, &iface->news, tcp_link_t, in_news) {
+        if (link->base.owner == NULL)
+            link->base.owner = worker->events->accepted(worker->worker, &link->base, link->peer_id);
+        if (link->base.owner == NULL)
+            break;
+        ucs_list_detach(&link->in_news);
+        adopt(iface, link);
+        count++;
+    }
+    iface->has_news = !ucs_list_is_empty(&iface->news);
+    ucs_async_unlock();
+    return count;
+}
+
+void tcp_close_link(uct_link_t *base)
+{
+    tcp_link_t *link = (tcp_link_t *)base;
+    tcp_iface_t *iface = tcp_iface_of(link);
+
+    if (iface->hot == link)
+        iface->hot = NULL;
+    iface->open_links -= link->fd >= 0;
+    tcp_watch_events(link, 0);
+    ucs_list_detach(&link->in_due);
+    ucs_async_lock();
+    start_lingering(link);
+    ucs_async_unlock();
+}
+
+ucs_status_t tcp_create_iface(uct_transport_t *transport, const uct_worker_t *worker,
+                              uct_iface_t **result)
+{
+    tcp_iface_t *iface = calloc(1, sizeof(*iface));
+    ucs_status_t status;
+    int listen_fd = -1;
+
+    if (iface == NULL)
+        return ucs_report_errno("create a worker");
+    uct_iface_init(&iface->base, transport, worker);
+    iface->greeter =
+        (ucs_greeter_t){.magic = TCP_MAGIC, .version = TCP_VERSION, .greeted = accept_peer};
+    iface->flush_timer.expired = tcp_flush_unattended;
+    ucs_list_init(&iface->due);
+    ucs_list_init(&iface->links);
+    ucs_list_init(&iface->news);
+    iface->base.event_fd = ucs_fd_keep(epoll_create1(EPOLL_CLOEXEC));
+    if (iface->base.event_fd < 0 || (listen_fd = tcp_listen(iface)) < 0) {
+        status = ucs_report_errno("listen for TCP connections");
+        goto free_iface;
+    }
+
+    ucs_async_lock();
+    if ((status = ucs_async_hold()) != UCS_OK)
+        ucs_fd_close(&listen_fd);
+    else if ((status = ucs_greeter_start(&iface->greeter, listen_fd)) != UCS_OK)
+        ucs_async_release();
+    else
+        ucs_list_append(&ifaces, &iface->in_process);
+    ucs_async_unlock();
+    if (status != UCS_OK)
+        goto free_iface;
+    *result = &iface->base;
+    return UCS_OK;
+
+free_iface:
+    ucs_fd_close(&iface->base.event_fd);
+    free(iface);
+    return status;
+}
+
+static size_t undelivered_on(const ucs_list_t *links)
+{
+    size_t total = 0;
+
+    ucs_list_for_each (link, links, tcp_link_t, in_iface)
+        total += undelivered(link);
+    return total;
+}
+
+/* Waits until lingering links, and if asked open ones, have delivered all or make no headway. */
+static void await_delivery(uint64_t patience_ns, bool open_links_too)
+{
+    uint64_t deadline = ucs_now_ns() + patience_ns;
+    size_t least = SIZE_MAX;
+
+    linger_waiters++;
+    ucs_list_for_each_safe (link, &lingering, tcp_link_t, in_iface)
+        linger(link);
+    for (;;) {
+        size_t left = undelivered_on(&lingering) + !ucs_list_is_empty(&lingering);
+        ucs_list_for_each (iface, &ifaces, tcp_iface_t, in_process)
+            left += open_links_too ? undelivered_on(&iface->links) : 0;
+
+        uint64_t now = ucs_now_ns();
+        if (left < least && open_links_too)
+            deadline = now + patience_ns;
+        least = ucs_size_min(least, left);
+        if (left == 0 || now >= deadline)
+            break;
+        ucs_async_wait(now + LINGER_POLL_NS);
+    }
+    linger_waiters--;
+}
+
+void tcp_destroy_iface(uct_iface_t *base)
+{
+    tcp_iface_t *iface = (tcp_iface_t *)base;
+
+    ucs_async_lock();
+    ucs_list_remove(&iface->in_process);
+    ucs_greeter_stop(&iface->greeter);
+    ucs_timer_stop(&iface->flush_timer);
+    ucs_list_for_each_safe (link, &iface->links, tcp_link_t, in_iface)
+        destroy_link(link);
+    await_delivery(DESTROY_PATIENCE_NS, false);
+    ucs_async_release();
+    ucs_async_unlock();
+    ucs_fd_close(&iface->base.event_fd);
+    free(iface);
+}
+
+/* Sends that were reported complete must leave, also from a program that just returns. */
+__attribute__((destructor)) static void deliver_at_exit(void)
+{
+    ucs_async_lock();
+    await_delivery(EXIT_PATIENCE_NS, true);
+    ucs_async_unlock();
+}
+
+static void start_afresh_in_child(void)
+{
+    ucs_list_init(&ifaces);
+    ucs_list_init(&lingering);
+    linger_waiters = 0;
+}
+
+__attribute__((constructor)) static void watch_forks(void)
+{
+    pthread_atfork(NULL, NULL, start_afresh_in_child);
+}

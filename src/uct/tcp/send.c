@@ -1,0 +1,241 @@
+/*
+ * Writing. Short messages pass through the link's outbox. Long bodies go to the kernel straight
+ * from the caller's buffer, and only a part that the kernel refuses is copied, so a send never has
+ * to be waited for.
+ */
+#include <uct/tcp/tcp.h>
+
+#include <ucs/sys/copy.h>
+#include <ucs/sys/system.h>
+
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/uio.h>
+
+/* From here, a copy into the outbox costs more than the system call that it might save. */
+#define DIRECT_BODY (16 * UCS_KIB)
+
+/* A burst is more than this many messages, without a poll or a pause between them. */
+#define LONE_WRITES 2
+#define PAUSE_NS (50 * UCS_NS_PER_US)
+
+/* How long gathered messages wait for a worker that has gone off to compute. */
+#define UNATTENDED_NS (500 * UCS_NS_PER_US)
+
+bool tcp_outbox_init(tcp_outbox_t *outbox, bool dialled)
+{
+    outbox->bytes = malloc(2 * sizeof(tcp_frame_t) + TCP_MAX_BODY);
+    if (outbox->bytes != NULL && dialled) {
+        *(tcp_frame_t *)outbox->bytes = (tcp_frame_t){.type = TCP_FRAME_CHOSEN};
+        outbox->tail = sizeof(tcp_frame_t);
+    }
+    return outbox->bytes != NULL;
+}
+
+static bool claim(tcp_outbox_t *outbox)
+{
+    return !atomic_flag_test_and_set(&outbox->writing);
+}
+
+static void unclaim(tcp_outbox_t *outbox)
+{
+    atomic_flag_clear(&outbox->writing);
+}
+
+/*
+ * With the outbox claimed, writes it and then the parts after parts[0]. Returns how much of those
+ * the kernel took.
+ */
+static size_t write_out(tcp_outbox_t *outbox, int fd, struct iovec *parts, size_t count)
+{
+    size_t head = outbox->head;
+    size_t backlog = outbox->tail - head;
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
+    ssize_t written;
+
+    parts[0] = (struct iovec){outbox->bytes + head, backlog};
+    if (outbox->broken || (count == 1 && backlog == 0))
+        return 0;
+    if (count == 1)
+        written = send(fd, parts[0].iov_base, backlog, MSG_NOSIGNAL | MSG_DONTWAIT);
+    else
+        written = sendmsg(fd, &message, MSG_NOSIGNAL | MSG_DONTWAIT);
+    if (written < 0) {
+        outbox->broken = !ucs_socket_would_block();
+        return 0;
+    }
+    atomic_store_explicit(&outbox->head, head + ucs_size_min((size_t)written, backlog),
+                          memory_order_release);
+    return (size_t)written > backlog ? (size_t)written - backlog : 0;
+}
+
+void tcp_flush_from_async(tcp_link_t *link)
+{
+    tcp_outbox_t *outbox = &link->outbox;
+    struct iovec part;
+
+    /* If the worker is writing, it starts the timer again for whatever it leaves. */
+    if (!claim(outbox)) {
+        ucs_watch_stop(&link->watch);
+        return;
+    }
+    write_out(outbox, link->watch.fd, &part, 1);
+    bool is_full = !tcp_outbox_is_empty(outbox) && !outbox->broken;
+    unclaim(outbox);
+
+    if (link->base.iface == NULL)
+        return; /* lingering sets its own watch */
+    if (is_full)
+        ucs_watch_start(&link->watch, EPOLLOUT);
+    else
+        ucs_watch_stop(&link->watch);
+}
+
+void tcp_flush_unattended(ucs_timer_t *timer)
+{
+    tcp_iface_t *iface = ucs_container_of(timer, tcp_iface_t, flush_timer);
+
+    if (atomic_exchange(&iface->attended, false)) {
+        ucs_timer_start(timer, UNATTENDED_NS);
+        return;
+    }
+    /* Either the worker sees this store, or the loop sees the worker's new tail. */
+    iface->timer_running = false;
+    ucs_list_for_each (link, &iface->links, tcp_link_t, in_iface) {
+        if (link->watch.fd >= 0 && !tcp_outbox_is_empty(&link->outbox))
+            tcp_flush_from_async(link);
+    }
+}
+
+/* Makes sure that what is in the outbox leaves, whether or not the worker comes back. */
+static void flush_later(tcp_link_t *link)
+{
+    tcp_iface_t *iface = tcp_iface_of(link);
+
+    tcp_make_due(link);
+    if (iface->timer_running)
+        return;
+    ucs_async_lock();
+    iface->timer_running = true;
+    ucs_timer_start(&iface->flush_timer, UNATTENDED_NS);
+    ucs_async_unlock();
+}
+
+/* The worker's write, of the outbox and perhaps one more message. False if that was not taken. */
+static bool write_now(tcp_link_t *link, const tcp_frame_t *frame, const char *body)
+{
+    tcp_outbox_t *outbox = &link->outbox;
+    size_t taken = 0;
+
+    if (link->fd >= 0 && claim(outbox)) {
+        struct iovec parts[] = {
+            {0}, {(void *)frame, sizeof(*frame)}, {(void *)body, frame ? frame->length : 0}};
+
+        taken = write_out(outbox, link->fd, parts, frame == NULL ? 1 : 3);
+        ucs_count(link->base.iface->worker.counters, UCS_COUNTER_TCP_TX_CALLS, 1);
+        if (tcp_outbox_is_empty(outbox)) {
+            size_t tail = 0;
+            for (size_t i = 1, skip = taken; taken > 0 && i < 3; i++) {
+                size_t sent = ucs_size_min(skip, parts[i].iov_len);
+                ucs_copy(outbox->bytes + tail, (const char *)parts[i].iov_base + sent,
+                         parts[i].iov_len - sent);
+                tail += parts[i].iov_len - sent;
+                skip -= sent;
+            }
+            atomic_store_explicit(&outbox->head, 0, memory_order_relaxed);
+            atomic_store_explicit(&outbox->tail, tail, memory_order_relaxed);
+        }
+        unclaim(outbox);
+    }
+    link->is_full = !tcp_outbox_is_empty(outbox) || (frame != NULL && taken == 0);
+    if (link->is_full && !outbox->broken)
+        flush_later(link);
+    return taken > 0;
+}
+
+void tcp_flush(tcp_link_t *link)
+{
+    link->is_full = false;
+    if (link->outbox.tail > 0)
+        write_now(link, NULL, NULL);
+}
+
+bool tcp_is_flushed(uct_link_t *base)
+{
+    tcp_link_t *link = (tcp_link_t *)base;
+
+    if (!link->is_full)
+        tcp_flush(link);
+    return tcp_outbox_is_empty(&link->outbox) && !link->outbox.broken;
+}
+
+void *tcp_reserve(uct_link_t *base, size_t *length)
+{
+    tcp_link_t *link = (tcp_link_t *)base;
+    tcp_outbox_t *outbox = &link->outbox;
+
+    *length = ucs_size_min(*length, TCP_GATHER_SIZE);
+    /* Each poll retries a full socket once; trying for every send would only slow its reader. */
+    if (outbox->tail + *length > TCP_GATHER_SIZE + sizeof(tcp_frame_t) && !link->is_full)
+        write_now(link, NULL, NULL);
+    link->reserved_at = outbox->tail;
+    if (link->reserved_at + *length > TCP_GATHER_SIZE + sizeof(tcp_frame_t) || outbox->broken ||
+        (link->is_full && link->fd >= 0 && *length >= DIRECT_BODY)) {
+        link->is_full = true;
+        tcp_make_due(link);
+        return NULL;
+    }
+    return outbox->bytes + link->reserved_at + sizeof(tcp_frame_t);
+}
+
+static bool is_in_burst(tcp_link_t *link)
+{
+    unsigned poll = tcp_iface_of(link)->polls;
+
+    if (link->burst_poll != poll) {
+        link->burst_poll = poll;
+        link->burst = 0;
+    }
+    if (++link->burst <= LONE_WRITES)
+        return false;
+
+    uint64_t before = link->written_ns;
+    link->written_ns = ucs_now_ns();
+    return link->written_ns - before < PAUSE_NS;
+}
+
+void tcp_commit(uct_link_t *base, unsigned type, uint64_t word, size_t length)
+{
+    tcp_link_t *link = (tcp_link_t *)base;
+    tcp_frame_t frame = {(uint32_t)length, type, word};
+
+    memcpy(link->outbox.bytes + link->reserved_at, &frame, sizeof(frame));
+    link->outbox.tail = link->reserved_at + sizeof(frame) + length;
+    ucs_count(base->iface->worker.counters, UCS_COUNTER_TCP_TX_BYTES, length);
+    if (link->is_full || is_in_burst(link)) {
+        flush_later(link);
+        return;
+    }
+    write_now(link, NULL, NULL);
+    if (link->burst >= LONE_WRITES)
+        link->written_ns = ucs_now_ns();
+}
+
+bool tcp_send(uct_link_t *base, unsigned type, uint64_t word, const void *body, size_t length)
+{
+    tcp_link_t *link = (tcp_link_t *)base;
+
+    if (length >= DIRECT_BODY && (link->fd >= 0 || length > TCP_GATHER_SIZE)) {
+        if (link->is_full || !write_now(link, &(tcp_frame_t){(uint32_t)length, type, word}, body))
+            return false;
+        ucs_count(base->iface->worker.counters, UCS_COUNTER_TCP_TX_BYTES, length);
+        return true;
+    }
+
+    void *to = tcp_reserve(base, &length);
+    if (to == NULL)
+        return false;
+    ucs_copy(to, body, length);
+    tcp_commit(base, type, word, length);
+    return true;
+}

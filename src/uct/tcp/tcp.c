@@ -1,0 +1,35 @@
+/* The TCP transport's table of operations, and who it can reach. */
+#include <uct/tcp/tcp.h>
+
+static bool tcp_reaches(uct_iface_t *iface, const uct_peer_t *peer, char why[UCT_MAX_WHY])
+{
+    ucs_inet_t candidates[UCT_MAX_DEVICES];
+
+    if (tcp_candidates(iface, peer, candidates) > 0)
+        return true;
+    snprintf(why, UCT_MAX_WHY,
+             "none of its addresses can be reached through the interfaces in "
+             "UCX_NET_DEVICES=%.100s; check that setting on both sides",
+             iface->transport->settings->net_devices);
+    return false;
+}
+
+const uct_transport_ops_t uct_tcp_transport = {
+    .version = UCT_TRANSPORT_VERSION,
+    .name = "tcp",
+    .wire_id = 3,
+    .is_network = true,
+    .open = tcp_open,
+    .close = tcp_close,
+    .create_iface = tcp_create_iface,
+    .destroy_iface = tcp_destroy_iface,
+    .poll = tcp_poll,
+    .arm = tcp_arm,
+    .reaches = tcp_reaches,
+    .connect = tcp_connect,
+    .close_link = tcp_close_link,
+    .send = tcp_send,
+    .reserve = tcp_reserve,
+    .commit = tcp_commit,
+    .is_flushed = tcp_is_flushed,
+};

@@ -1,0 +1,170 @@
+/*
+ * Messages over TCP: each is a frame header and its body, in the machine's byte order.
+ *
+ * The async thread opens and accepts connections. The worker reads them, and writes them: the first
+ * messages after a poll at once, and the rest of a burst gathered into one system call. If the
+ * worker then stays away, the async thread sends what was gathered.
+ */
+#ifndef UCT_TCP_TCP_H
+#define UCT_TCP_TCP_H
+
+#include <ucs/async/greeter.h>
+#include <ucs/sys/arith.h>
+#include <ucs/sys/socket.h>
+#include <uct/base/base.h>
+
+#include <stdatomic.h>
+
+#define TCP_MAGIC 0x54574e4cu /* "LNWT" */
+#define TCP_VERSION 1
+#define TCP_MAX_BODY (512 * UCS_KIB)
+#define TCP_GATHER_SIZE (64 * UCS_KIB)
+
+/* The first frame from the side that dialled: of its attempts, this is the one that it chose. */
+#define TCP_FRAME_CHOSEN UCT_MESSAGE_TYPES
+
+typedef struct {
+    uint32_t length;
+    uint32_t type;
+    uint64_t word;
+} tcp_frame_t;
+
+typedef struct {
+    uint64_t to_worker;
+    uint64_t secret;
+    uint64_t from_worker;
+} tcp_hello_t;
+
+typedef struct {
+    ucs_inet_t address;
+    ucs_inet_t mask;
+    bool is_loopback;
+} tcp_device_t;
+
+typedef struct {
+    uct_transport_t base;
+    tcp_device_t devices[UCT_MAX_DEVICES];
+    /* Every address of this host, whether allowed or not. A peer elsewhere may have one too. */
+    ucs_inet_t *own;
+    size_t own_count;
+} tcp_transport_t;
+
+/* Bytes that were accepted and are not yet in the socket. */
+typedef struct {
+    char *bytes;
+    _Atomic size_t head; /* by whoever is writing */
+    _Atomic size_t tail; /* by the worker, which also rewinds both while it is the one writing */
+    atomic_flag writing; /* claimed around a system call; nobody ever waits for it */
+    atomic_bool broken;  /* a write failed; reading will soon say why */
+} tcp_outbox_t;
+
+typedef struct {
+    char *bytes;
+    size_t head;
+    size_t tail;
+    size_t body_left; /* of a data frame that is being received in place */
+    uint64_t body_word;
+} tcp_inbox_t;
+
+typedef struct tcp_link {
+    uct_link_t base;
+    int fd; /* the worker's copy: -1 until it has adopted the connection */
+    uint32_t events;
+    bool has_failed;
+    bool is_full;     /* the last write left something behind, or was refused */
+    bool has_backlog; /* whole frames wait in the inbox */
+    unsigned burst;   /* writes since the poll numbered `burst_poll` */
+    unsigned burst_poll;
+    uint64_t written_ns;
+    size_t reserved_at;
+    tcp_outbox_t outbox;
+    tcp_inbox_t inbox;
+    uint64_t peer_id;
+    ucs_list_t in_due; /* needs the next poll, whatever the socket says */
+
+    /* Under the async lock */
+    ucs_watch_t watch; /* fd is -1 while dialling */
+    ucs_timer_t linger;
+    ucs_list_t in_iface; /* or in the list of lingering links */
+    ucs_list_t in_news;
+    struct tcp_dialer *dialer;
+    ucs_status_t dial_status;
+    char *dial_failure;
+} tcp_link_t;
+
+typedef struct {
+    uct_iface_t base;
+    tcp_link_t *hot; /* read directly, which is quicker than asking epoll first */
+    unsigned polls;
+    unsigned quiet_polls;
+    unsigned open_links;
+    uint64_t asked_ns;
+    ucs_list_t due;
+    atomic_bool has_news;
+    atomic_bool timer_running;
+    atomic_bool attended; /* the worker has seen to its outboxes since the timer last fired */
+
+    /* Under the async lock */
+    ucs_greeter_t greeter;
+    ucs_timer_t flush_timer;
+    ucs_list_t links;
+    ucs_list_t news; /* links that were accepted, connected or given up */
+    ucs_list_t in_process;
+} tcp_iface_t;
+
+static inline tcp_iface_t *tcp_iface_of(const tcp_link_t *link)
+{
+    return (tcp_iface_t *)link->base.iface;
+}
+
+static inline void tcp_make_due(tcp_link_t *link)
+{
+    if (ucs_list_is_empty(&link->in_due))
+        ucs_list_append(&tcp_iface_of(link)->due, &link->in_due);
+}
+
+static inline bool tcp_outbox_is_empty(const tcp_outbox_t *outbox)
+{
+    return outbox->head == outbox->tail;
+}
+
+/* device.c: interfaces and addresses */
+ucs_status_t tcp_open(const ucs_settings_t *settings, uct_transport_t **transport,
+                      char why[UCT_MAX_WHY]);
+void tcp_close(uct_transport_t *transport);
+int tcp_listen(tcp_iface_t *iface);
+size_t tcp_candidates(const uct_iface_t *iface, const uct_peer_t *peer,
+                      ucs_inet_t candidates[UCT_MAX_DEVICES]);
+const char *tcp_device_name(const uct_iface_t *iface, int fd);
+
+/* dial.c: these need the async lock */
+ucs_status_t tcp_dial(tcp_link_t *link, const uct_peer_t *peer);
+void tcp_stop_dialling(tcp_link_t *link);
+
+/* link.c */
+ucs_status_t tcp_create_iface(uct_transport_t *transport, const uct_worker_t *worker,
+                              uct_iface_t **iface);
+void tcp_destroy_iface(uct_iface_t *iface);
+ucs_status_t tcp_connect(uct_iface_t *iface, const uct_peer_t *peer, uct_link_t **link,
+                         char why[UCT_MAX_WHY]);
+void tcp_close_link(uct_link_t *link);
+void tcp_dial_ended(tcp_link_t *link, int fd, ucs_status_t status, const char *why);
+unsigned tcp_take_news(tcp_iface_t *iface);
+
+/* send.c */
+bool tcp_send(uct_link_t *link, unsigned type, uint64_t word, const void *body, size_t length);
+void *tcp_reserve(uct_link_t *link, size_t *length);
+void tcp_commit(uct_link_t *link, unsigned type, uint64_t word, size_t length);
+bool tcp_is_flushed(uct_link_t *link);
+bool tcp_outbox_init(tcp_outbox_t *outbox, bool dialled);
+void tcp_flush(tcp_link_t *link);
+void tcp_flush_unattended(ucs_timer_t *timer);
+void tcp_flush_from_async(tcp_link_t *link);
+
+/* receive.c */
+unsigned tcp_poll(uct_iface_t *iface);
+ucs_status_t tcp_arm(uct_iface_t *iface);
+bool tcp_watch_events(tcp_link_t *link, uint32_t events);
+void tcp_fail(tcp_link_t *link, ucs_status_t status, const char *why);
+
+#endif
