@@ -1,0 +1,448 @@
+/*
+ * Active messages. Handlers always get whole messages, in the order of sending. A short one is
+ * handed over where it lies in the transport; one that the user may keep is copied first.
+ *
+ * A message's word holds its id in bits 0 to 15, the length of its header in bits 16 to 31, and in
+ * bit 32 whether the prelude starts with a channel to reply on.
+ */
+#include <ucp/am/am.h>
+
+#include <ucp/core/ep.h>
+#include <ucp/proto/transfer.h>
+#include <ucs/sys/fd.h>
+
+#include <stdlib.h>
+
+#define WANTS_REPLY UCS_BIT(32)
+
+typedef struct ucp_am_handler {
+    ucp_am_recv_callback_t callback;
+    ucp_am_callback_t old_callback; /* knows neither headers nor rendezvous */
+    void *arg;
+    bool keeps_data;
+} handler_t;
+
+static size_t header_length_of(uint64_t word)
+{
+    return (uint16_t)(word >> 16);
+}
+
+static size_t prelude_length_of(uint64_t word)
+{
+    return header_length_of(word) + (word & WANTS_REPLY ? sizeof(uint64_t) : 0);
+}
+
+static ucs_status_t set_handler(ucp_worker_t *worker, unsigned id, handler_t handler)
+{
+    ucs_status_t status = UCS_OK;
+
+    if (id > UINT16_MAX)
+        return ucp_invalid("active message id %u is above the limit, %u", id, UINT16_MAX);
+
+    ucp_worker_enter(worker);
+    size_t count = worker->am_handler_count;
+    handler_t *table =
+        id < count ? worker->am_handlers : realloc(worker->am_handlers, (id + 1) * sizeof(*table));
+    if (table == NULL) {
+        status = ucs_report_errno("set an active message handler");
+    } else {
+        for (; count <= id; count++)
+            table[count] = (handler_t){0};
+        table[id] = handler;
+        worker->am_handlers = table;
+        worker->am_handler_count = count;
+    }
+    ucp_worker_leave(worker);
+    return status;
+}
+
+ucs_status_t ucp_worker_set_am_recv_handler(ucp_worker_h worker,
+                                            const ucp_am_handler_param_t *param)
+{
+    const uint64_t needed = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB;
+
+    if (!ucp_call_is_valid(worker, param, UCP_FEATURE_AM))
+        return ucp_refuse_call(worker, param, UCP_FEATURE_AM);
+    if ((param->field_mask & needed) != needed)
+        return ucp_invalid("ucp_worker_set_am_recv_handler: give an id and a callback");
+    return set_handler(
+        worker, param->id,
+        (handler_t){.callback = param->cb,
+                    .arg = param->field_mask & UCP_AM_HANDLER_PARAM_FIELD_ARG ? param->arg : NULL,
+                    .keeps_data = (param->field_mask & UCP_AM_HANDLER_PARAM_FIELD_FLAGS) &&
+                                  (param->flags & UCP_AM_FLAG_PERSISTENT_DATA)});
+}
+
+ucs_status_t ucp_worker_set_am_handler(ucp_worker_h worker, uint16_t id, ucp_am_callback_t cb,
+                                       void *arg, uint32_t flags)
+{
+    if (!ucp_call_is_valid(worker, worker, UCP_FEATURE_AM))
+        return ucp_refuse_call(worker, worker, UCP_FEATURE_AM);
+    return set_handler(worker, id,
+                       (handler_t){.old_callback = cb,
+                                   .arg = arg,
+                                   .keeps_data = flags & UCP_AM_FLAG_PERSISTENT_DATA});
+}
+
+static UCS_F_NOINLINE ucs_status_ptr_t post_send(ucp_ep_t *ep, uint64_t word,
+                                                 const ucp_dt_iov_t prelude[2], const void *buffer,
+                                                 size_t count, const ucp_request_param_t *param)
+{
+    uint32_t flags = ucp_param_flags(param);
+    ucs_status_ptr_t result;
+
+    if ((flags & UCP_AM_SEND_FLAG_EAGER) && (flags & UCP_AM_SEND_FLAG_RNDV))
+        return UCS_STATUS_PTR(ucp_invalid("an active message cannot be both eager and rendezvous"));
+
+    ucp_request_t *request = ucp_ep_start_request(ep, buffer, count, param, true, &result);
+    if (request == NULL)
+        return result;
+    request->type = UCP_WIRE_AM;
+    request->word = word;
+    request->flags |= flags & UCP_AM_SEND_FLAG_EAGER  ? UCP_REQUEST_EAGER
+                      : flags & UCP_AM_SEND_FLAG_RNDV ? UCP_REQUEST_RENDEZVOUS
+                                                      : 0;
+    if (ucp_send_set_prelude(request, prelude, 2) == UCS_OK)
+        return ucp_send_post(request, ucp_send_step, param);
+    ucp_request_complete(request, UCS_ERR_NO_MEMORY);
+    return ucp_request_return(request, param, UCP_RETURN_ANY);
+}
+
+ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, size_t header_length,
+                                 const void *buffer, size_t count, const ucp_request_param_t *param)
+{
+    ucp_worker_t *worker = ucp_ep_worker(ep);
+    ucs_status_ptr_t result = NULL;
+
+    if (!ucp_call_is_valid(worker, param, UCP_FEATURE_AM))
+        return UCS_STATUS_PTR(ucp_refuse_call(worker, param, UCP_FEATURE_AM));
+    if (ucs_unlikely(id > UINT16_MAX || header_length > UCP_MAX_AM_HEADER ||
+                     (header == NULL && header_length > 0)))
+        return UCS_STATUS_PTR(ucp_invalid("an active message needs an id up to %u, and a header of "
+                                          "at most %u bytes; got id %u and %zu bytes at %p",
+                                          UINT16_MAX, UCP_MAX_AM_HEADER, id, header_length,
+                                          header));
+
+    uint32_t flags = ucp_param_flags(param);
+    bool wants_reply = flags & UCP_AM_SEND_FLAG_REPLY;
+    uint64_t word = id | header_length << 16 | (wants_reply ? WANTS_REPLY : 0);
+    size_t length;
+    bool is_plain =
+        ucp_buffer_is_plain(buffer, count, param, &length) && !(flags & UCP_AM_SEND_FLAG_RNDV);
+
+    ucp_worker_enter(worker);
+    if (!is_plain || word != id ||
+        !ucp_conn_send_direct(ep->conn, UCP_WIRE_AM, word, buffer, length)) {
+        uint64_t channel = ucp_channel_mate(ep->channel);
+        const ucp_dt_iov_t parts[] = {{&channel, wants_reply ? sizeof(channel) : 0},
+                                      {(void *)header, header_length},
+                                      {(void *)buffer, length}};
+
+        ep->uses_channel |= wants_reply;
+        is_plain = is_plain && word != id &&
+                   ucp_conn_send_direct_parts(ep->conn, UCP_WIRE_AM, word, parts, 3);
+        if (!is_plain)
+            result = post_send(ep, word, parts, buffer, count, param);
+    }
+    if (ucs_unlikely(ucp_param_has(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)) && is_plain)
+        result = ucp_request_return_done(worker, param);
+    ucp_worker_leave(worker);
+    return result;
+}
+
+static const handler_t *find_handler(const ucp_worker_t *worker, uint64_t word)
+{
+    if ((uint16_t)word >= worker->am_handler_count)
+        return NULL;
+
+    const handler_t *handler = &worker->am_handlers[(uint16_t)word];
+    return handler->callback != NULL || handler->old_callback != NULL ? handler : NULL;
+}
+
+/* Channel 0 stands in for those that have closed here. NULL if the peer is gone. */
+static ucp_ep_t *reply_endpoint(ucp_conn_t *conn, const char *prelude)
+{
+    uint64_t channel;
+
+    if (conn->peer == NULL)
+        return NULL;
+    memcpy(&channel, prelude, sizeof(channel));
+
+    ucp_ep_t *ep = ucp_ep_find(conn, channel);
+    if (ep != NULL ? ep->close_request != NULL : !ucp_channel_is_ahead(conn->peer, channel))
+        ep = ucp_ep_find(conn, channel = 0);
+    if (ep == NULL || ep->close_request != NULL)
+        ep = ucp_ep_create_for_peer(conn, channel);
+    if (ep != NULL)
+        ep->was_lent = true;
+    return ep;
+}
+
+/* `data` is what the user sees, and `attributes` say whether it may be kept. */
+static UCS_F_ALWAYS_INLINE ucs_status_t call_handler(ucp_conn_t *conn, const handler_t *handler,
+                                                     uint64_t word, const char *prelude, void *data,
+                                                     size_t length, uint64_t attributes)
+{
+    ucp_am_recv_param_t param = {.recv_attr = attributes};
+
+    if (word & WANTS_REPLY) {
+        param.reply_ep = reply_endpoint(conn, prelude);
+        param.recv_attr |= param.reply_ep != NULL ? UCP_AM_RECV_ATTR_FIELD_REPLY_EP : 0;
+        prelude += sizeof(uint64_t);
+    }
+    if (handler->callback != NULL)
+        return handler->callback(handler->arg, prelude, header_length_of(word), data, length,
+                                 &param);
+    return handler->old_callback(handler->arg, data, length, param.reply_ep,
+                                 attributes != 0 ? UCP_CB_PARAM_FLAG_DATA : 0);
+}
+
+/* The sender of a rendezvous that nobody receives still completes. */
+static void drop(ucp_worker_t *worker, ucp_message_t *message, ucs_status_t status)
+{
+    if (message->envelope.is_rendezvous)
+        ucp_conn_send_status(message->conn, UCP_WIRE_DONE, message->envelope.send_id,
+                             status < 0 && status > UCS_ERR_LAST ? status : UCS_OK);
+    ucp_message_free(worker, message);
+}
+
+static void hand_over(ucp_conn_t *conn, const handler_t *handler, ucp_message_t *message)
+{
+    ucp_worker_t *worker = conn->worker;
+    char *data = message->content + prelude_length_of(message->word);
+    uint64_t attributes =
+        message->envelope.is_rendezvous ? UCP_AM_RECV_ATTR_FLAG_RNDV : UCP_AM_RECV_ATTR_FLAG_DATA;
+
+    if (!ucp_message_lend(worker, message, data)) {
+        ucp_conn_fail(conn, ucs_report_errno("deliver an active message"), "out of memory");
+        drop(worker, message, UCS_ERR_NO_MEMORY);
+        return;
+    }
+    message->in_handler = true;
+    ucs_status_t status = call_handler(conn, handler, message->word, message->content, data,
+                                       message->envelope.length, attributes);
+    message->in_handler = false;
+    if (message->was_taken) {
+        ucp_message_free(worker, message);
+    } else if (status != UCS_INPROGRESS) {
+        ucp_message_take_back(worker, data);
+        drop(worker, message, status);
+    }
+}
+
+static void make_wait(ucp_conn_t *conn, ucs_list_t *before, ucp_message_t *message)
+{
+    if (ucs_list_is_empty(&conn->in_am_waiting)) {
+        ucs_list_append(&conn->worker->am_waiting, &conn->in_am_waiting);
+        conn->holders++;
+    }
+    ucs_list_append(before, &message->link);
+}
+
+static void fetched(void *request, ucs_status_t status, void *message)
+{
+    ((ucp_message_t *)message)->status = status;
+    ucp_worker_add_chore(ucp_request_of(request)->worker);
+}
+
+/* For a handler of the old kind. Later messages wait behind it. */
+static void fetch(ucp_conn_t *conn, ucp_message_t *announced)
+{
+    ucp_worker_t *worker = conn->worker;
+    ucp_message_t *whole = ucp_message_with_room(worker, announced);
+    ucp_request_t *request = whole == NULL ? NULL : ucp_request_new_internal(worker, NULL);
+
+    if (request == NULL) {
+        free(whole);
+        drop(worker, announced, UCS_ERR_NO_MEMORY);
+        return;
+    }
+    ucp_buffer_init_host(&request->buffer, whole->content + whole->filled, whole->envelope.length);
+    request->callback.send = fetched;
+    request->user_data = whole;
+    whole->filled = whole->length;
+    whole->status = UCS_INPROGRESS;
+    make_wait(conn, conn->waiting_ams.next, whole);
+    ucp_receive_message(request, announced);
+    ucp_message_free(worker, announced);
+}
+
+static void log_unknown_id(uint64_t word)
+{
+    ucs_log(UCS_LOG_LEVEL_WARN,
+            "dropped an active message with id %u, which has no handler; set one with "
+            "ucp_worker_set_am_recv_handler before the peer sends",
+            (uint16_t)word);
+}
+
+static void deliver_now(ucp_conn_t *conn, ucp_message_t *message)
+{
+    const handler_t *handler = find_handler(conn->worker, message->word);
+
+    if (handler == NULL)
+        log_unknown_id(message->word);
+    if (handler == NULL || message->status != UCS_OK)
+        drop(conn->worker, message, UCS_OK);
+    else if (handler->callback == NULL && message->envelope.is_rendezvous)
+        fetch(conn, message);
+    else
+        hand_over(conn, handler, message);
+}
+
+void ucp_am_deliver(ucp_conn_t *conn, ucp_message_t *message)
+{
+    if (ucs_list_is_empty(&conn->waiting_ams))
+        deliver_now(conn, message);
+    else
+        make_wait(conn, &conn->waiting_ams, message);
+}
+
+static UCS_F_NOINLINE ucs_status_t hold(ucp_conn_t *conn, const ucp_arrival_t *arrival)
+{
+    ucp_message_t *message;
+    ucs_status_t status = ucp_message_create(conn, arrival, conn->worker->am_alignment, &message);
+
+    if (status != UCS_OK)
+        return status;
+    message->is_active_message = true;
+    if (message->filled == message->length)
+        ucp_am_deliver(conn, message);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_hear_am(void *arg, uint64_t word, const void *body, size_t length)
+{
+    ucp_conn_t *conn = arg;
+    const handler_t *handler = find_handler(conn->worker, word);
+    size_t prelude_length = prelude_length_of(word);
+
+    if (ucs_unlikely(prelude_length > length))
+        return UCS_ERR_INVALID_PARAM;
+
+    char *data = (char *)body + prelude_length;
+    if (ucs_unlikely(handler == NULL || handler->keeps_data ||
+                     ((uintptr_t)data & (conn->worker->am_alignment - 1)) ||
+                     !ucs_list_is_empty(&conn->waiting_ams))) {
+        const ucp_arrival_t arrival = ucp_arrival_whole(word, prelude_length, body, length);
+        return hold(conn, &arrival);
+    }
+    if (call_handler(conn, handler, word, body, data, length - prelude_length, 0) == UCS_INPROGRESS)
+        ucs_log_once(UCS_LOG_LEVEL_ERROR,
+                     "an active message handler kept data that it was not offered; check for "
+                     "UCP_AM_RECV_ATTR_FLAG_DATA, or set UCP_AM_FLAG_PERSISTENT_DATA");
+    return UCS_OK;
+}
+
+ucs_status_t ucp_hear_am_begin(void *conn, uint64_t word, const void *body, size_t length)
+{
+    ucp_arrival_t arrival;
+
+    if (!ucp_arrival_parse(&arrival, conn, word, prelude_length_of(word), body, length))
+        return UCS_ERR_INVALID_PARAM;
+    return hold(conn, &arrival);
+}
+
+unsigned ucp_am_progress(ucp_worker_t *worker)
+{
+    unsigned count = 0;
+
+    worker->is_polling = true;
+    ucs_list_for_each_safe (conn, &worker->am_waiting, ucp_conn_t, in_am_waiting) {
+        ucp_message_t *message;
+
+        while ((message = ucs_list_first(&conn->waiting_ams, ucp_message_t, link)) != NULL &&
+               message->status != UCS_INPROGRESS) {
+            ucs_list_pop(&conn->waiting_ams);
+            deliver_now(conn, message);
+            count++;
+        }
+        if (message == NULL) {
+            ucs_list_detach(&conn->in_am_waiting);
+            ucp_conn_release(conn);
+        }
+    }
+    worker->is_polling = false;
+    return count;
+}
+
+void ucp_am_cleanup(ucp_worker_t *worker)
+{
+    ucs_list_for_each (conn, &worker->am_waiting, ucp_conn_t, in_am_waiting) {
+        ucs_list_for_each_safe (message, &conn->waiting_ams, ucp_message_t, link)
+            ucp_message_free(worker, message);
+    }
+    free(worker->am_handlers);
+}
+
+static ucp_message_t *take_back(ucp_worker_t *worker, const void *data)
+{
+    ucp_message_t *message = ucp_message_take_back(worker, data);
+
+    if (message == NULL)
+        ucp_invalid("%p is not active message data that the user holds: it was not offered with "
+                    "UCP_AM_RECV_ATTR_FLAG_DATA or _RNDV, or has been released",
+                    data);
+    return message;
+}
+
+/* Its header has to last until its handler returns. */
+static void let_go(ucp_worker_t *worker, ucp_message_t *message)
+{
+    message->was_taken = true;
+    if (!message->in_handler)
+        ucp_message_free(worker, message);
+}
+
+static void release(ucp_worker_t *worker, ucp_message_t *message, ucs_status_t status)
+{
+    if (message->envelope.is_rendezvous)
+        ucp_conn_send_status(message->conn, UCP_WIRE_DONE, message->envelope.send_id, status);
+    let_go(worker, message);
+}
+
+void ucp_am_data_release(ucp_worker_h worker, void *data)
+{
+    ucp_worker_enter(worker);
+    ucp_message_t *message = take_back(worker, data);
+    if (message != NULL)
+        release(worker, message, UCS_OK);
+    ucp_worker_leave(worker);
+}
+
+static ucs_status_ptr_t receive_data(ucp_worker_t *worker, ucp_message_t *message, void *buffer,
+                                     size_t count, const ucp_request_param_t *param)
+{
+    bool is_rendezvous = message->envelope.is_rendezvous;
+    ucp_request_t *request = ucp_request_new(worker, param, UCP_REQUEST_DATA_RECEIVE);
+    ucs_status_t status = request != NULL
+                              ? ucp_buffer_init(&request->buffer, buffer, count, param, false)
+                              : UCS_ERR_NO_MEMORY;
+
+    if (status == UCS_OK && is_rendezvous && ucp_param_has(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL))
+        status = UCS_ERR_NO_RESOURCE;
+    if (status != UCS_OK) {
+        release(worker, message, status);
+        return ucp_request_refuse(request, status);
+    }
+    ucp_receive_message(request, message);
+    let_go(worker, message);
+    if (request->parts == 0 && ucp_param_has(param, UCP_OP_ATTR_FIELD_RECV_INFO) &&
+        param->recv_info.length != NULL)
+        *param->recv_info.length = request->info.length;
+    /* MPICH 5 cannot take an immediate completion of a rendezvous. */
+    return ucp_request_return(request, param, is_rendezvous ? UCP_RETURN_REQUEST : UCP_RETURN_ANY);
+}
+
+ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *data_desc, void *buffer,
+                                      size_t count, const ucp_request_param_t *param)
+{
+    if (!ucp_call_is_valid(worker, param, UCP_FEATURE_AM))
+        return UCS_STATUS_PTR(ucp_refuse_call(worker, param, UCP_FEATURE_AM));
+
+    ucp_worker_enter(worker);
+    ucp_message_t *message = take_back(worker, data_desc);
+    ucs_status_ptr_t result = message == NULL ? UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM)
+                                              : receive_data(worker, message, buffer, count, param);
+    ucp_worker_leave(worker);
+    return result;
+}

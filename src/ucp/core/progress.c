@@ -1,0 +1,104 @@
+/* Progress: receive, send what was waiting, and then call the user back. */
+#include <ucp/am/am.h>
+#include <ucp/core/ep.h>
+#include <ucp/core/meeting.h>
+
+#include <sched.h>
+
+/*
+ * A worker that spins in vain may be keeping its peer off the processor. It yields after a time in
+ * proportion to what yielding last cost it, so a peer on the same core soon runs, while one on
+ * another core usually answers first. A caller that computes between polls is never made to yield.
+ */
+#define POLLS_PER_CHECK 32
+#define TIGHT_POLL_NS (2 * UCS_NS_PER_US)
+#define MIN_PATIENCE_NS 500
+#define MAX_PATIENCE_NS (100 * UCS_NS_PER_US)
+#define YIELD_ALONE_NS 1000 /* a quicker yield found nobody else to run */
+#define YIELD_COST_SHARE 16
+
+/* Whether to yield now. */
+static UCS_F_NOINLINE bool has_spun_enough(ucp_worker_t *worker)
+{
+    ucp_idle_t *idle = &worker->idle;
+    uint64_t now = ucs_now_ns();
+
+    if (idle->polls == POLLS_PER_CHECK || now - idle->checked_ns > POLLS_PER_CHECK * TIGHT_POLL_NS)
+        idle->since_ns = now;
+    idle->checked_ns = now;
+    return now - idle->since_ns >= ucs_size_max(idle->patience_ns, MIN_PATIENCE_NS) &&
+           worker->context->settings.yield;
+}
+
+static UCS_F_NOINLINE void give_way(ucp_worker_t *worker)
+{
+    ucp_idle_t *idle = &worker->idle;
+    uint64_t before = idle->checked_ns;
+
+    ucp_worker_leave(worker);
+    sched_yield();
+    ucp_worker_enter(worker);
+
+    uint64_t now = ucs_now_ns();
+    uint64_t cost = now - before;
+    idle->patience_ns =
+        ucs_size_clamp(cost < YIELD_ALONE_NS ? idle->patience_ns * 2 : cost / YIELD_COST_SHARE,
+                       MIN_PATIENCE_NS, MAX_PATIENCE_NS);
+    idle->since_ns = idle->checked_ns = now;
+}
+
+/* These call the user, who may add chores or call progress again. */
+static UCS_F_NOINLINE unsigned do_chores(ucp_worker_t *worker)
+{
+    unsigned count = 0;
+
+    atomic_exchange(&worker->has_chores, false);
+    if (worker->has_meeting_news)
+        count += ucp_meetings_progress(worker);
+    count += ucp_am_progress(worker);
+    return count + ucp_eps_progress(worker);
+}
+
+static UCS_F_ALWAYS_INLINE unsigned progress(ucp_worker_t *worker)
+{
+    unsigned count = 0;
+
+    worker->progress_count++;
+    worker->is_polling = true;
+    for (unsigned i = 0; i < worker->iface_count; i++) {
+        uct_iface_t *iface = worker->ifaces[i];
+        if (uct_iface_is_active(iface))
+            count += iface->poll(iface);
+    }
+    if (!ucs_list_is_empty(&worker->busy_conns))
+        count += ucp_conns_progress(worker);
+    worker->is_polling = false;
+
+    /* Bounded, since callbacks may post operations that complete at once. */
+    for (unsigned left = 1024; !ucs_list_is_empty(&worker->completed) && left > 0; left--) {
+        ucp_request_call_back(
+            ucs_container_of(ucs_list_pop(&worker->completed), ucp_request_t, link));
+        count++;
+    }
+    if (ucs_unlikely(atomic_load_explicit(&worker->has_chores, memory_order_relaxed)))
+        count += do_chores(worker);
+    return count;
+}
+
+unsigned ucp_worker_progress(ucp_worker_h worker)
+{
+    unsigned count = 0;
+
+    ucp_worker_enter(worker);
+    /* An active message's handler runs inside a transport, which cannot be polled again. */
+    if (ucs_likely(!worker->is_polling)) {
+        worker->is_armed = false;
+        count = progress(worker);
+        if (count > 0)
+            worker->idle.polls = 0;
+        else if (++worker->idle.polls % POLLS_PER_CHECK == 0 && has_spun_enough(worker))
+            give_way(worker);
+    }
+    ucp_worker_leave(worker);
+    return count;
+}

@@ -1,0 +1,30 @@
+/* The names of the protocol layer's objects, which refer to each other. */
+#ifndef UCP_CORE_TYPES_H
+#define UCP_CORE_TYPES_H
+
+#include <ucp/api/ucp.h>
+#include <ucs/container/list.h>
+#include <ucs/container/map.h>
+#include <ucs/container/pool.h>
+#include <ucs/log/log.h>
+#include <ucs/sys/arith.h>
+#include <ucs/sys/system.h>
+#include <uct/api/transport.h>
+
+#include <stdatomic.h>
+
+#define UCP_MAX_LANES 4
+
+typedef struct ucp_context ucp_context_t;
+typedef struct ucp_worker ucp_worker_t;
+typedef struct ucp_lane ucp_lane_t;
+typedef struct ucp_peer ucp_peer_t;
+typedef struct ucp_conn ucp_conn_t;
+typedef struct ucp_ep ucp_ep_t;
+typedef struct ucp_request ucp_request_t;
+typedef struct ucp_recv_desc ucp_message_t;
+
+/* Logs what is wrong with a call, and returns UCS_ERR_INVALID_PARAM. */
+ucs_status_t ucp_invalid(const char *format, ...) UCS_F_PRINTF(1, 2) __attribute__((cold));
+
+#endif

@@ -1,0 +1,123 @@
+#ifndef UCP_CORE_WORKER_H
+#define UCP_CORE_WORKER_H
+
+#include <ucp/core/context.h>
+#include <ucp/core/lanes.h>
+#include <ucp/tag/match.h>
+
+#define UCP_MAX_AM_HEADER 8192
+
+/* When an idle worker lets other threads run (progress.c). */
+typedef struct {
+    unsigned polls;
+    uint64_t since_ns;
+    uint64_t checked_ns;
+    uint64_t patience_ns;
+} ucp_idle_t;
+
+struct ucp_worker {
+    uint32_t features;
+    bool is_shared; /* between threads, so that every call takes the lock */
+    bool is_polling;
+    bool is_armed;
+    atomic_bool has_chores; /* something rare needs the next progress */
+    unsigned progress_count;
+    unsigned iface_count;
+    uct_iface_t *ifaces[UCP_MAX_LANES];
+    ucs_list_t completed;  /* requests whose callbacks are due */
+    ucs_list_t busy_conns; /* that have something queued, or have failed */
+    ucs_pool_t requests;
+    ucp_match_t match;
+    ucp_idle_t idle;
+    ucs_counters_t counters;
+
+    /* Messages that are held here (proto/message.h) */
+    size_t buffered_bytes;
+    size_t buffered_peak;
+    unsigned throttled_conns;
+    unsigned spare_count;
+    ucp_message_t *spare_messages;
+    ucs_map_t lent;    /* by the data pointer that the user was given */
+    ucs_list_t probed; /* taken out of matching by a probe */
+
+    struct ucp_am_handler *am_handlers; /* by id */
+    size_t am_handler_count;
+    size_t am_alignment;
+    ucs_list_t am_waiting; /* connections whose active messages wait behind one being fetched */
+
+    ucs_pool_t internal_requests;
+    ucs_map_t by_id; /* tied requests, by connection and id */
+    uint64_t last_id;
+
+    ucs_map_t peers;    /* by worker id */
+    ucs_map_t channels; /* endpoints, by peer and channel */
+    ucs_list_t conns;
+    ucs_list_t idle_conns; /* that no endpoint uses, oldest first */
+    unsigned idle_conn_count;
+    ucs_list_t eps;
+    ucs_list_t ending_eps; /* closing, or about to report a failure */
+    ucs_list_t dirty_eps;  /* with remote accesses that a flush or fence has to consider */
+    ucs_list_t stream_eps; /* with stream data that was not yet polled for */
+    ucs_list_t listeners;
+    ucs_list_t meetings;     /* connections by socket address; under the async lock */
+    ucs_list_t meeting_news; /* those that need the worker; likewise */
+    atomic_bool has_meeting_news;
+
+    int wake_fd;  /* an eventfd, or -1 without UCP_FEATURE_WAKEUP */
+    int epoll_fd; /* over that and the transports' descriptors */
+    int user_epoll_fd;
+
+    ucp_context_t *context;
+    ucp_identity_t identity;
+    ucs_thread_mode_t thread_mode;
+    uint64_t client_id;
+    char name[UCP_ENTITY_NAME_MAX];
+    pthread_mutex_t lock; /* recursive, since callbacks call back in */
+    ucp_lane_t lanes[UCP_MAX_LANES];
+};
+
+static UCS_F_ALWAYS_INLINE void ucp_worker_enter(ucp_worker_t *worker)
+{
+    if (ucs_unlikely(worker->is_shared))
+        pthread_mutex_lock(&worker->lock);
+}
+
+static UCS_F_ALWAYS_INLINE void ucp_worker_leave(ucp_worker_t *worker)
+{
+    if (ucs_unlikely(worker->is_shared))
+        pthread_mutex_unlock(&worker->lock);
+}
+
+/* Logs that a call needs a feature that the context was not given, or an argument that is NULL. */
+ucs_status_t ucp_refuse_call(const ucp_worker_t *worker, const void *param, uint32_t feature);
+
+static UCS_F_ALWAYS_INLINE bool ucp_call_is_valid(const ucp_worker_t *worker, const void *param,
+                                                  uint32_t feature)
+{
+    return ucs_likely(worker != NULL && param != NULL && (worker->features & feature));
+}
+
+/* wakeup.c */
+ucs_status_t ucp_wakeup_init(ucp_worker_t *worker, const ucp_worker_params_t *params);
+void ucp_wakeup_cleanup(ucp_worker_t *worker);
+
+/* Safe on any thread. */
+void ucp_worker_wake(void *worker);
+
+/* For a call that leaves work to progress: the worker may have been armed before that call. */
+static inline void ucp_worker_note_work(ucp_worker_t *worker)
+{
+    if (ucs_unlikely(worker->is_armed)) {
+        worker->is_armed = false;
+        ucp_worker_wake(worker);
+    }
+}
+
+/* Asks for ucp_ep_do_chores and the like at the next progress. */
+static inline void ucp_worker_add_chore(ucp_worker_t *worker)
+{
+    atomic_store_explicit(&worker->has_chores, true, memory_order_relaxed);
+    ucp_worker_note_work(worker);
+}
+
+#endif

@@ -1,0 +1,100 @@
+/* A user's buffer of any datatype, read or written as a sequence of bytes, in order. */
+#ifndef UCP_DT_BUFFER_H
+#define UCP_DT_BUFFER_H
+
+#include <ucp/core/types.h>
+#include <ucs/sys/copy.h>
+
+typedef enum {
+    UCP_BUFFER_CONTIGUOUS,
+    UCP_BUFFER_IOV,
+    UCP_BUFFER_GENERIC,
+    UCP_BUFFER_IMPORTED /* another process's memory, which could not be mapped */
+} ucp_buffer_kind_t;
+
+typedef struct {
+    char *base;
+    size_t length;
+    size_t offset; /* the bytes packed or unpacked so far */
+    uint8_t kind;
+    uint8_t memory_type;
+    union {
+        struct {
+            const ucp_dt_iov_t *entry;
+            size_t entry_offset;
+        } iov;
+        struct {
+            const struct ucp_generic_type *type;
+            void *state;
+        } generic;
+        uct_view_t *view;
+    };
+} ucp_buffer_t;
+
+bool ucp_param_names_own_host_memory(const ucp_request_param_t *param);
+
+/* Whether the arguments of a call describe contiguous host memory, and if so its length. */
+static UCS_F_ALWAYS_INLINE bool ucp_buffer_is_plain(const void *address, size_t count,
+                                                    const ucp_request_param_t *param,
+                                                    size_t *length)
+{
+    uint32_t given = param->op_attr_mask;
+
+    *length = count;
+    if ((given & UCP_OP_ATTR_FIELD_DATATYPE) &&
+        ((param->datatype & UCP_DATATYPE_CLASS_MASK) != UCP_DATATYPE_CONTIG ||
+         __builtin_mul_overflow(count, param->datatype >> UCP_DATATYPE_SHIFT, length)))
+        return false;
+    if (ucs_unlikely(given & (UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH)) &&
+        !ucp_param_names_own_host_memory(param))
+        return false;
+    return ucs_likely(address != NULL) || *length == 0;
+}
+
+static inline void ucp_buffer_init_host(ucp_buffer_t *buffer, const void *address, size_t length)
+{
+    buffer->base = (char *)address;
+    buffer->length = length;
+    buffer->offset = 0;
+    buffer->kind = UCP_BUFFER_CONTIGUOUS;
+    buffer->memory_type = UCS_MEMORY_TYPE_HOST;
+}
+
+ucs_status_t ucp_buffer_init_any(ucp_buffer_t *buffer, const void *address, size_t count,
+                                 const ucp_request_param_t *param, bool for_sending);
+
+/* Starts a generic datatype, which ucp_buffer_finish ends. After an error the buffer is empty. */
+static UCS_F_ALWAYS_INLINE ucs_status_t ucp_buffer_init(ucp_buffer_t *buffer, const void *address,
+                                                        size_t count,
+                                                        const ucp_request_param_t *param,
+                                                        bool for_sending)
+{
+    size_t length;
+
+    if (ucs_unlikely(!ucp_buffer_is_plain(address, count, param, &length)))
+        return ucp_buffer_init_any(buffer, address, count, param, for_sending);
+    ucp_buffer_init_host(buffer, address, length);
+    return UCS_OK;
+}
+
+void ucp_buffer_finish(ucp_buffer_t *buffer);
+
+static inline size_t ucp_buffer_left(const ucp_buffer_t *buffer)
+{
+    return buffer->length - buffer->offset;
+}
+
+/* The next bytes, where the CPU can reach them in one piece; *length may come back lower. */
+void *ucp_buffer_span(ucp_buffer_t *buffer, size_t *length);
+void ucp_buffer_skip(ucp_buffer_t *buffer, size_t length);
+
+/* *length is at most what is left. Only a generic datatype may lower it. */
+ucs_status_t ucp_buffer_pack(ucp_buffer_t *buffer, void *to, size_t *length);
+
+/* `length` is at most what is left. `from` may be the span itself, already filled. */
+ucs_status_t ucp_buffer_unpack(ucp_buffer_t *buffer, const void *from, size_t length);
+
+/* The size of the elements that a stream receive must not split. */
+size_t ucp_element_size(const ucp_request_param_t *param);
+
+#endif

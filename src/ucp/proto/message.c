@@ -1,0 +1,202 @@
+#include <ucp/proto/message.h>
+
+#include <ucs/sys/fd.h>
+
+#include <errno.h>
+#include <limits.h>
+#include <malloc.h>
+#include <stdlib.h>
+
+/* Blocks of this size are kept for reuse, so that short messages need no allocation. */
+#define SMALL_BLOCK 200
+#define MAX_SPARE_BLOCKS 1024
+
+/* A message up to this size waits for memory. A longer one may never get it, and fails. */
+#define MAX_PATIENT_LENGTH (64 * UCS_MIB)
+
+/* After buffering this much, the heap is asked to give memory back to the system. */
+#define TRIM_AFTER (16 * UCS_MIB)
+
+_Static_assert(sizeof(ucp_message_t) + 64 <= SMALL_BLOCK, "a line of data must fit");
+
+bool ucp_arrival_parse(ucp_arrival_t *arrival, const ucp_conn_t *conn, uint64_t word,
+                       size_t prelude_length, const void *body, size_t length)
+{
+    ucp_envelope_t *envelope = &arrival->envelope;
+
+    if (length < sizeof(*envelope) || conn->filling_request != NULL ||
+        conn->filling_message != NULL)
+        return false;
+    memcpy(envelope, body, sizeof(*envelope));
+    length -= sizeof(*envelope);
+    if (envelope->key_length > ucs_size_min(length, UCT_MAX_KEY) || envelope->length > SSIZE_MAX ||
+        (envelope->is_rendezvous && envelope->send_id == 0))
+        return false;
+
+    arrival->word = word;
+    arrival->key = (const uint8_t *)body + sizeof(*envelope);
+    arrival->prelude_length = prelude_length;
+    arrival->content = (const char *)arrival->key + envelope->key_length;
+    arrival->available = length - envelope->key_length;
+    return arrival->available <= prelude_length + (envelope->is_rendezvous ? 0 : envelope->length);
+}
+
+static ucp_message_t *allocate(ucp_worker_t *worker, const ucp_arrival_t *arrival, size_t alignment)
+{
+    const ucp_envelope_t *envelope = &arrival->envelope;
+    size_t length = arrival->prelude_length + (envelope->is_rendezvous ? 0 : envelope->length);
+    /* At least a byte to spare, so that even empty data has an address of its own. */
+    size_t size = sizeof(ucp_message_t) + envelope->key_length + length + alignment;
+    ucp_message_t *message = worker->spare_messages;
+
+    if (size <= SMALL_BLOCK && message != NULL) {
+        worker->spare_messages = (ucp_message_t *)message->link.next;
+        worker->spare_count--;
+    } else if ((message = malloc(ucs_size_max(size, SMALL_BLOCK))) == NULL) {
+        ucs_log_once(UCS_LOG_LEVEL_ERROR, "cannot buffer a message of %zu bytes: %s", length,
+                     ucs_errno_text(ENOMEM));
+        return NULL;
+    }
+
+    uintptr_t data = (uintptr_t)message->tail + envelope->key_length + arrival->prelude_length;
+    *message = (ucp_message_t){.word = arrival->word,
+                               .envelope = *envelope,
+                               .content = (char *)message->tail + envelope->key_length +
+                                          (-data & (alignment - 1)),
+                               .length = length,
+                               .filled = arrival->available,
+                               .is_small = size <= SMALL_BLOCK};
+    ucs_copy(message->tail, arrival->key, envelope->key_length);
+    ucs_copy(message->content, arrival->content, arrival->available);
+    return message;
+}
+
+ucs_status_t ucp_message_create(ucp_conn_t *conn, const ucp_arrival_t *arrival, size_t alignment,
+                                ucp_message_t **result)
+{
+    ucp_message_t *message = *result = allocate(conn->worker, arrival, alignment);
+
+    if (message == NULL)
+        return arrival->envelope.is_rendezvous || arrival->envelope.length <= MAX_PATIENT_LENGTH
+                   ? UCS_ERR_NO_MEMORY
+                   : UCS_ERR_EXCEEDS_LIMIT;
+    if (message->filled < message->length)
+        conn->filling_message = message;
+    if (message->filled < message->length || message->envelope.send_id != 0) {
+        message->conn = conn;
+        conn->holders++;
+    }
+    return UCS_OK;
+}
+
+ucp_message_t *ucp_message_with_room(ucp_worker_t *worker, const ucp_message_t *announced)
+{
+    ucp_arrival_t arrival = ucp_arrival_whole(announced->word, announced->length,
+                                              announced->content, announced->length);
+
+    arrival.envelope.length = announced->envelope.length;
+    return allocate(worker, &arrival, worker->am_alignment);
+}
+
+bool ucp_message_charge(ucp_worker_t *worker, ucp_message_t *message)
+{
+    size_t budget = worker->context->settings.max_unexpected;
+
+    ucs_count(&worker->counters, UCS_COUNTER_UNEXPECTED_MESSAGES, 1);
+    if (message->envelope.is_rendezvous)
+        return false;
+    message->charge = message->length + UCP_MESSAGE_OVERHEAD;
+    worker->buffered_bytes += message->charge;
+    worker->buffered_peak = ucs_size_max(worker->buffered_peak, worker->buffered_bytes);
+    if (worker->buffered_bytes <= budget)
+        return false;
+    ucs_log_once(UCS_LOG_LEVEL_WARN,
+                 "more than UCX_MAX_UNEXPECTED=%s of messages have arrived before their receives, "
+                 "so further sends to this worker wait until they are matched; if the program "
+                 "blocks, post receives earlier or raise that setting",
+                 ucs_settings_text(&worker->context->settings, "MAX_UNEXPECTED"));
+    return true;
+}
+
+void ucp_throttle(ucp_conn_t *conn)
+{
+    if (conn->throttles_peer)
+        return;
+    conn->throttles_peer = true;
+    conn->worker->throttled_conns++;
+    ucp_conn_send_control(conn, UCP_WIRE_THROTTLE, true, NULL, 0);
+}
+
+ucs_status_t ucp_hear_throttle(void *arg, uint64_t word, const void *body, size_t length)
+{
+    ((ucp_conn_t *)arg)->is_throttled = word != 0;
+    return UCS_OK;
+}
+
+static void refund(ucp_worker_t *worker, size_t charge)
+{
+    worker->buffered_bytes -= charge;
+    if (worker->throttled_conns > 0 &&
+        worker->buffered_bytes <= worker->context->settings.max_unexpected / 2) {
+        worker->throttled_conns = 0;
+        ucs_list_for_each (conn, &worker->conns, ucp_conn_t, in_worker) {
+            if (conn->throttles_peer)
+                ucp_conn_send_control(conn, UCP_WIRE_THROTTLE, false, NULL, 0);
+            conn->throttles_peer = false;
+        }
+    }
+}
+
+static void free_spares(ucp_worker_t *worker)
+{
+    for (; worker->spare_count > 0; worker->spare_count--) {
+        ucp_message_t *spare = worker->spare_messages;
+        worker->spare_messages = (ucp_message_t *)spare->link.next;
+        free(spare);
+    }
+}
+
+void ucp_message_free(ucp_worker_t *worker, ucp_message_t *message)
+{
+    if (message->conn != NULL) {
+        if (message->conn->filling_message == message)
+            message->conn->filling_message = NULL;
+        ucp_conn_release(message->conn);
+    }
+    if (message->charge > 0)
+        refund(worker, message->charge);
+    if (message->is_small && worker->spare_count < MAX_SPARE_BLOCKS) {
+        message->link.next = (ucs_list_t *)worker->spare_messages;
+        worker->spare_messages = message;
+        worker->spare_count++;
+    } else {
+        free(message);
+    }
+    if (ucs_unlikely(worker->buffered_peak > TRIM_AFTER) && worker->buffered_bytes == 0) {
+        worker->buffered_peak = 0;
+        free_spares(worker);
+        malloc_trim(0);
+    }
+}
+
+bool ucp_message_lend(ucp_worker_t *worker, ucp_message_t *message, const void *data)
+{
+    return ucs_map_put(&worker->lent, 0, (uintptr_t)data, message);
+}
+
+ucp_message_t *ucp_message_take_back(ucp_worker_t *worker, const void *data)
+{
+    ucp_message_t *message = ucs_map_get(&worker->lent, 0, (uintptr_t)data);
+
+    if (message != NULL)
+        ucs_map_remove(&worker->lent, 0, (uintptr_t)data);
+    return message;
+}
+
+void ucp_messages_cleanup(ucp_worker_t *worker)
+{
+    for (size_t i = 0; i < worker->lent.capacity; i++)
+        free(worker->lent.slots[i].value);
+    ucs_map_clear(&worker->lent);
+    free_spares(worker);
+}

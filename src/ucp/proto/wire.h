@@ -1,0 +1,93 @@
+/*
+ * The messages that workers exchange. Each has a type, a 64-bit word and a body (see
+ * uct/api/transport.h), in the machine's byte order. A change here needs a new address version.
+ */
+#ifndef UCP_PROTO_WIRE_H
+#define UCP_PROTO_WIRE_H
+
+#include <ucp/core/types.h>
+
+typedef enum {
+    /* word: the receiver's request, or 0 for the message that was begun last. body: more bytes */
+    UCP_WIRE_DATA = UCT_MESSAGE_DATA,
+
+    /*
+     * Whole messages, whose body is a prelude and the data. Each type is followed by the one that
+     * begins a longer message, with an envelope, a key, and as much of the rest as fits.
+     */
+    UCP_WIRE_TAG, /* word: the tag. No prelude */
+    UCP_WIRE_TAG_BEGIN,
+    UCP_WIRE_AM, /* word: see am.c. prelude: the channel to reply on, if asked for, and the header
+                  */
+    UCP_WIRE_AM_BEGIN,
+    UCP_WIRE_PUT, /* word: the region. prelude: the address */
+    UCP_WIRE_PUT_BEGIN,
+
+    UCP_WIRE_READY, /* word: the sender's request. body: ucp_wire_ready_t */
+    UCP_WIRE_DONE,  /* word: the request that awaits this. body: a status */
+    UCP_WIRE_ABORT, /* word: as for DATA, of which no more will come. body: a status */
+
+    UCP_WIRE_GET,    /* word: the region. body: ucp_wire_get_t. Answered by DATA or ABORT */
+    UCP_WIRE_ATOMIC, /* word: the region. body: ucp_wire_atomic_t. Likewise, if it has an id */
+    UCP_WIRE_FLUSH,  /* word: the sender's request. Answered by DONE */
+
+    UCP_WIRE_STREAM, /* word: the channel. body: the next bytes */
+    UCP_WIRE_PAUSE,  /* word: the channel. body: a byte; 1 to hold its stream back, 0 to go on */
+    UCP_WIRE_ATTACH, /* word: a client's channel. Answered by BYE if that is closed */
+    UCP_WIRE_BYE,    /* word: a channel whose other end has closed. body: a byte; 1 if this comes
+                        behind all of its data */
+
+    UCP_WIRE_THROTTLE, /* word: 1 while tagged sends must wait to be matched, else 0 */
+    UCP_WIRE_CLOSED,   /* word: 1 while the sender has closed all endpoints to us, else 0 */
+    UCP_WIRE_RETIRE,   /* the sender will begin nothing more on this link */
+    UCP_WIRE_TYPES
+} ucp_wire_type_t;
+
+typedef struct {
+    uint64_t length;  /* of the data */
+    uint64_t send_id; /* the sender's request, if it awaits READY or DONE; else 0 */
+    uint16_t key_length;
+    uint8_t is_rendezvous; /* the data stays with the sender */
+    uint8_t unused[5];
+} ucp_envelope_t;
+
+typedef struct {
+    uint64_t receive_id;
+    uint64_t length;
+    uint64_t may_read; /* the receiver may also read for itself, and will say DONE */
+} ucp_wire_ready_t;
+
+typedef struct {
+    uint64_t address;
+    uint64_t length;
+    uint64_t id;
+} ucp_wire_get_t;
+
+typedef struct {
+    uint64_t address;
+    uint64_t operand;
+    uint64_t swap; /* what compare-and-swap stores */
+    uint64_t id;
+    uint32_t operation;
+    uint32_t size;
+} ucp_wire_atomic_t;
+
+_Static_assert(UCP_WIRE_TYPES <= UCT_MESSAGE_TYPES, "transports carry this many types");
+_Static_assert(sizeof(ucp_envelope_t) == 24 && sizeof(ucp_wire_ready_t) == 24 &&
+                   sizeof(ucp_wire_get_t) == 24 && sizeof(ucp_wire_atomic_t) == 40,
+               "the layouts are the wire format");
+_Static_assert(sizeof(ucp_envelope_t) + UCT_MAX_KEY + sizeof(uint64_t) <= UCT_MIN_BODY,
+               "an envelope, its key and an address always arrive together");
+
+/* Copies a body of a fixed size, which a peer could change or misalign. False if it has another. */
+static inline bool ucp_wire_read(void *value, size_t size, const void *body, size_t length)
+{
+    if (length == size)
+        memcpy(value, body, size);
+    return length == size;
+}
+
+/* What a worker does for its transports. */
+extern const uct_events_t ucp_events;
+
+#endif

@@ -1,0 +1,194 @@
+/* Atomics. Direct or by message, they are the same CPU instructions, and so atomic together. */
+#include <ucp/rma/rma.h>
+
+#include <ucp/proto/transfer.h>
+
+/* A macro, since the builtins take their width from the pointer's type. */
+#define APPLY(atomic, word, result)                                                          \
+    do {                                                                                     \
+        __typeof__(result) operand = (__typeof__(result))(atomic)->operand;                  \
+        if ((atomic)->operation == UCP_ATOMIC_OP_ADD) {                                      \
+            (result) = __atomic_fetch_add(word, operand, __ATOMIC_SEQ_CST);                  \
+        } else if ((atomic)->operation == UCP_ATOMIC_OP_SWAP) {                              \
+            (result) = __atomic_exchange_n(word, operand, __ATOMIC_SEQ_CST);                 \
+        } else if ((atomic)->operation == UCP_ATOMIC_OP_CSWAP) {                             \
+            (result) = operand;                                                              \
+            __atomic_compare_exchange_n(word, &(result), (__typeof__(result))(atomic)->swap, \
+                                        false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);          \
+        } else if ((atomic)->operation == UCP_ATOMIC_OP_AND) {                               \
+            (result) = __atomic_fetch_and(word, operand, __ATOMIC_SEQ_CST);                  \
+        } else if ((atomic)->operation == UCP_ATOMIC_OP_OR) {                                \
+            (result) = __atomic_fetch_or(word, operand, __ATOMIC_SEQ_CST);                   \
+        } else {                                                                             \
+            (result) = __atomic_fetch_xor(word, operand, __ATOMIC_SEQ_CST);                  \
+        }                                                                                    \
+    } while (0)
+
+static UCS_F_ALWAYS_INLINE void apply(const ucp_wire_atomic_t *atomic, void *target, void *former)
+{
+    uint32_t narrow;
+    uint64_t wide;
+
+    if (atomic->size == sizeof(wide)) {
+        APPLY(atomic, (uint64_t *)target, wide);
+        if (former != NULL)
+            memcpy(former, &wide, sizeof(wide));
+    } else {
+        APPLY(atomic, (uint32_t *)target, narrow);
+        if (former != NULL)
+            memcpy(former, &narrow, sizeof(narrow));
+    }
+}
+
+void ucp_atomic_apply(const ucp_wire_atomic_t *atomic, void *target, void *former)
+{
+    apply(atomic, target, former);
+}
+
+static inline uint64_t load(const void *from, size_t size)
+{
+    uint32_t narrow;
+    uint64_t wide;
+
+    if (size == sizeof(wide)) {
+        memcpy(&wide, from, sizeof(wide));
+        return wide;
+    }
+    memcpy(&narrow, from, sizeof(narrow));
+    return narrow;
+}
+
+/* The operation is in `type`, the size in `expected`, and the address in `short_prelude`. */
+static bool send_atomic(ucp_request_t *request)
+{
+    ucp_conn_t *conn = request->conn;
+    const ucp_wire_atomic_t atomic = {request->short_prelude, request->rma.operand,
+                                      request->rma.swap,      request->id,
+                                      request->type,          (uint32_t)request->expected};
+
+    if (!conn->send(conn->link, UCP_WIRE_ATOMIC, request->word, &atomic, sizeof(atomic)))
+        return false;
+    if (request->id == 0) {
+        ucp_request_complete(request, UCS_OK);
+    } else {
+        request->flags |= UCP_REQUEST_EXPECTS_DATA;
+        ucs_list_detach(&request->link);
+    }
+    return true;
+}
+
+static void post(ucp_request_t *request, const ucp_wire_atomic_t *atomic, uint64_t region)
+{
+    request->word = region;
+    request->short_prelude = atomic->address;
+    request->rma.operand = atomic->operand;
+    request->rma.swap = atomic->swap;
+    request->type = (uint8_t)atomic->operation;
+    request->expected = atomic->size;
+    ucp_conn_post(request, send_atomic);
+}
+
+/* One that fetches nothing is complete once its operand has been copied, even if it has to queue.
+ */
+static ucs_status_ptr_t send_unanswered(ucp_ep_t *ep, const ucp_wire_atomic_t *atomic,
+                                        uint64_t region, const ucp_request_param_t *param)
+{
+    ucp_conn_t *conn = ep->conn;
+
+    if (conn->direct_limit == 0 ||
+        !conn->send(conn->link, UCP_WIRE_ATOMIC, region, atomic, sizeof(*atomic))) {
+        ucp_request_t *request = ucp_request_new_internal(ep->worker, NULL);
+        if (request == NULL)
+            return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
+        ucp_conn_tie(conn, ep, request);
+        post(request, atomic, region);
+    }
+    ep->rma.last_atomic = ucp_rma_issue_in_order(ep, false);
+    return ucp_request_return_done(ep->worker, param);
+}
+
+static ucs_status_ptr_t send_fetching(ucp_ep_t *ep, const ucp_wire_atomic_t *atomic,
+                                      uint64_t region, const ucp_request_param_t *param)
+{
+    if (ucp_param_has(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL))
+        return UCS_STATUS_PTR(UCS_ERR_NO_RESOURCE);
+
+    ucp_request_t *request = ucp_request_new(ep->worker, param, UCP_REQUEST_SEND);
+    if (request == NULL)
+        return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
+    ucp_buffer_init_host(&request->buffer, param->reply_buffer, atomic->size);
+    ucp_conn_tie(ep->conn, ep, request);
+    if (ucp_conn_name_request(request)) {
+        ep->rma.last_atomic = ucp_rma_issue_in_order(ep, true);
+        ucp_rma_track(request, ep->rma.last_atomic);
+        post(request, atomic, region);
+    } else {
+        ucp_request_complete(request, UCS_ERR_NO_MEMORY);
+    }
+    return ucp_request_return(request, param, UCP_RETURN_ANY);
+}
+
+static UCS_F_NOINLINE ucs_status_ptr_t by_message(ucp_ep_t *ep, ucp_wire_atomic_t atomic,
+                                                  const struct ucp_rkey *rkey, bool fetches,
+                                                  const ucp_request_param_t *param)
+{
+    ucs_status_t status = ucp_ep_connect(ep);
+
+    if (status != UCS_OK)
+        return UCS_STATUS_PTR(status);
+    if (fetches)
+        return send_fetching(ep, &atomic, rkey->id, param);
+
+    ucs_status_ptr_t result = send_unanswered(ep, &atomic, rkey->id, param);
+    if (rkey->view != NULL)
+        ucp_rma_ask_acknowledgement(ep);
+    return result;
+}
+
+ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const void *buffer,
+                                   size_t count, uint64_t remote_addr, ucp_rkey_h rkey,
+                                   const ucp_request_param_t *param)
+{
+    ucp_worker_t *worker = ucp_ep_worker(ep);
+    ucp_datatype_t type =
+        param != NULL && ucp_param_has(param, UCP_OP_ATTR_FIELD_DATATYPE) ? param->datatype : 0;
+    uint32_t size = type == ucp_dt_make_contig(4) ? 4 : 8;
+    uint32_t feature = size == 4 ? UCP_FEATURE_AMO32 : UCP_FEATURE_AMO64;
+
+    if (!ucp_call_is_valid(worker, param, feature))
+        return UCS_STATUS_PTR(ucp_refuse_call(worker, param, feature));
+
+    void *reply = ucp_param_has(param, UCP_OP_ATTR_FIELD_REPLY_BUFFER) ? param->reply_buffer : NULL;
+    if (ucs_unlikely(
+            type != ucp_dt_make_contig(size) || count != 1 || buffer == NULL ||
+            (unsigned)opcode >= UCP_ATOMIC_OP_LAST || remote_addr % size != 0 ||
+            (reply == NULL && (opcode == UCP_ATOMIC_OP_SWAP || opcode == UCP_ATOMIC_OP_CSWAP))))
+        return UCS_STATUS_PTR(ucp_invalid(
+            "an atomic needs a known operation, one contiguous element of 4 or 8 bytes, a remote "
+            "address that is a multiple of that size, and for a swap a reply buffer"));
+
+    ucs_status_t status =
+        ucp_rkey_check(rkey, remote_addr, size, UCT_ACCESS_WRITE | (reply ? UCT_ACCESS_READ : 0));
+    if (ucs_unlikely(status != UCS_OK))
+        return UCS_STATUS_PTR(status);
+
+    const ucp_wire_atomic_t atomic = {.address = remote_addr,
+                                      .operand = load(buffer, size),
+                                      .swap = opcode == UCP_ATOMIC_OP_CSWAP ? load(reply, size) : 0,
+                                      .operation = opcode,
+                                      .size = size};
+    ucs_status_ptr_t result = NULL;
+
+    ucp_worker_enter(worker);
+    if (rkey->view == NULL || ep->status != UCS_OK || !ucp_rma_may_overtake(ep) ||
+        ep->rma.acknowledged < ep->rma.last_atomic) {
+        result = by_message(ep, atomic, rkey, reply != NULL, param);
+    } else {
+        ucs_count(&worker->counters, UCS_COUNTER_MAPPED_BYTES, size);
+        apply(&atomic, ucp_rkey_local(rkey, remote_addr), reply);
+        if (ucs_unlikely(ucp_param_has(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)))
+            result = ucp_request_return_done(worker, param);
+    }
+    ucp_worker_leave(worker);
+    return result;
+}

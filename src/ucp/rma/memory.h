@@ -1,0 +1,72 @@
+/* Mapped memory, and the keys by which peers name it. */
+#ifndef UCP_RMA_MEMORY_H
+#define UCP_RMA_MEMORY_H
+
+#include <ucp/core/blob.h>
+#include <ucp/core/context.h>
+
+struct ucp_mem {
+    uct_region_t region; /* its id is 0 if it is empty */
+    ucp_context_t *context;
+    uct_view_t *imported; /* another process's memory, which `region` then describes; or NULL */
+    ucs_list_t link;
+    struct {
+        bool exists;
+        void *handle;
+        uct_key_t key;
+    } registrations[UCP_MAX_LANES];
+};
+
+/* The fixed part of a packed key. */
+typedef struct UCS_S_PACKED {
+    uint64_t id;
+    uint64_t address;
+    uint64_t length;
+    uint8_t access;
+    uint8_t memory_type;
+    uint8_t is_allocated;
+} ucp_key_header_t;
+
+struct ucp_rkey {
+    uint64_t id;
+    uint64_t address;
+    uint64_t length;
+    unsigned access;
+    ucs_memory_type_t memory_type;
+    uct_view_t *view; /* if it is mapped here */
+    uint8_t packed[];
+};
+
+void ucp_mem_unmap_all(ucp_context_t *context);
+
+/* The part of a key that a transport packed. False if there is none. */
+bool ucp_key_section(const void *packed, uint8_t wire_id, uct_key_t *key);
+
+/* Logs why an access is refused, and returns the status. */
+ucs_status_t ucp_rkey_refuse(const struct ucp_rkey *rkey, uint64_t address, size_t length,
+                             unsigned access) __attribute__((cold));
+
+static UCS_F_ALWAYS_INLINE bool ucp_rkey_allows(const struct ucp_rkey *rkey, uint64_t address,
+                                                size_t length, unsigned access)
+{
+    return rkey != NULL && ucs_range_contains(rkey->address, rkey->length, address, length) &&
+           (rkey->access & access) == access &&
+           (rkey->view == NULL || uct_view_is_live(rkey->view));
+}
+
+static UCS_F_ALWAYS_INLINE ucs_status_t ucp_rkey_check(const struct ucp_rkey *rkey,
+                                                       uint64_t address, size_t length,
+                                                       unsigned access)
+{
+    return ucs_likely(ucp_rkey_allows(rkey, address, length, access))
+               ? UCS_OK
+               : ucp_rkey_refuse(rkey, address, length, access);
+}
+
+/* For a key with a view, and an address that was checked. */
+static inline void *ucp_rkey_local(const struct ucp_rkey *rkey, uint64_t address)
+{
+    return (char *)rkey->view->base + (address - rkey->address);
+}
+
+#endif

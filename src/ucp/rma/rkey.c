@@ -1,0 +1,106 @@
+/* Unpacked keys. */
+#include <ucp/rma/memory.h>
+
+#include <ucp/core/ep.h>
+#include <ucs/sys/fd.h>
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+/* Where the memory can be mapped here, accesses need neither a message nor a system call. */
+static void try_to_view(ucp_ep_t *ep, struct ucp_rkey *rkey, bool is_allocated)
+{
+    uct_key_t key;
+
+    if (ep->peer == NULL || (!is_allocated && ep->peer->id != ep->worker->identity.id))
+        return;
+
+    const ucp_lane_t *lane = ucp_ep_lane(ep);
+    if (lane == NULL || lane->ops->is_network || ucp_ep_connect(ep) != UCS_OK ||
+        ep->conn->link == NULL ||
+        !ucp_key_section(rkey->packed, ep->conn->lane->ops->wire_id, &key) ||
+        ep->conn->lane->ops->view(ep->conn->link, &key, &rkey->view) != UCS_OK) {
+        rkey->view = NULL;
+        return;
+    }
+
+    const uct_region_t *region = &rkey->view->region;
+    if (rkey->view->base == NULL || region->id != rkey->id || region->address != rkey->address ||
+        region->length != rkey->length || region->access != rkey->access) {
+        rkey->view->release(rkey->view);
+        rkey->view = NULL;
+    }
+}
+
+ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h *rkey_p)
+{
+    ucp_key_header_t header;
+
+    if (ep == NULL || rkey_p == NULL)
+        return ucp_invalid("ucp_ep_rkey_unpack: no argument may be NULL");
+
+    ucs_status_t status =
+        ucp_blob_open(rkey_buffer, SIZE_MAX, UCP_BLOB_KEY, &header, sizeof(header));
+    if (status != UCS_OK)
+        return status;
+
+    struct ucp_rkey *rkey = malloc(sizeof(*rkey) + ucp_blob_length(rkey_buffer));
+    if (rkey == NULL)
+        return ucs_report_errno("unpack a key");
+    *rkey = (struct ucp_rkey){.id = header.id,
+                              .address = header.address,
+                              .length = header.length,
+                              .access = header.access,
+                              .memory_type = (ucs_memory_type_t)header.memory_type};
+    memcpy(rkey->packed, rkey_buffer, ucp_blob_length(rkey_buffer));
+
+    ucp_worker_enter(ep->worker);
+    try_to_view(ep, rkey, header.is_allocated);
+    ucp_worker_leave(ep->worker);
+    *rkey_p = rkey;
+    return UCS_OK;
+}
+
+void ucp_rkey_destroy(ucp_rkey_h rkey)
+{
+    if (rkey != NULL && rkey->view != NULL)
+        rkey->view->release(rkey->view);
+    free(rkey);
+}
+
+ucs_status_t ucp_rkey_ptr(ucp_rkey_h rkey, uint64_t raddr, void **addr_p)
+{
+    if (rkey->view == NULL)
+        return UCS_ERR_UNREACHABLE;
+    if (!ucs_range_contains(rkey->address, rkey->length, raddr, 1) || !uct_view_is_live(rkey->view))
+        return UCS_ERR_INVALID_ADDR;
+    *addr_p = ucp_rkey_local(rkey, raddr);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_rkey_compare(ucp_worker_h worker, ucp_rkey_h rkey1, ucp_rkey_h rkey2,
+                              const ucp_rkey_compare_params_t *params, int *result)
+{
+    if (rkey1 == NULL || rkey2 == NULL || params == NULL || params->field_mask != 0 ||
+        result == NULL)
+        return ucp_invalid("ucp_rkey_compare: give two keys, a result, and an empty field mask");
+    *result = (rkey1->id > rkey2->id) - (rkey1->id < rkey2->id);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_rkey_refuse(const struct ucp_rkey *rkey, uint64_t address, size_t length,
+                             unsigned access)
+{
+    if (rkey == NULL)
+        return ucp_invalid("a remote access needs a key");
+    if (!ucs_range_contains(rkey->address, rkey->length, address, length))
+        ucp_invalid("%zu bytes at 0x%" PRIx64 " lie outside the key's %" PRIu64
+                    " bytes at 0x%" PRIx64,
+                    length, address, rkey->length, rkey->address);
+    else if ((rkey->access & access) != access)
+        ucp_invalid("the memory was mapped without UCP_MEM_MAP_PROT_REMOTE_%s",
+                    access & ~rkey->access & UCT_ACCESS_WRITE ? "WRITE" : "READ");
+    else
+        ucp_invalid("the memory of this key has been unmapped");
+    return UCS_ERR_INVALID_ADDR;
+}

@@ -1,0 +1,57 @@
+/*
+ * Remote memory access. An operation takes the first of these that applies:
+ *
+ *   direct   loads, stores and CPU atomics, on memory that is mapped here
+ *   bulk     the transport's read or write, for long puts and gets
+ *   message  carried out by the target's progress (target.c)
+ *
+ * Messages keep their order. So an operation that must follow one that went by message, after a
+ * fence or because both are atomics, goes by message too until the target has acknowledged.
+ */
+#ifndef UCP_RMA_RMA_H
+#define UCP_RMA_RMA_H
+
+#include <ucp/core/ep.h>
+#include <ucp/rma/memory.h>
+
+/* order.c */
+
+static inline bool ucp_rma_may_overtake(const ucp_ep_t *ep)
+{
+    return ep->rma.acknowledged >= ep->rma.fenced && ep->rma.barriers == 0;
+}
+
+/* Numbers an operation that the target carries out when its message arrives. */
+static inline uint64_t ucp_rma_issue_in_order(ucp_ep_t *ep, bool is_answered)
+{
+    if (ucs_list_is_empty(&ep->rma.in_dirty))
+        ucs_list_append(&ep->worker->dirty_eps, &ep->rma.in_dirty);
+    ep->rma.has_unconfirmed |= !is_answered;
+    return ep->rma.in_order = ++ep->rma.issued;
+}
+
+/* Makes flushes wait for a tied request. If it is UCP_REQUEST_UNORDERED, fences wait too. */
+void ucp_rma_track(ucp_request_t *request, uint64_t number);
+void ucp_rma_untrack(ucp_ep_t *ep, ucp_request_t *request);
+
+/* The target has answered a request, and so has carried out all that was sent before it. */
+static inline void ucp_rma_acknowledge(const ucp_request_t *request)
+{
+    if (request->ep != NULL && request->rma.number > request->ep->rma.acknowledged)
+        request->ep->rma.acknowledged = request->rma.number;
+}
+
+/* After an operation was diverted to a message: lets later ones go directly again, in time. */
+void ucp_rma_ask_acknowledgement(ucp_ep_t *ep);
+
+/* target.c */
+ucs_status_t ucp_hear_put(void *conn, uint64_t region, const void *body, size_t length);
+ucs_status_t ucp_hear_put_begin(void *conn, uint64_t region, const void *body, size_t length);
+ucs_status_t ucp_hear_get(void *conn, uint64_t region, const void *body, size_t length);
+ucs_status_t ucp_hear_atomic(void *conn, uint64_t region, const void *body, size_t length);
+ucs_status_t ucp_hear_flush(void *conn, uint64_t id, const void *body, size_t length);
+
+/* atomic.c. Stores the former value, of the operation's size, at `former` unless that is NULL. */
+void ucp_atomic_apply(const ucp_wire_atomic_t *atomic, void *target, void *former);
+
+#endif

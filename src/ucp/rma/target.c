@@ -1,0 +1,125 @@
+/* Remote accesses that come by message. Each is checked against the region that it names. */
+#include <ucp/rma/rma.h>
+
+#include <ucp/proto/transfer.h>
+
+#include <inttypes.h>
+
+static bool allows(uint64_t id, uint64_t address, uint64_t length, unsigned access)
+{
+    uct_region_t region;
+
+    if (ucs_likely(uct_region_find(id, &region) && (region.access & access) == access &&
+                   ucs_range_contains(region.address, region.length, address, length)))
+        return true;
+    ucs_log_once(UCS_LOG_LEVEL_WARN,
+                 "refused a peer's access to %" PRIu64 " bytes at 0x%" PRIx64
+                 ": its key is stale, or does not cover that access",
+                 length, address);
+    return false;
+}
+
+/* An operation with no id is reported by the next flush. */
+static ucs_status_t refuse(ucp_conn_t *conn, ucp_wire_type_t answer, uint64_t id)
+{
+    if (id != 0)
+        ucp_conn_send_status(conn, answer, id, UCS_ERR_INVALID_ADDR);
+    else
+        conn->rma_error = UCS_ERR_INVALID_ADDR;
+    return UCS_OK;
+}
+
+ucs_status_t ucp_hear_put(void *conn, uint64_t region, const void *body, size_t length)
+{
+    uint64_t address;
+
+    if (length < sizeof(address))
+        return UCS_ERR_INVALID_PARAM;
+    memcpy(&address, body, sizeof(address));
+    length -= sizeof(address);
+    if (!allows(region, address, length, UCT_ACCESS_WRITE))
+        return refuse(conn, UCP_WIRE_DONE, 0);
+    ucs_copy((void *)address, (const char *)body + sizeof(address), length);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_hear_put_begin(void *arg, uint64_t region, const void *body, size_t length)
+{
+    ucp_conn_t *conn = arg;
+    ucp_arrival_t arrival;
+    uint64_t address;
+
+    if (!ucp_arrival_parse(&arrival, conn, region, sizeof(address), body, length) ||
+        arrival.available < sizeof(address) || region == 0)
+        return UCS_ERR_INVALID_PARAM;
+    memcpy(&address, arrival.content, sizeof(address));
+
+    ucp_request_t *request = ucp_request_new_internal(conn->worker, NULL);
+    if (request == NULL)
+        return UCS_ERR_NO_MEMORY;
+    /* A refused put is received into no room, so that it is answered only after its last byte. */
+    if (allows(region, address, arrival.envelope.length, UCT_ACCESS_WRITE)) {
+        ucp_buffer_init_host(&request->buffer, (void *)address, arrival.envelope.length);
+    } else {
+        ucp_request_note(request, UCS_ERR_INVALID_ADDR);
+        if (arrival.envelope.send_id == 0)
+            refuse(conn, UCP_WIRE_DONE, 0);
+    }
+    ucp_conn_tie(conn, NULL, request);
+    request->region = region;
+    ucp_receive_arrival(request, conn, &arrival);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_hear_get(void *arg, uint64_t region, const void *body, size_t length)
+{
+    ucp_conn_t *conn = arg;
+    ucp_wire_get_t get;
+
+    if (!ucp_wire_read(&get, sizeof(get), body, length) || get.id == 0)
+        return UCS_ERR_INVALID_PARAM;
+    if (!allows(region, get.address, get.length, UCT_ACCESS_READ))
+        return refuse(conn, UCP_WIRE_ABORT, get.id);
+    if (conn->status == UCS_OK && get.length < conn->lane->thresholds.whole &&
+        conn->send(conn->link, UCP_WIRE_DATA, get.id, (const void *)get.address, get.length))
+        return UCS_OK;
+
+    ucp_request_t *request = ucp_request_new_internal(conn->worker, NULL);
+    if (request == NULL)
+        return UCS_ERR_NO_MEMORY;
+    ucp_buffer_init_host(&request->buffer, (const void *)get.address, get.length);
+    ucp_conn_tie(conn, NULL, request);
+    request->flags |= UCP_REQUEST_BEGUN;
+    request->region = region;
+    request->remote_id = get.id;
+    ucp_conn_queue(&conn->pushes, request, ucp_push_step);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_hear_atomic(void *conn, uint64_t region, const void *body, size_t length)
+{
+    ucp_wire_atomic_t atomic;
+    uint64_t former;
+
+    if (!ucp_wire_read(&atomic, sizeof(atomic), body, length) ||
+        (atomic.size != 4 && atomic.size != 8) || atomic.address % atomic.size != 0 ||
+        atomic.operation >= UCP_ATOMIC_OP_LAST)
+        return UCS_ERR_INVALID_PARAM;
+    if (!allows(region, atomic.address, atomic.size,
+                UCT_ACCESS_WRITE | (atomic.id != 0 ? UCT_ACCESS_READ : 0)))
+        return refuse(conn, UCP_WIRE_ABORT, atomic.id);
+
+    ucp_atomic_apply(&atomic, (void *)atomic.address, &former);
+    if (atomic.id != 0)
+        ucp_conn_send_control(conn, UCP_WIRE_DATA, atomic.id, &former, atomic.size);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_hear_flush(void *arg, uint64_t id, const void *body, size_t length)
+{
+    ucp_conn_t *conn = arg;
+
+    ucp_conn_send_status(conn, UCP_WIRE_DONE, id, conn->rma_error);
+    conn->rma_error = UCS_OK;
+    return UCS_OK;
+}

@@ -1,0 +1,60 @@
+/*
+ * Tag matching. Both queues are plain lists for as long as matches are found near their heads,
+ * which is the common case and the quickest. Once a search goes further, entries are hashed by
+ * mask and masked tag, so that a match costs one look-up for each distinct mask, however many
+ * receives or messages wait.
+ */
+#ifndef UCP_TAG_MATCH_H
+#define UCP_TAG_MATCH_H
+
+#include <ucp/core/types.h>
+
+/* Unexpected messages are indexed for this many masks at once. Further masks scan. */
+#define UCP_MATCH_MAX_INDEXES 32
+
+typedef struct {
+    uint64_t mask;
+    size_t count;
+} ucp_posted_mask_t;
+
+typedef struct {
+    uint64_t mask;
+    ucs_list_t *last; /* the newest message in this index, or the head of the list */
+} ucp_match_index_t;
+
+typedef struct {
+    ucs_list_t fresh; /* posted receives that are not hashed, all newer than those that are */
+    size_t mask_count;
+    ucs_list_t unexpected;
+    size_t index_count;
+
+    ucs_list_t indexed;
+    ucs_map_t posted_by_key;
+    ucp_posted_mask_t *masks;
+    size_t mask_capacity;
+    uint64_t next_order;
+
+    ucs_map_t unexpected_by_key;
+    ucs_pool_t nodes;
+    ucp_match_index_t indexes[UCP_MATCH_MAX_INDEXES];
+} ucp_match_t;
+
+void ucp_match_init(ucp_match_t *match);
+
+/* Both queues are empty by then. */
+void ucp_match_cleanup(ucp_match_t *match);
+
+/* The oldest receive that a tag matches, or NULL. It stays in the queue. */
+ucp_request_t *ucp_match_find_posted(ucp_match_t *match, uint64_t tag);
+void ucp_match_remove_posted(ucp_match_t *match, ucp_request_t *request);
+
+/* The oldest message that a receive matches, or NULL. It stays in the queue. */
+ucp_message_t *ucp_match_find_unexpected(ucp_match_t *match, uint64_t tag, uint64_t mask);
+void ucp_match_remove_unexpected(ucp_match_t *match, ucp_message_t *message);
+
+static inline bool ucp_tags_match(uint64_t a, uint64_t b, uint64_t mask)
+{
+    return ((a ^ b) & mask) == 0;
+}
+
+#endif
