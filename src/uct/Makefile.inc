@@ -21,7 +21,7 @@ libuct_la_SOURCES = \
     src/uct/tcp/send.c \
     src/uct/tcp/tcp.c \
     src/uct/tcp/tcp.h
-libuct_la_LIBADD = libcompat_uct.la libucs.la
+libuct_la_LIBADD = libuct_device.la libcompat_uct.la libucs.la
 libuct_la_LDFLAGS = $(LIBRARY_LDFLAGS) -export-symbols libuct.exports
 EXTRA_libuct_la_DEPENDENCIES = libuct.exports
 

@@ -16,7 +16,8 @@ static void add_transport(const ucs_settings_t *settings, const uct_transport_op
     if (uct_transport_open(ops, settings, &transport, lane->why_inactive) != UCS_OK)
         return;
     lane->is_active = true;
-    snprintf(lane->bulk_name, sizeof(lane->bulk_name), "%s", ops->bulk_name ? ops->bulk_name : "");
+    if (transport->bulk_name != NULL)
+        snprintf(lane->bulk_name, sizeof(lane->bulk_name), "%s", transport->bulk_name);
     lane->device_count = transport->device_count;
     memcpy(lane->devices, transport->devices, sizeof(lane->devices));
     transport->ops.close(transport);

@@ -419,7 +419,7 @@ const ucs_setting_kind_t ucs_kind_size_or_auto = {parse_size_or_auto,
                                                   "a size such as 4096, 8k or 1m, inf, or auto"};
 const ucs_setting_kind_t ucs_kind_size_by_distance = {
     parse_size_by_distance, "a size such as 4096, 8k or 1m, inf, or auto; or intra:SIZE,inter:SIZE "
-                            "for within a host and between hosts"};
+                            "for shared memory and for networks"};
 const ucs_setting_kind_t ucs_kind_proto_info = {parse_proto_info, "y or n"};
 const ucs_setting_kind_t ucs_kind_time = {parse_time, "a time such as 500ms, 20s or 2m, or inf"};
 const ucs_setting_kind_t ucs_kind_log_level = {

@@ -44,7 +44,7 @@ typedef struct {
 typedef struct {
     unsigned transports; /* UCS_TL_* */
     char net_devices[UCS_SETTING_MAX];
-    size_t rndv_thresh;         /* within a host */
+    size_t rndv_thresh;         /* over shared memory */
     size_t rndv_thresh_network; /* set with the one above, which it must follow */
     size_t max_unexpected;
     bool proto_info;
