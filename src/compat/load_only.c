@@ -106,6 +106,9 @@ LOAD_ONLY_STATUS(ucs_str_to_memunits)
 /* UCC's tables of settings point at this, and only the functions above would read it. */
 uint64_t ucs_config_array_string[8];
 
+/* UCC's classes name this as their base. */
+uint64_t void_class[5];
+
 #else
 
 /* UCX's UCT interface. Each of these needs a component, or has no use without one. */
