@@ -29,6 +29,7 @@ laneway_gtest_SOURCES = \
     test/gtest/rma_test.cc \
     test/gtest/setting_values_test.cc \
     test/gtest/settings_test.cc \
+    test/gtest/sharing_test.cc \
     test/gtest/stream_test.cc \
     test/gtest/tag_test.cc \
     test/gtest/thread_test.cc \

@@ -484,6 +484,22 @@ TEST_P(EndpointPeer, DeadPeerFailsItsRequestsAndCallsTheHandlerOnce)
     }
 }
 
+TEST_P(EndpointPeer, UserDataReplacesTheErrorHandlersArgument)
+{
+    static void *given = nullptr;
+    job.ep_params.field_mask = UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                               UCP_EP_PARAM_FIELD_ERR_HANDLER | UCP_EP_PARAM_FIELD_USER_DATA;
+    job.ep_params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    job.ep_params.err_handler = {[](void *arg, ucp_ep_h, ucs_status_t) { given = arg; }, &given};
+    job.ep_params.user_data = &job;
+    run([](Rank &rank) {
+        rank.barrier();
+        rank.kill(1);
+        rank.progress_until([] { return given != nullptr; });
+        EXPECT_EQ(given, &rank.job);
+    });
+}
+
 TEST(EndpointAlone, NeedsADestinationThatMakesSense)
 {
     run_alone({}, [](Rank &rank) {

@@ -245,6 +245,31 @@ TEST_P(Wakeup, ArmDoesNotHideAMessageThatHasCome)
     });
 }
 
+/* The sleeper armed the worker. Another thread polls it, and then leaves it work. */
+TEST_P(Wakeup, WorkPostedAfterArmingEndsTheSleep)
+{
+    job.worker_params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+    job.worker_params.thread_mode = UCS_THREAD_MODE_MULTI;
+    run([](Rank &rank) {
+        for (int polls = 0; polls < 2; polls++) {
+            Buffer out = Buffer::patterned(8, 1), in(8);
+            EXPECT_OK(rank.wait(rank.send(out, 1)));
+            rank.probe(1);
+            rank.settle();
+            drain_and_arm(rank.worker);
+            if (polls > 0) {
+                ucp_worker_progress(rank.worker);
+            }
+            Completion receive;
+            receive.posted(
+                rank.receive(in, 1, receive.for_tag_receive(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)));
+            EXPECT_TRUE(receive.calls > 0 || readable(descriptor_of(rank.worker), 0)) << polls;
+            EXPECT_OK(receive.wait(rank));
+            rank.barrier();
+        }
+    });
+}
+
 TEST_P(Wakeup, SignalMakesTheDescriptorReadableUntilTheNextArm)
 {
     job.ranks = 1;
