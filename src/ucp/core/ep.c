@@ -203,7 +203,7 @@ void ucp_ep_take_params(ucp_ep_t *ep, const ucp_ep_params_t *params)
     /* In UCX the two are one value, so programs expect either to stand in for the other. */
     if (given & UCP_EP_PARAM_FIELD_USER_DATA)
         ep->user_data = params->user_data;
-    else if ((given & UCP_EP_PARAM_FIELD_ERR_HANDLER) && ep->user_data == NULL)
+    else if ((given & UCP_EP_PARAM_FIELD_ERR_HANDLER) && params->err_handler.arg != NULL)
         ep->user_data = params->err_handler.arg;
     if (given & UCP_EP_PARAM_FIELD_NAME)
         ucp_set_name(ep->name, params->name, ep);

@@ -144,7 +144,7 @@ static void report_failure(ucp_ep_t *ep)
     ucp_ep_unbind(ep);
     ucp_stream_end(ep, status);
     if (ep->on_error.cb != NULL)
-        ep->on_error.cb(ep->on_error.arg != NULL ? ep->on_error.arg : ep->user_data, ep, status);
+        ep->on_error.cb(ep->user_data, ep, status);
     else
         free_if_unwanted(ep);
 }
