@@ -92,12 +92,17 @@ unsigned ucp_worker_progress(ucp_worker_h worker)
     ucp_worker_enter(worker);
     /* An active message's handler runs inside a transport, which cannot be polled again. */
     if (ucs_likely(!worker->is_polling)) {
-        worker->is_armed = false;
+        /* The sleep may still come after a poll in vain, and may be going on in another thread. */
+        bool was_armed = worker->is_armed;
+        worker->is_armed = was_armed && worker->is_shared;
         count = progress(worker);
-        if (count > 0)
+        if (count > 0) {
             worker->idle.polls = 0;
-        else if (++worker->idle.polls % POLLS_PER_CHECK == 0 && has_spun_enough(worker))
-            give_way(worker);
+        } else {
+            worker->is_armed = was_armed;
+            if (++worker->idle.polls % POLLS_PER_CHECK == 0 && has_spun_enough(worker))
+                give_way(worker);
+        }
     }
     ucp_worker_leave(worker);
     return count;
