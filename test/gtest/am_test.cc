@@ -267,6 +267,7 @@ TEST_P(Am, HeadersUpToTheReportedLimit)
         EXPECT_STATUS(rank.wait(ucp_am_send_nbx(rank.ep(), 1, too_long.data(), too_long.size(),
                                                 nullptr, 0, &NO_PARAM)),
                       UCS_ERR_INVALID_PARAM);
+        EXPECT_TRUE(contains(rank.take_output(), std::to_string(limit)));
     });
 }
 

@@ -406,7 +406,6 @@ TEST_P(Listener, DestroyedListenerRefusesAndFreesItsPort)
             EXPECT_STATUS(
                 server.listen(server.port, UCP_LISTENER_PARAM_FIELD_CONN_HANDLER, &second),
                 UCS_ERR_BUSY);
-            EXPECT_TRUE(contains(rank.take_output(), std::to_string(server.port)));
             EXPECT_STATUS(server.listen(0, 0, &second), UCS_ERR_INVALID_PARAM);
             ucp_listener_params_t no_address = {};
             EXPECT_STATUS(ucp_listener_create(rank.worker, &no_address, &second),

@@ -294,7 +294,13 @@ TEST_P(Mapping, ImportedHandleGivesAccessToTheExportersMemory)
         size_t packed_size = 0;
         ucp_memh_pack_params_t pack = {UCP_MEMH_PACK_PARAM_FIELD_FLAGS, UCP_MEMH_PACK_FLAG_EXPORT};
         ucp_memh_buffer_release_params_t release = {};
-        ASSERT_OK(ucp_memh_pack(window.memh, &pack, &packed, &packed_size));
+        ucs_status_t status = ucp_memh_pack(window.memh, &pack, &packed, &packed_size);
+        if (rank.job.transport.lane != "shm") {
+            EXPECT_STATUS(status, UCS_ERR_UNSUPPORTED);
+            EXPECT_TRUE(contains(rank.take_output(), "UCX_TLS"));
+            return;
+        }
+        ASSERT_OK(status);
         std::string handle = rank.gather(std::string((char *)packed, packed_size))[rank.next];
         ucp_memh_buffer_release(packed, &release);
 
