@@ -1,7 +1,9 @@
 /*
- * The C library copies medium lengths with `rep movsb`, which on some AMD processors is 25 times
- * slower when the destination lies 1 to 31 bytes past the source within a page. A copy from a ring
- * into a malloc block does just that. Vector loops have no such cliff.
+ * Most copies here write lines that another core has just read. A vector loop has to fetch each of
+ * them first, while `rep movsb` overwrites whole lines unseen: four times faster between the dies
+ * of an EPYC. But before Zen 5, AMD's `rep movsb` is 25 times slower when the destination lies 1 to
+ * 31 bytes past the source within a page, as a malloc block does to a ring. The C library's memcpy
+ * gets one case or the other wrong.
  */
 #include <ucs/sys/copy.h>
 
@@ -15,10 +17,18 @@ const char *ucs_copy_method = "memcpy";
 
 #ifdef __x86_64__
 
+#include <cpuid.h>
 #include <immintrin.h>
 
 /* Beyond the caches, the C library's streaming stores win. */
 #define VECTOR_LIMIT (8u << 20)
+
+#define STRING_FROM 1024
+#define CLIFF_WIDTH 63
+#define AMD_ZEN_5 0x1a
+
+static size_t string_from = SIZE_MAX;
+static size_t cliff_width;
 
 __attribute__((target("avx2"))) static inline void copy_line_avx2(char *to, const char *from)
 {
@@ -44,6 +54,10 @@ static UCS_F_ALWAYS_INLINE void copy_lines(char *to, const char *from, size_t le
         memcpy(to, from, length);
         return;
     }
+    if (length >= string_from && (((uintptr_t)to - (uintptr_t)from - 1) & 4095) >= cliff_width) {
+        __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(length) : : "memory");
+        return;
+    }
     copy_line(to, from);
     for (; done + 256 <= length; done += 256) {
         copy_line(to + done, from + done);
@@ -67,9 +81,28 @@ __attribute__((target("avx512f"))) static void copy_avx512(void *to, const void 
     copy_lines(to, from, length, copy_line_avx512);
 }
 
+static void choose_string_copy(void)
+{
+    unsigned a;
+    unsigned b;
+    unsigned c;
+    unsigned d;
+
+    /* Sanitizers cannot see into assembly. */
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+    const unsigned fast_strings = 1u << 9; /* ERMS */
+    if (__get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & fast_strings))
+        string_from = STRING_FROM;
+#endif
+    if (!__builtin_cpu_is("intel") && __get_cpuid(1, &a, &b, &c, &d) &&
+        (a >> 8 & 0xf) + (a >> 20 & 0xff) < AMD_ZEN_5)
+        cliff_width = CLIFF_WIDTH;
+}
+
 __attribute__((constructor)) static void choose_copy(void)
 {
     __builtin_cpu_init();
+    choose_string_copy();
     /* VBMI2 marks the processors that keep their clock speed on 512-bit moves. */
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vbmi2")) {
         ucs_copy_long = copy_avx512;

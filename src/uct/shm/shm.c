@@ -11,8 +11,8 @@ static ucs_status_t open_transport(const ucs_settings_t *settings, uct_transport
     if (transport == NULL)
         return UCS_ERR_NO_MEMORY;
     /* Set from the size sweeps of contrib/compare. */
-    transport->base = (uct_transport_t){.sizes = {.whole_message = 8 * UCS_KIB,
-                                                  .min_fragment = 4 * UCS_KIB,
+    transport->base = (uct_transport_t){.sizes = {.whole_message = 16 * UCS_KIB,
+                                                  .min_fragment = 16 * UCS_KIB,
                                                   .max_fragment = SHM_BLOCK_SIZE,
                                                   .rendezvous = 128 * UCS_KIB,
                                                   .bulk_rma = 32 * UCS_KIB,
