@@ -179,7 +179,9 @@ static void hear_hello(shm_channel_t *channel, const shm_note_t *hello, const in
     shm_channel_trust(channel, hello->process);
 
     shm_link_t *link = create_link(iface, channel, fds[0], 1);
-    if (link == NULL || (link->peer = map_worker_segment(fds[1])) == NULL) {
+    if (link != NULL)
+        link->peer = map_worker_segment(fds[1]);
+    if (link == NULL || link->peer == NULL) {
         ucs_report_errno("map the shared memory of a peer");
         if (link != NULL)
             destroy_link(link);
