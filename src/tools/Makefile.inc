@@ -33,5 +33,6 @@ ucx_info_SOURCES = \
     src/tools/info/devices.c \
     src/tools/info/doctor.c \
     src/tools/info/info.h \
+    src/tools/info/live.c \
     src/tools/info/main.c \
     src/tools/info/trial.c

@@ -14,6 +14,8 @@ libucp_la_SOURCES = \
     src/ucp/core/ep.c \
     src/ucp/core/ep.h \
     src/ucp/core/ep_close.c \
+    src/ucp/core/inspect.c \
+    src/ucp/core/inspect.h \
     src/ucp/core/lanes.c \
     src/ucp/core/lanes.h \
     src/ucp/core/meeting.c \
@@ -21,6 +23,7 @@ libucp_la_SOURCES = \
     src/ucp/core/progress.c \
     src/ucp/core/request.c \
     src/ucp/core/request.h \
+    src/ucp/core/snapshot.c \
     src/ucp/core/types.h \
     src/ucp/core/wakeup.c \
     src/ucp/core/worker.c \

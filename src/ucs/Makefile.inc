@@ -20,6 +20,7 @@ libucs_la_SOURCES = \
     src/ucs/log/log.c \
     src/ucs/memory/memory_type.c \
     src/ucs/stats/counters.c \
+    src/ucs/stats/inspect_wire.h \
     src/ucs/sys/copy.c \
     src/ucs/sys/fd.c \
     src/ucs/sys/module.c \

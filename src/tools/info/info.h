@@ -60,6 +60,10 @@ void info_print_devices(const info_inventory_t *inventory, const char *only, boo
 /* doctor.c. Returns whether nothing failed. */
 bool info_run_doctor(const ucs_settings_t *settings, bool json);
 
+/* live.c. Asking exits with a message if the process does not answer. */
+char *info_ask_process(pid_t pid);
+void info_print_process(char *answer, bool json);
+
 /* child.c */
 void *info_share(size_t size);
 void info_unshare(void *memory, size_t size);

@@ -9,17 +9,20 @@
 
 #include <dlfcn.h>
 #include <getopt.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum {
     OPT_DOCTOR = 256,
     OPT_JSON,
+    OPT_PID,
     OPT_PREFIX
 };
 
 typedef struct {
     bool version, devices, settings, doctor, json;
+    pid_t pid;
     unsigned print_flags;
     const char *name_part;
     const char *transport;
@@ -35,6 +38,7 @@ static const char help[] =
     "  -d               transports and devices, and why any is inactive\n"
     "  -c               the settings in force, in the form of a ucx.conf file\n"
     "  --doctor         check the machine, move data over each lane, and give remedies\n"
+    "  --pid PID        what a live process of yours is waiting for\n"
     "\n"
     "Options:\n"
     "  -t NAME          with -d, only this transport\n"
@@ -51,10 +55,21 @@ static _Noreturn void refuse(const char *why)
     exit(2);
 }
 
+static pid_t parse_pid(const char *text)
+{
+    char *end;
+    long pid = strtol(text, &end, 10);
+
+    if (*end != '\0' || pid <= 0 || pid > INT_MAX)
+        refuse("--pid needs a process id");
+    return (pid_t)pid;
+}
+
 static options_t parse_options(int argc, char **argv)
 {
     static const struct option long_options[] = {{"doctor", no_argument, NULL, OPT_DOCTOR},
                                                  {"json", no_argument, NULL, OPT_JSON},
+                                                 {"pid", required_argument, NULL, OPT_PID},
                                                  {"prefix", required_argument, NULL, OPT_PREFIX},
                                                  {"version", no_argument, NULL, 'v'},
                                                  {"help", no_argument, NULL, 'h'},
@@ -78,13 +93,15 @@ static options_t parse_options(int argc, char **argv)
         options.print_flags |= option == 'f' ? UCS_CONFIG_PRINT_DOC : 0;
         options.print_flags |= option == 'C' ? UCS_CONFIG_PRINT_COMMENT_DEFAULT : 0;
         options.name_part = option == 'F' ? optarg : options.name_part;
+        options.pid = option == OPT_PID ? parse_pid(optarg) : options.pid;
         options.transport = option == 't' ? optarg : options.transport;
         options.prefix = option == OPT_PREFIX ? optarg : options.prefix;
     }
     if (optind < argc)
         refuse("it takes only options");
-    if (!options.version && !options.devices && !options.settings && !options.doctor)
-        refuse("give one of -v, -d, -c and --doctor");
+    if (!options.version && !options.devices && !options.settings && !options.doctor &&
+        !options.pid)
+        refuse("give one of -v, -d, -c, --doctor and --pid");
     return options;
 }
 
@@ -166,6 +183,13 @@ int main(int argc, char **argv)
 
     if (!has_settings && !options.doctor)
         return 1;
+    if (options.pid != 0) {
+        char *answer = info_ask_process(options.pid);
+
+        begin_member(&options, "process", "{");
+        info_print_process(answer, options.json);
+        end_member(&options, "}");
+    }
     if (options.version) {
         begin_member(&options, "version", "{");
         print_version(options.json);

@@ -79,6 +79,8 @@ void ucp_conn_tie(ucp_conn_t *conn, ucp_ep_t *ep, ucp_request_t *request)
     request->scratch = NULL;
     request->prelude_length = 0;
     request->prelude_sent = 0;
+    request->type = UCP_WIRE_DATA;
+    request->since = ucp_coarse_seconds();
     ucs_list_init(&request->link);
     ucs_list_append(&conn->requests, &request->in_conn);
     if (ep != NULL)

@@ -57,7 +57,8 @@ struct ucp_request {
     _Atomic int8_t status; /* as the user sees it */
     int8_t result;         /* the first error so far */
     uint8_t kind;
-    size_t parts; /* it ends when the last of these does */
+    uint32_t since; /* by ucp_coarse_seconds, once it is posted or tied */
+    size_t parts;   /* it ends when the last of these does */
     ucp_worker_t *worker;
     union {
         ucp_send_nbx_callback_t send;

@@ -127,11 +127,13 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
         status = open_lanes(worker);
     if (status == UCS_OK)
         status = ucp_wakeup_init(worker, params);
-    if (status == UCS_OK)
-        *worker_p = worker;
-    else
+    if (status != UCS_OK) {
         ucp_worker_destroy(worker);
-    return status;
+        return status;
+    }
+    ucp_inspect_add(worker);
+    *worker_p = worker;
+    return UCS_OK;
 }
 
 /* Whatever is still open or pending ends quietly, and no callback runs. */
@@ -140,6 +142,7 @@ void ucp_worker_destroy(ucp_worker_h worker)
     if (worker == NULL || ucp_context_is_inherited(worker->context))
         return;
 
+    ucp_inspect_remove(worker);
     ucp_worker_enter(worker);
     ucp_meetings_cleanup(worker);
     ucp_conns_end_all(worker);

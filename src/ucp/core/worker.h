@@ -2,6 +2,7 @@
 #define UCP_CORE_WORKER_H
 
 #include <ucp/core/context.h>
+#include <ucp/core/inspect.h>
 #include <ucp/core/lanes.h>
 #include <ucp/tag/match.h>
 
@@ -74,6 +75,7 @@ struct ucp_worker {
     char name[UCP_ENTITY_NAME_MAX];
     pthread_mutex_t lock; /* recursive, since callbacks call back in */
     ucp_lane_t lanes[UCP_MAX_LANES];
+    ucp_inspected_t inspected;
 };
 
 static UCS_F_ALWAYS_INLINE void ucp_worker_enter(ucp_worker_t *worker)

@@ -65,6 +65,7 @@ static ucp_message_t *allocate(ucp_worker_t *worker, const ucp_arrival_t *arriva
                                           (-data & (alignment - 1)),
                                .length = length,
                                .filled = arrival->available,
+                               .since = ucp_coarse_seconds(),
                                .is_small = size <= SMALL_BLOCK};
     ucs_copy(message->tail, arrival->key, envelope->key_length);
     ucs_copy(message->content, arrival->content, arrival->available);

@@ -16,7 +16,8 @@ struct ucp_recv_desc {
     char *content;    /* the prelude, then the data of an eager message */
     size_t length;    /* of the content */
     size_t filled;
-    size_t charge; /* against the budget */
+    size_t charge;  /* against the budget */
+    uint32_t since; /* by ucp_coarse_seconds */
     ucs_status_t status;
     bool is_small;
     bool is_active_message;

@@ -65,6 +65,7 @@ ucs_status_ptr_t ucp_stream_send_nbx(ucp_ep_h ep, const void *buffer, size_t cou
         ucp_conn_send_on_credit(ep->conn, UCP_WIRE_STREAM, channel, buffer, length)) {
         result = ucp_request_return_done(worker, param);
     } else if ((request = ucp_ep_start_request(ep, buffer, count, param, true, &result)) != NULL) {
+        request->type = UCP_WIRE_STREAM;
         request->word = channel;
         result = ucp_send_post(request, send_step, param);
     }

@@ -153,6 +153,7 @@ static UCS_F_ALWAYS_INLINE ucs_status_ptr_t post_receive(ucp_worker_t *worker, v
 
     request->posted.tag = tag;
     request->posted.mask = mask;
+    request->since = ucp_coarse_seconds();
     request->flags ^= UCP_REQUEST_UNMATCHED | UCP_REQUEST_POSTING;
     ucs_list_append(&match->fresh, &request->link);
     return request + 1;

@@ -49,6 +49,7 @@ typedef struct {
     size_t max_unexpected;
     bool proto_info;
     bool yield;
+    bool inspect;
     uint64_t keepalive_timeout_ns;
     char shm_dir[UCS_SETTING_MAX];
     int tcp_families[2]; /* in order of preference; 0 where there is no second */

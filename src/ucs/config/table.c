@@ -67,6 +67,9 @@ const ucs_setting_t ucs_setting_table[] = {
      "How many GPU allocations of other processes stay mapped between transfers."},
     {"GPU_IPC_CACHE_MAX_SIZE", "1024g", &ucs_kind_size, FIELD(gpu_ipc_cache_max_size),
      "Their total size. Memory that a peer has freed stays allocated while it is mapped here."},
+    {"INSPECT", "y", &ucs_kind_bool, FIELD(inspect),
+     "Answer ucx_info --pid, for the same user. It costs a descriptor, and wakes the library's "
+     "thread once a second."},
     {"WARN_UNUSED_ENV_VARS", "y", &ucs_kind_bool, FIELD(warn_unused),
      "Warn about a name that looks like a misspelled setting."},
     {"LOG_LEVEL", "warn", &ucs_kind_log_level, FIELD(log_level),
