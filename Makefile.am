@@ -2,7 +2,9 @@
 ACLOCAL_AMFLAGS = -I config/m4
 
 AM_CPPFLAGS = -D_GNU_SOURCE -I$(top_srcdir)/src
-AM_CFLAGS = -std=gnu11 -pthread -fno-semantic-interposition -fno-plt $(WARN_FLAGS) $(SANITIZER_FLAGS)
+# Merged loads of fields that were just stored would wait for the last store into a ring.
+AM_CFLAGS = -std=gnu11 -pthread -fno-semantic-interposition -fno-plt -fno-tree-slp-vectorize \
+    $(WARN_FLAGS) $(SANITIZER_FLAGS)
 AM_CXXFLAGS = -std=gnu++17 -pthread $(WARN_FLAGS) $(SANITIZER_FLAGS)
 AM_LDFLAGS = -pthread $(SANITIZER_FLAGS)
 

@@ -231,8 +231,11 @@ static unsigned run_queue(ucp_conn_t *conn, ucs_list_t *queue)
 static unsigned run_queues(ucp_conn_t *conn)
 {
     uint64_t activity = conn->activity;
-    unsigned count = run_queue(conn, &conn->control);
 
+    if (conn->fetched_count > 0)
+        ucp_send_fetched(conn);
+
+    unsigned count = run_queue(conn, &conn->control);
     count += run_queue(conn, &conn->ordered);
     count += run_queue(conn, &conn->pushes);
     count += run_queue(conn, &conn->pulls);

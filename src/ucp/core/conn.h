@@ -67,6 +67,8 @@ struct ucp_conn {
     ucs_list_t waiting_ams;
     ucs_list_t in_am_waiting;
     ucs_status_t rma_error; /* of the peer's puts and atomics, for its next flush */
+    size_t fetched_count;   /* answers to its atomics, which leave together after the poll */
+    ucp_wire_fetched_t fetched[UCT_MIN_BODY / sizeof(ucp_wire_fetched_t)];
     uint64_t arrivals;      /* of data fragments */
     uint64_t watched_arrivals;
     uint64_t watched_ns;
@@ -89,7 +91,28 @@ static UCS_F_ALWAYS_INLINE bool ucp_conn_send_direct(ucp_conn_t *conn, ucp_wire_
     return length < conn->direct_limit && conn->send(conn->link, type, word, body, length);
 }
 
-/* The same for a message in several parts. */
+/*
+ * Sends a short struct that was just filled in, a word at a time. A wider load could not be served
+ * from those stores, and would wait for every earlier one, the last message's among them.
+ */
+static UCS_F_ALWAYS_INLINE bool ucp_conn_send_words(ucp_conn_t *conn, ucp_wire_type_t type,
+                                                    uint64_t word, const void *body, size_t length)
+{
+    char *to = conn->lane->ops->reserve(conn->link, &(size_t){length});
+
+    if (to == NULL)
+        return false;
+    for (size_t at = 0; at < length; at += sizeof(uint64_t)) {
+        uint64_t value;
+        memcpy(&value, (const char *)body + at, sizeof(value));
+        __asm__("" : "+r"(value));
+        memcpy(to + at, &value, sizeof(value));
+    }
+    conn->lane->ops->commit(conn->link, type, word, length);
+    return true;
+}
+
+/* As ucp_conn_send_direct, for a message in several parts. */
 bool ucp_conn_send_direct_parts(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word,
                                 const ucp_dt_iov_t *parts, size_t count);
 

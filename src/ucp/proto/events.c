@@ -26,6 +26,7 @@ const uct_events_t ucp_events = {
             [UCP_WIRE_ABORT] = ucp_hear_abort,
             [UCP_WIRE_GET] = ucp_hear_get,
             [UCP_WIRE_ATOMIC] = ucp_hear_atomic,
+            [UCP_WIRE_FETCHED] = ucp_hear_fetched,
             [UCP_WIRE_FLUSH] = ucp_hear_flush,
             [UCP_WIRE_STREAM] = ucp_hear_stream,
             [UCP_WIRE_PAUSE] = ucp_hear_pause,

@@ -277,6 +277,14 @@ static ucs_status_t fill_message(ucp_conn_t *conn, const void *body, size_t leng
     return UCS_OK;
 }
 
+void ucp_receive_data(ucp_request_t *request, const void *data, size_t length)
+{
+    unpack(request, data, length);
+    request->expected -= length;
+    if (request->expected == 0)
+        finish(request);
+}
+
 ucs_status_t ucp_hear_data(void *arg, uint64_t id, const void *body, size_t length)
 {
     ucp_conn_t *conn = arg;
@@ -293,11 +301,7 @@ ucs_status_t ucp_hear_data(void *arg, uint64_t id, const void *body, size_t leng
     if (length > request->expected && !(request->flags & UCP_REQUEST_MAY_READ))
         return UCS_ERR_INVALID_PARAM;
 
-    length = ucs_size_min(length, request->expected);
-    unpack(request, body, length);
-    request->expected -= length;
-    if (request->expected == 0)
-        finish(request);
+    ucp_receive_data(request, body, ucs_size_min(length, request->expected));
     return UCS_OK;
 }
 

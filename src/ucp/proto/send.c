@@ -9,7 +9,7 @@
 #define BYTES_PER_TURN UCS_MIB
 
 /* A message is cut into about this many fragments, so that the receiver starts copying early. */
-#define PIPELINE_DEPTH 8
+#define PIPELINE_DEPTH 4
 
 /* A generic datatype that packs nothing into this much room never will. */
 #define AMPLE_ROOM (4 * UCS_KIB)

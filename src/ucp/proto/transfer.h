@@ -55,6 +55,9 @@ void ucp_receive_arrival(ucp_request_t *request, ucp_conn_t *conn, const ucp_arr
 /* The same for one that was held, which the caller then frees. */
 void ucp_receive_message(ucp_request_t *request, ucp_message_t *message);
 
+/* Gives a tied receive the next of the bytes that it expects. */
+void ucp_receive_data(ucp_request_t *request, const void *data, size_t length);
+
 /* Ends the message that was begun last, if it is not whole. */
 void ucp_abort_filling(ucp_conn_t *conn, ucs_status_t status);
 

@@ -28,7 +28,9 @@ typedef enum {
     UCP_WIRE_ABORT, /* word: as for DATA, of which no more will come. body: a status */
 
     UCP_WIRE_GET,    /* word: the region. body: ucp_wire_get_t. Answered by DATA or ABORT */
-    UCP_WIRE_ATOMIC, /* word: the region. body: ucp_wire_atomic_t. Likewise, if it has an id */
+    UCP_WIRE_ATOMIC, /* word: the region. body: ucp_wire_atomic_t. If it has an id, answered by
+                        FETCHED or ABORT */
+    UCP_WIRE_FETCHED, /* body: one or more of ucp_wire_fetched_t */
     UCP_WIRE_FLUSH,  /* word: the sender's request. Answered by DONE */
 
     UCP_WIRE_STREAM, /* word: the channel. body: the next bytes */
@@ -68,13 +70,18 @@ typedef struct {
     uint64_t operand;
     uint64_t swap; /* what compare-and-swap stores */
     uint64_t id;
-    uint32_t operation;
-    uint32_t size;
+    uint64_t operation;
+    uint64_t size;
 } ucp_wire_atomic_t;
+
+typedef struct {
+    uint64_t id;
+    uint8_t former[8]; /* as many bytes as the atomic had */
+} ucp_wire_fetched_t;
 
 _Static_assert(UCP_WIRE_TYPES <= UCT_MESSAGE_TYPES, "transports carry this many types");
 _Static_assert(sizeof(ucp_envelope_t) == 24 && sizeof(ucp_wire_ready_t) == 24 &&
-                   sizeof(ucp_wire_get_t) == 24 && sizeof(ucp_wire_atomic_t) == 40,
+                   sizeof(ucp_wire_get_t) == 24 && sizeof(ucp_wire_atomic_t) == 48,
                "the layouts are the wire format");
 _Static_assert(sizeof(ucp_envelope_t) + UCT_MAX_KEY + sizeof(uint64_t) <= UCT_MIN_BODY,
                "an envelope, its key and an address always arrive together");

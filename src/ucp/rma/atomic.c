@@ -64,9 +64,9 @@ static bool send_atomic(ucp_request_t *request)
     ucp_conn_t *conn = request->conn;
     const ucp_wire_atomic_t atomic = {request->short_prelude, request->rma.operand,
                                       request->rma.swap,      request->id,
-                                      request->type,          (uint32_t)request->expected};
+                                      request->type,          request->expected};
 
-    if (!conn->send(conn->link, UCP_WIRE_ATOMIC, request->word, &atomic, sizeof(atomic)))
+    if (!ucp_conn_send_words(conn, UCP_WIRE_ATOMIC, request->word, &atomic, sizeof(atomic)))
         return false;
     if (request->id == 0) {
         ucp_request_complete(request, UCS_OK);
@@ -75,6 +75,26 @@ static bool send_atomic(ucp_request_t *request)
         ucs_list_detach(&request->link);
     }
     return true;
+}
+
+ucs_status_t ucp_hear_fetched(void *conn, uint64_t word, const void *body, size_t length)
+{
+    ucp_wire_fetched_t fetched;
+
+    if (length % sizeof(fetched) != 0)
+        return UCS_ERR_INVALID_PARAM;
+    for (size_t at = 0; at < length; at += sizeof(fetched)) {
+        memcpy(&fetched, (const char *)body + at, sizeof(fetched));
+
+        ucp_request_t *request = ucp_conn_find_request(conn, fetched.id);
+        if (request == NULL)
+            continue; /* it was aborted */
+        if (!(request->flags & UCP_REQUEST_EXPECTS_DATA) ||
+            request->expected > sizeof(fetched.former))
+            return UCS_ERR_INVALID_PARAM;
+        ucp_receive_data(request, fetched.former, request->expected);
+    }
+    return UCS_OK;
 }
 
 static void post(ucp_request_t *request, const ucp_wire_atomic_t *atomic, uint64_t region)
@@ -96,7 +116,7 @@ static ucs_status_ptr_t send_unanswered(ucp_ep_t *ep, const ucp_wire_atomic_t *a
     ucp_conn_t *conn = ep->conn;
 
     if (conn->direct_limit == 0 ||
-        !conn->send(conn->link, UCP_WIRE_ATOMIC, region, atomic, sizeof(*atomic))) {
+        !ucp_conn_send_words(conn, UCP_WIRE_ATOMIC, region, atomic, sizeof(*atomic))) {
         ucp_request_t *request = ucp_request_new_internal(ep->worker, NULL);
         if (request == NULL)
             return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
@@ -128,7 +148,7 @@ static ucs_status_ptr_t send_fetching(ucp_ep_t *ep, const ucp_wire_atomic_t *ato
     return ucp_request_return(request, param, UCP_RETURN_ANY);
 }
 
-static UCS_F_NOINLINE ucs_status_ptr_t by_message(ucp_ep_t *ep, ucp_wire_atomic_t atomic,
+static UCS_F_NOINLINE ucs_status_ptr_t by_message(ucp_ep_t *ep, const ucp_wire_atomic_t *atomic,
                                                   const struct ucp_rkey *rkey, bool fetches,
                                                   const ucp_request_param_t *param)
 {
@@ -137,9 +157,9 @@ static UCS_F_NOINLINE ucs_status_ptr_t by_message(ucp_ep_t *ep, ucp_wire_atomic_
     if (status != UCS_OK)
         return UCS_STATUS_PTR(status);
     if (fetches)
-        return send_fetching(ep, &atomic, rkey->id, param);
+        return send_fetching(ep, atomic, rkey->id, param);
 
-    ucs_status_ptr_t result = send_unanswered(ep, &atomic, rkey->id, param);
+    ucs_status_ptr_t result = send_unanswered(ep, atomic, rkey->id, param);
     if (rkey->view != NULL)
         ucp_rma_ask_acknowledgement(ep);
     return result;
@@ -161,7 +181,7 @@ ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const vo
     void *reply = ucp_param_has(param, UCP_OP_ATTR_FIELD_REPLY_BUFFER) ? param->reply_buffer : NULL;
     if (ucs_unlikely(
             type != ucp_dt_make_contig(size) || count != 1 || buffer == NULL ||
-            (unsigned)opcode >= UCP_ATOMIC_OP_LAST || remote_addr % size != 0 ||
+            (unsigned)opcode >= UCP_ATOMIC_OP_LAST || (remote_addr & (size - 1)) != 0 ||
             (reply == NULL && (opcode == UCP_ATOMIC_OP_SWAP || opcode == UCP_ATOMIC_OP_CSWAP))))
         return UCS_STATUS_PTR(ucp_invalid(
             "an atomic needs a known operation, one contiguous element of 4 or 8 bytes, a remote "
@@ -182,7 +202,7 @@ ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const vo
     ucp_worker_enter(worker);
     if (rkey->view == NULL || ep->status != UCS_OK || !ucp_rma_may_overtake(ep) ||
         ep->rma.acknowledged < ep->rma.last_atomic) {
-        result = by_message(ep, atomic, rkey, reply != NULL, param);
+        result = by_message(ep, &atomic, rkey, reply != NULL, param);
     } else {
         ucs_count(&worker->counters, UCS_COUNTER_MAPPED_BYTES, size);
         apply(&atomic, ucp_rkey_local(rkey, remote_addr), reply);

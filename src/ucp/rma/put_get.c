@@ -21,7 +21,7 @@ static bool send_get(ucp_request_t *request)
 
     const ucp_wire_get_t get = {request->short_prelude, request->buffer.length, request->id};
     if ((request->flags & UCP_REQUEST_AT_ONCE) ||
-        !conn->send(conn->link, UCP_WIRE_GET, request->word, &get, sizeof(get)))
+        !ucp_conn_send_words(conn, UCP_WIRE_GET, request->word, &get, sizeof(get)))
         return false;
     request->flags |= UCP_REQUEST_EXPECTS_DATA;
     request->expected = get.length;

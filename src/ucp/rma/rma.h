@@ -50,8 +50,12 @@ ucs_status_t ucp_hear_put_begin(void *conn, uint64_t region, const void *body, s
 ucs_status_t ucp_hear_get(void *conn, uint64_t region, const void *body, size_t length);
 ucs_status_t ucp_hear_atomic(void *conn, uint64_t region, const void *body, size_t length);
 ucs_status_t ucp_hear_flush(void *conn, uint64_t id, const void *body, size_t length);
+void ucp_send_fetched(ucp_conn_t *conn);
 
-/* atomic.c. Stores the former value, of the operation's size, at `former` unless that is NULL. */
+/* atomic.c */
+ucs_status_t ucp_hear_fetched(void *conn, uint64_t word, const void *body, size_t length);
+
+/* Stores the former value, of the operation's size, at `former` unless that is NULL. */
 void ucp_atomic_apply(const ucp_wire_atomic_t *atomic, void *target, void *former);
 
 #endif

@@ -96,22 +96,40 @@ ucs_status_t ucp_hear_get(void *arg, uint64_t region, const void *body, size_t l
     return UCS_OK;
 }
 
+void ucp_send_fetched(ucp_conn_t *conn)
+{
+    ucp_conn_send_control(conn, UCP_WIRE_FETCHED, 0, conn->fetched,
+                          conn->fetched_count * sizeof(*conn->fetched));
+    conn->fetched_count = 0;
+}
+
+/* An atomic instruction waits for all earlier stores, so answering each at once would be slow. */
+static void answer_later(ucp_conn_t *conn, ucp_wire_fetched_t fetched)
+{
+    conn->fetched[conn->fetched_count++] = fetched;
+    if (conn->fetched_count == ucs_static_array_size(conn->fetched))
+        ucp_send_fetched(conn);
+    else if (conn->fetched_count == 1)
+        ucp_conn_mark_busy(conn);
+}
+
 ucs_status_t ucp_hear_atomic(void *conn, uint64_t region, const void *body, size_t length)
 {
     ucp_wire_atomic_t atomic;
-    uint64_t former;
+    ucp_wire_fetched_t fetched = {0};
 
     if (!ucp_wire_read(&atomic, sizeof(atomic), body, length) ||
-        (atomic.size != 4 && atomic.size != 8) || atomic.address % atomic.size != 0 ||
+        (atomic.size != 4 && atomic.size != 8) || (atomic.address & (atomic.size - 1)) != 0 ||
         atomic.operation >= UCP_ATOMIC_OP_LAST)
         return UCS_ERR_INVALID_PARAM;
     if (!allows(region, atomic.address, atomic.size,
                 UCT_ACCESS_WRITE | (atomic.id != 0 ? UCT_ACCESS_READ : 0)))
         return refuse(conn, UCP_WIRE_ABORT, atomic.id);
 
-    ucp_atomic_apply(&atomic, (void *)atomic.address, &former);
+    ucp_atomic_apply(&atomic, (void *)atomic.address, fetched.former);
+    fetched.id = atomic.id;
     if (atomic.id != 0)
-        ucp_conn_send_control(conn, UCP_WIRE_DATA, atomic.id, &former, atomic.size);
+        answer_later(conn, fetched);
     return UCS_OK;
 }
 

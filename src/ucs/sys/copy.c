@@ -23,7 +23,7 @@ const char *ucs_copy_method = "memcpy";
 /* Beyond the caches, the C library's streaming stores win. */
 #define VECTOR_LIMIT (8u << 20)
 
-#define STRING_FROM 1024
+#define STRING_FROM 512
 #define CLIFF_WIDTH 63
 #define AMD_ZEN_5 0x1a
 

@@ -40,6 +40,16 @@ static UCS_F_ALWAYS_INLINE void ucs_copy(void *to, const void *from, size_t leng
     }
 }
 
+/* The builtin would give a read prefetch, unless the whole build assumed a recent processor. */
+static inline void ucs_prefetch_for_writing(const void *address)
+{
+#ifdef __x86_64__
+    __asm__ volatile("prefetchw %0" : : "m"(*(const char *)address));
+#else
+    __builtin_prefetch(address, 1);
+#endif
+}
+
 END_C_DECLS
 
 #endif

@@ -1,9 +1,20 @@
 /* Receiving: a few hot rings, the doorbell for all others, and going to sleep. See bell.h. */
 #include <uct/shm/shm.h>
 
+#include <ucs/sys/system.h>
+
 /* What one link may deliver in one poll, so that it starves neither others nor the caller. */
 #define RECORDS_PER_TURN 64
 #define BYTES_PER_TURN (256 * UCS_KIB)
+
+/*
+ * A reader at the heels of a burst takes each line away just before it is written, and so makes the
+ * writer wait for every one. Once it has caught up, it leaves the ring alone for this long.
+ */
+#define REST_NS 1000
+
+#define READ_AHEAD_RECORDS 3
+#define READ_AHEAD_BYTES (2 * UCS_KIB)
 
 /* Every round, one cold ring is swept and the hot ones age. */
 #define POLLS_PER_ROUND 64
@@ -70,6 +81,29 @@ static UCS_F_NOINLINE ucs_status_t change_course(shm_link_t *link, uint64_t head
     return UCS_OK;
 }
 
+static uint64_t pool_offset(ring_line_t *line)
+{
+    return __atomic_load_n((const uint64_t *)ring_body(line), __ATOMIC_RELAXED);
+}
+
+/* Behind a backlog of short bodies, each would cost a miss that nothing overlaps. */
+static void read_ahead(const ring_reader_t *reader, const char *pool)
+{
+    if (reader->index + READ_AHEAD_RECORDS >= reader->size)
+        return;
+
+    ring_line_t *line = &reader->lines[reader->index + READ_AHEAD_RECORDS];
+    uint64_t header = atomic_load_explicit(&line->header, memory_order_acquire);
+    if (header >> 32 != ring_stamp(reader->position + READ_AHEAD_RECORDS) ||
+        ring_kind(header) != RING_POOLED)
+        return;
+
+    /* A wrong offset is harmless here, since a prefetch cannot fault. */
+    uintptr_t body = (uintptr_t)pool + pool_offset(line);
+    for (size_t at = 0; at < ucs_size_min(ring_length(header), READ_AHEAD_BYTES); at += UCS_CACHE_LINE)
+        __builtin_prefetch((const void *)(body + at));
+}
+
 static UCS_F_ALWAYS_INLINE ucs_status_t deliver(shm_link_t *link, const uct_events_t *events,
                                                 uint64_t header)
 {
@@ -81,12 +115,14 @@ static UCS_F_ALWAYS_INLINE ucs_status_t deliver(shm_link_t *link, const uct_even
 
     if (ring_kind(header) == RING_POOLED) {
         const shm_worker_segment_t *peer = atomic_load_explicit(&link->peer, memory_order_relaxed);
-        uint64_t offset = __atomic_load_n((const uint64_t *)body, __ATOMIC_RELAXED);
+        uint64_t offset = pool_offset(line);
 
         if (!ucs_range_contains(0, sizeof(peer->pool), offset, length))
             return UCS_ERR_INVALID_PARAM;
         body = peer->pool + offset;
         lines = 1;
+        if (length <= READ_AHEAD_BYTES)
+            read_ahead(reader, peer->pool);
         reader->report_due = 0; /* the writer may be waiting for this block */
     } else if (ucs_unlikely(ring_kind(header) != RING_INLINE)) {
         return change_course(link, header);
@@ -112,7 +148,7 @@ static unsigned drain(shm_link_t *link, uint64_t header)
     if (ucs_unlikely(link->quiet_rounds >= ROUNDS_BEFORE_UNMARKING) && link->is_hot)
         mark(link, true);
     link->quiet_rounds = 0;
-    do {
+    for (;;) {
         ucs_status_t status = deliver(link, worker->events, header);
         if (ucs_unlikely(status != UCS_OK)) {
             if (status != UCS_ERR_NO_MEMORY)
@@ -123,8 +159,15 @@ static unsigned drain(shm_link_t *link, uint64_t header)
         bytes += ring_length(header);
         if (link->reader.position >= link->reader.report_due)
             report_position(link);
-    } while (count < RECORDS_PER_TURN && bytes < BYTES_PER_TURN &&
-             ring_peek(&link->reader, &header));
+        if (count == RECORDS_PER_TURN || bytes >= BYTES_PER_TURN)
+            break;
+
+        bool expects_more = (header & RING_IN_BURST) && ring_length(header) <= READ_AHEAD_BYTES;
+        if (!ring_peek(&link->reader, &header)) {
+            link->resting_until_ns = expects_more ? ucs_now_ns() + REST_NS : 0;
+            break;
+        }
+    }
     ucs_count(worker->counters, UCS_COUNTER_SHM_RX_BYTES, bytes);
     return count;
 }
@@ -191,7 +234,7 @@ static UCS_F_NOINLINE unsigned end_round(shm_iface_t *iface)
         return 0;
     ucs_list_remove(&swept->in_iface);
     ucs_list_append(&iface->links, &swept->in_iface);
-    return visit(iface, swept);
+    return swept->resting_until_ns != 0 && swept->is_hot ? 0 : visit(iface, swept);
 }
 
 static UCS_F_NOINLINE void wake_up(shm_iface_t *iface)
@@ -203,6 +246,13 @@ static UCS_F_NOINLINE void wake_up(shm_iface_t *iface)
     }
 }
 
+static UCS_F_NOINLINE bool has_rested(shm_link_t *link)
+{
+    if (ucs_now_ns() >= link->resting_until_ns)
+        link->resting_until_ns = 0;
+    return link->resting_until_ns == 0;
+}
+
 unsigned shm_poll(uct_iface_t *base)
 {
     shm_iface_t *iface = (shm_iface_t *)base;
@@ -210,8 +260,9 @@ unsigned shm_poll(uct_iface_t *base)
     uint64_t header;
 
     for (unsigned i = 0; i < iface->hot_count; i++) {
-        if (ring_peek(&iface->hot[i]->reader, &header))
-            count += drain(iface->hot[i], header);
+        shm_link_t *link = iface->hot[i];
+        if (ucs_likely(link->resting_until_ns == 0 || has_rested(link)) && ring_peek(&link->reader, &header))
+            count += drain(link, header);
     }
     if (ucs_unlikely(atomic_load_explicit(&iface->has_arrivals, memory_order_relaxed)))
         count += shm_adopt_arrivals(iface);
@@ -224,6 +275,7 @@ unsigned shm_poll(uct_iface_t *base)
     /* An armed worker may poll in vain and then sleep, so only an event ends the arming. */
     if (ucs_unlikely(iface->armed) && !atomic_load(&iface->segment->bell.armed))
         wake_up(iface);
+    iface->idle_polls += count == 0;
     return count;
 }
 

@@ -37,7 +37,10 @@ typedef enum {
     RING_GROW    /* all later records are in the large ring */
 } ring_kind_t;
 
-/* From the top: 31 bits of position, a set bit, 20 of length, 2 unused, 2 of kind, 8 of type. */
+/* The writer is deep in a burst, so more will probably follow at once. */
+#define RING_IN_BURST (1u << 10)
+
+/* From the top: 31 bits of position, a set bit, 20 of length, 2 of flags, 2 of kind, 8 of type. */
 static inline uint32_t ring_stamp(uint64_t position)
 {
     return (uint32_t)position * 2 + 1;

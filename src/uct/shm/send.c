@@ -8,7 +8,14 @@
 #include <ucs/sys/copy.h>
 #include <ucs/sys/topology.h>
 
+/* A body in the ring spares its reader one miss. In a burst, the pool's aligned copies win. */
 #define MAX_INLINE (UCS_KIB + RING_FIRST_BODY)
+#define MAX_INLINE_IN_BURST 511
+
+#define BURST_RECORDS 3
+#define LONG_BURST_RECORDS 16
+#define PREFETCH_BYTES (2 * UCS_KIB)
+#define PREFETCH_LINES 8
 
 /* One stalled reader leaves half of the pool to the others. */
 #define MAX_LINK_BLOCKS (SHM_BLOCKS / 2)
@@ -32,11 +39,32 @@ void shm_ring_peer(shm_link_t *link)
         shm_channel_wake(link->channel, link->peer_id);
 }
 
+static bool is_in_burst(const shm_link_t *link)
+{
+    return link->burst >= BURST_RECORDS && link->burst_poll == shm_iface_of(link)->idle_polls;
+}
+
+/*
+ * The reader's cache still has each line from the last lap, and a store waits until it is taken
+ * away. Doing that early speeds up a burst. It would slow a lone message, since its reader would
+ * then miss on the empty line behind it.
+ */
+static UCS_F_ALWAYS_INLINE void prepare_for_more(shm_link_t *link)
+{
+    unsigned poll = shm_iface_of(link)->idle_polls;
+
+    link->burst = link->burst_poll == poll ? link->burst + 1 : 1;
+    link->burst_poll = poll;
+    if (link->burst >= BURST_RECORDS && link->writer.room > PREFETCH_LINES)
+        ucs_prefetch_for_writing(ring_next_line(&link->writer) + PREFETCH_LINES);
+}
+
 static UCS_F_ALWAYS_INLINE void publish(shm_link_t *link, uint32_t lines, uint64_t word,
                                         uint32_t label)
 {
     ring_next_line(&link->writer)->word = word;
-    ring_publish(&link->writer, lines, label);
+    prepare_for_more(link);
+    ring_publish(&link->writer, lines, label | (link->burst >= LONG_BURST_RECORDS ? RING_IN_BURST : 0));
     ucs_count(link->base.iface->worker.counters, UCS_COUNTER_SHM_TX_BYTES, ring_length(label));
     if (ucs_unlikely(bell_is_needed(&link->out->hot, link->peer_may_sleep)))
         shm_ring_peer(link);
@@ -152,7 +180,7 @@ static void *reserve(shm_link_t *link, size_t *length, bool may_shorten)
 {
     size_t ring_limit = ring_max_body(link->writer.size);
 
-    if (*length > ucs_size_min(MAX_INLINE, ring_limit)) {
+    if (*length > ucs_size_min(is_in_burst(link) ? MAX_INLINE_IN_BURST : MAX_INLINE, ring_limit)) {
         if (!make_room(link, 1))
             return NULL;
 
@@ -171,10 +199,25 @@ static void *reserve(shm_link_t *link, size_t *length, bool may_shorten)
                                                     : NULL;
 }
 
-void *shm_reserve(uct_link_t *link, size_t *length)
+void *shm_reserve(uct_link_t *base, size_t *length)
 {
+    shm_link_t *link = (shm_link_t *)base;
+
+    if (*length <= RING_FIRST_BODY && link->writer.room > 0) {
+        link->reserved = NULL;
+        return ring_next_line(&link->writer)->body;
+    }
     *length = ucs_size_min(*length, SHM_BLOCK_SIZE);
-    return reserve((shm_link_t *)link, length, true);
+    return reserve(link, length, true);
+}
+
+/* As prepare_for_more does for the ring, for bodies too short for the copy to overlap its misses. */
+static void prepare_pool(const char *block, size_t used, size_t length)
+{
+    size_t end = ucs_size_min(used + PREFETCH_BYTES + length, SHM_BLOCK_SIZE);
+
+    for (size_t at = used + PREFETCH_BYTES; at < end; at += UCS_CACHE_LINE)
+        ucs_prefetch_for_writing(block + at);
 }
 
 void shm_commit(uct_link_t *base, unsigned type, uint64_t word, size_t length)
@@ -191,6 +234,8 @@ void shm_commit(uct_link_t *base, unsigned type, uint64_t word, size_t length)
     memcpy(ring_next_line(&link->writer)->body, &offset, sizeof(offset));
     block->used += (uint32_t)ucs_round_up(length, UCS_CACHE_LINE);
     block->busy_until = link->writer.position + 1;
+    if (length < PREFETCH_BYTES && is_in_burst(link))
+        prepare_pool(shm_iface_of(link)->segment->pool + block->offset, block->used, length);
     publish(link, 1, word, ring_label(RING_POOLED, type, length));
 }
 

@@ -13,7 +13,7 @@ static ucs_status_t open_transport(const ucs_settings_t *settings, uct_transport
     /* Set from the size sweeps of contrib/compare. */
     transport->base = (uct_transport_t){.sizes = {.whole_message = 16 * UCS_KIB,
                                                   .min_fragment = 16 * UCS_KIB,
-                                                  .max_fragment = SHM_BLOCK_SIZE,
+                                                  .max_fragment = SHM_MAX_FRAGMENT,
                                                   .rendezvous = 128 * UCS_KIB,
                                                   .bulk_rma = 32 * UCS_KIB,
                                                   .latency_s = 1e-7,

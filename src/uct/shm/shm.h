@@ -14,7 +14,8 @@
 
 #define SHM_SMALL_LINES 28
 #define SHM_LARGE_LINES RING_MAX_LINES
-#define SHM_BLOCK_SIZE (32 * UCS_KIB)
+#define SHM_MAX_FRAGMENT (32 * UCS_KIB)
+#define SHM_BLOCK_SIZE (SHM_MAX_FRAGMENT + 256) /* and its envelope */
 #define SHM_BLOCKS 32
 #define SHM_MAX_HOT 8
 #define SHM_CACHED_VIEWS 8
@@ -62,7 +63,10 @@ typedef struct shm_link {
     shm_way_t *out;
     shm_way_t *in;
     bool peer_may_sleep;
+    unsigned burst; /* records written since the idle poll numbered `burst_poll` */
+    unsigned burst_poll;
     ring_reader_t reader;
+    uint64_t resting_until_ns; /* or 0 */
     uint32_t quiet_rounds;
     bool is_hot;
     bool has_failed;
@@ -97,6 +101,7 @@ typedef struct {
     unsigned hot_count;
     unsigned bell_words;
     unsigned polls;
+    unsigned idle_polls;
     bool armed;
     atomic_bool has_arrivals;
     shm_link_t *hot[SHM_MAX_HOT];
