@@ -17,6 +17,7 @@ libucs_la_SOURCES = \
     src/ucs/config/table.h \
     src/ucs/container/map.c \
     src/ucs/container/pool.c \
+    src/ucs/container/slots.h \
     src/ucs/log/log.c \
     src/ucs/memory/memory_type.c \
     src/ucs/stats/counters.c \

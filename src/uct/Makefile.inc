@@ -4,6 +4,7 @@ libuct_la_SOURCES = \
     src/uct/base/region.c \
     src/uct/base/transport.c \
     src/uct/self/self.c \
+    src/uct/shm/attach.c \
     src/uct/shm/bell.h \
     src/uct/shm/bulk.c \
     src/uct/shm/channel.c \

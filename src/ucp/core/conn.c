@@ -90,10 +90,10 @@ void ucp_conn_tie(ucp_conn_t *conn, ucp_ep_t *ep, ucp_request_t *request)
 bool ucp_conn_name_request(ucp_request_t *request)
 {
     ucp_worker_t *worker = request->worker;
+    uint32_t slot;
 
-    if (request->id == 0 &&
-        ucs_map_put(&worker->by_id, (uintptr_t)request->conn, worker->last_id + 1, request))
-        request->id = ++worker->last_id;
+    if (request->id == 0 && ucs_slots_add(&worker->named, request, &slot))
+        request->id = UCS_BIT(63) | (uint64_t)++worker->last_serial << 32 | slot;
     return request->id != 0;
 }
 
@@ -104,7 +104,7 @@ void ucp_conn_withdraw(ucp_request_t *request, ucs_status_t status)
     ucs_list_detach(&request->link);
     request->flags |= UCP_REQUEST_WITHDRAWN;
     if (request->id != 0)
-        ucs_map_remove(&request->worker->by_id, (uintptr_t)conn, request->id);
+        ucs_slots_remove(&request->worker->named, (uint32_t)request->id);
     if (request->flags & UCP_REQUEST_EXPOSED)
         conn->lane->ops->conceal(conn->link, request->exposure, status != UCS_OK);
     request->flags &= ~(uint32_t)UCP_REQUEST_EXPOSED;

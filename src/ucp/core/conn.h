@@ -69,7 +69,7 @@ struct ucp_conn {
     ucs_status_t rma_error; /* of the peer's puts and atomics, for its next flush */
     size_t fetched_count;   /* answers to its atomics, which leave together after the poll */
     ucp_wire_fetched_t fetched[UCT_MIN_BODY / sizeof(ucp_wire_fetched_t)];
-    uint64_t arrivals;      /* of data fragments */
+    uint64_t arrivals; /* of data fragments */
     uint64_t watched_arrivals;
     uint64_t watched_ns;
 
@@ -148,7 +148,9 @@ bool ucp_conn_name_request(ucp_request_t *request);
 
 static inline ucp_request_t *ucp_conn_find_request(const ucp_conn_t *conn, uint64_t id)
 {
-    return ucs_map_get(&conn->worker->by_id, (uintptr_t)conn, id);
+    ucp_request_t *request = ucs_slots_get(&conn->worker->named, (uint32_t)id);
+
+    return request != NULL && request->id == id && request->conn == conn ? request : NULL;
 }
 
 /* For request.c: no message will concern it any more; and then, it has no parts left. */

@@ -359,5 +359,5 @@ void ucp_conns_cleanup(ucp_worker_t *worker)
     for (size_t i = 0; i < worker->peers.capacity; i++)
         free(worker->peers.slots[i].value);
     ucs_map_clear(&worker->peers);
-    ucs_map_clear(&worker->by_id);
+    ucs_slots_clear(&worker->named);
 }

@@ -5,6 +5,7 @@
 #include <ucp/core/inspect.h>
 #include <ucp/core/lanes.h>
 #include <ucp/tag/match.h>
+#include <ucs/container/slots.h>
 
 #define UCP_MAX_AM_HEADER 8192
 
@@ -47,8 +48,8 @@ struct ucp_worker {
     ucs_list_t am_waiting; /* connections whose active messages wait behind one being fetched */
 
     ucs_pool_t internal_requests;
-    ucs_map_t by_id; /* tied requests, by connection and id */
-    uint64_t last_id;
+    ucs_slots_t named; /* requests; an id is a slot here, under a serial number */
+    uint32_t last_serial;
 
     ucs_map_t peers;    /* by worker id */
     ucs_map_t channels; /* endpoints, by peer and channel */

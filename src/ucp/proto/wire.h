@@ -27,11 +27,11 @@ typedef enum {
     UCP_WIRE_DONE,  /* word: the request that awaits this. body: a status */
     UCP_WIRE_ABORT, /* word: as for DATA, of which no more will come. body: a status */
 
-    UCP_WIRE_GET,    /* word: the region. body: ucp_wire_get_t. Answered by DATA or ABORT */
-    UCP_WIRE_ATOMIC, /* word: the region. body: ucp_wire_atomic_t. If it has an id, answered by
-                        FETCHED or ABORT */
+    UCP_WIRE_GET,     /* word: the region. body: ucp_wire_get_t. Answered by DATA or ABORT */
+    UCP_WIRE_ATOMIC,  /* word: the region. body: ucp_wire_atomic_t. If it has an id, answered by
+                         FETCHED or ABORT */
     UCP_WIRE_FETCHED, /* body: one or more of ucp_wire_fetched_t */
-    UCP_WIRE_FLUSH,  /* word: the sender's request. Answered by DONE */
+    UCP_WIRE_FLUSH,   /* word: the sender's request. Answered by DONE */
 
     UCP_WIRE_STREAM, /* word: the channel. body: the next bytes */
     UCP_WIRE_PAUSE,  /* word: the channel. body: a byte; 1 to hold its stream back, 0 to go on */

@@ -9,10 +9,8 @@
 #include <ucs/sys/fd.h>
 #include <ucs/sys/system.h>
 
-#include <errno.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/uio.h>
 
 /* The peer's async thread answers at once, unless its process is stopped. */
 #define HEAP_PATIENCE_NS (2 * UCS_NS_PER_S)
@@ -48,44 +46,6 @@ static bool unpack_key(const uct_key_t *key, void *value, size_t size)
 {
     memcpy(value, key->bytes, size);
     return key->length == size;
-}
-
-static bool allows_cma(const uct_transport_t *transport)
-{
-    return transport->settings->transports & UCS_TL_CMA;
-}
-
-static bool can_attach(const shm_channel_t *channel)
-{
-    return channel->pid != 0 && !channel->cma_refused;
-}
-
-static ucs_status_t copy_by_attach(shm_channel_t *channel, uint64_t address, char *local,
-                                   size_t length, bool write)
-{
-    for (size_t done = 0; done < length;) {
-        struct iovec here = {local + done, length - done};
-        struct iovec there = {(void *)(address + done), length - done};
-
-        /* The pid of a dead process may come to mean another. */
-        if (!can_attach(channel) || channel->dead)
-            return UCS_ERR_UNSUPPORTED;
-
-        ssize_t moved = write ? process_vm_writev(channel->pid, &here, 1, &there, 1, 0)
-                              : process_vm_readv(channel->pid, &here, 1, &there, 1, 0);
-        if (moved < 0 && errno != EFAULT && errno != ESRCH && errno != ENOMEM) {
-            channel->cma_refused = true;
-            ucs_log_once(UCS_LOG_LEVEL_DIAG,
-                         "cross-memory attach is refused (%s), so large transfers need progress on "
-                         "both sides; to allow it, set kernel.yama.ptrace_scope=0 or give the "
-                         "container CAP_SYS_PTRACE",
-                         ucs_errno_text(errno));
-        }
-        if (moved <= 0)
-            return UCS_ERR_IO_ERROR;
-        done += (size_t)moved;
-    }
-    return UCS_OK;
 }
 
 void shm_hear_heap_note(shm_channel_t *channel, const shm_note_t *note, int fds[SHM_NOTE_MAX_FDS])
@@ -175,8 +135,8 @@ static void release_view(uct_view_t *base)
 static ucs_status_t copy_view(uct_view_t *view, size_t offset, void *local, size_t length,
                               bool write)
 {
-    ucs_status_t status = copy_by_attach(((shm_view_t *)view)->channel,
-                                         view->region.address + offset, local, length, write);
+    ucs_status_t status = shm_copy_by_attach(((shm_view_t *)view)->channel,
+                                             view->region.address + offset, local, length, write);
 
     if (status == UCS_OK)
         ucs_count_shared(UCS_COUNTER_CMA_BYTES, length);
@@ -311,10 +271,13 @@ static ucs_status_t transfer(shm_link_t *link, const uct_key_t *key, size_t offs
 
     if (mapped != NULL)
         ucs_copy(write ? mapped : local, write ? local : mapped, length);
-    else if (allows_cma(link->base.iface->transport))
-        status = copy_by_attach(link->channel, where.address + offset, local, length, write);
-    else
+    else if (!shm_allows_attach(link->base.iface->transport))
         status = UCS_ERR_UNSUPPORTED;
+    else if (where.epoch == 0)
+        status =
+            shm_copy_with_help(link, where.region, where.address + offset, local, length, write);
+    else
+        status = shm_copy_by_attach(link->channel, where.address + offset, local, length, write);
     if (status != UCS_OK)
         return status;
 
@@ -348,7 +311,8 @@ uct_read_rank_t shm_rank_read(uct_link_t *link, const uct_key_t *key)
         return UCT_READ_IMPOSSIBLE;
     if (where.epoch != 0 && where.region != 0)
         return UCT_READ_FASTER;
-    return allows_cma(link->iface->transport) && can_attach(((shm_link_t *)link)->channel)
+    return shm_allows_attach(link->iface->transport) &&
+                   shm_can_attach(((shm_link_t *)link)->channel)
                ? UCT_READ_SLOWER
                : UCT_READ_IMPOSSIBLE;
 }
@@ -360,7 +324,8 @@ ucs_status_t shm_expose(uct_link_t *link, const void *address, size_t length,
         (uintptr_t)address, uct_region_holding(address, length),
         atomic_load_explicit(&((shm_link_t *)link)->out->abandoned, memory_order_relaxed) + 1};
 
-    if (type != UCS_MEMORY_TYPE_HOST || (where.region == 0 && !allows_cma(link->iface->transport)))
+    if (type != UCS_MEMORY_TYPE_HOST ||
+        (where.region == 0 && !shm_allows_attach(link->iface->transport)))
         return UCS_ERR_UNSUPPORTED;
     return pack_key(&where, sizeof(where), key);
 }

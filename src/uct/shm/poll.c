@@ -100,7 +100,8 @@ static void read_ahead(const ring_reader_t *reader, const char *pool)
 
     /* A wrong offset is harmless here, since a prefetch cannot fault. */
     uintptr_t body = (uintptr_t)pool + pool_offset(line);
-    for (size_t at = 0; at < ucs_size_min(ring_length(header), READ_AHEAD_BYTES); at += UCS_CACHE_LINE)
+    for (size_t at = 0; at < ucs_size_min(ring_length(header), READ_AHEAD_BYTES);
+         at += UCS_CACHE_LINE)
         __builtin_prefetch((const void *)(body + at));
 }
 
@@ -184,6 +185,8 @@ static unsigned visit(shm_iface_t *iface, shm_link_t *link)
 
     if (link->has_failed || (!readable && ended == UCS_OK))
         return 0;
+    if (atomic_load_explicit(&link->in->offer.state, memory_order_relaxed) == SHM_OFFER_OPEN)
+        shm_take_offer(link);
     if (readable && ring_peek(&link->reader, &header)) {
         count = drain(link, header);
         warm(iface, link);
@@ -261,7 +264,8 @@ unsigned shm_poll(uct_iface_t *base)
 
     for (unsigned i = 0; i < iface->hot_count; i++) {
         shm_link_t *link = iface->hot[i];
-        if (ucs_likely(link->resting_until_ns == 0 || has_rested(link)) && ring_peek(&link->reader, &header))
+        if (ucs_likely(link->resting_until_ns == 0 || has_rested(link)) &&
+            ring_peek(&link->reader, &header))
             count += drain(link, header);
     }
     if (ucs_unlikely(atomic_load_explicit(&iface->has_arrivals, memory_order_relaxed)))

@@ -64,7 +64,8 @@ static UCS_F_ALWAYS_INLINE void publish(shm_link_t *link, uint32_t lines, uint64
 {
     ring_next_line(&link->writer)->word = word;
     prepare_for_more(link);
-    ring_publish(&link->writer, lines, label | (link->burst >= LONG_BURST_RECORDS ? RING_IN_BURST : 0));
+    ring_publish(&link->writer, lines,
+                 label | (link->burst >= LONG_BURST_RECORDS ? RING_IN_BURST : 0));
     ucs_count(link->base.iface->worker.counters, UCS_COUNTER_SHM_TX_BYTES, ring_length(label));
     if (ucs_unlikely(bell_is_needed(&link->out->hot, link->peer_may_sleep)))
         shm_ring_peer(link);
@@ -211,7 +212,8 @@ void *shm_reserve(uct_link_t *base, size_t *length)
     return reserve(link, length, true);
 }
 
-/* As prepare_for_more does for the ring, for bodies too short for the copy to overlap its misses. */
+/* As prepare_for_more does for the ring, for bodies too short for the copy to overlap its misses.
+ */
 static void prepare_pool(const char *block, size_t used, size_t length)
 {
     size_t end = ucs_size_min(used + PREFETCH_BYTES + length, SHM_BLOCK_SIZE);

@@ -20,6 +20,25 @@
 #define SHM_MAX_HOT 8
 #define SHM_CACHED_VIEWS 8
 
+enum {
+    SHM_OFFER_NONE,
+    SHM_OFFER_OPEN,
+    SHM_OFFER_TAKEN,
+    SHM_OFFER_DONE,
+    SHM_OFFER_FAILED
+};
+
+/* Half of a put or get (attach.c). The writer opens and withdraws it; the reader takes and ends it.
+ */
+typedef struct {
+    _Atomic uint32_t state;
+    _Atomic uint32_t length;
+    _Atomic uint64_t region;
+    _Atomic uint64_t address;
+    _Atomic uint64_t origin_address;
+    _Atomic uint64_t is_put;
+} shm_offer_t;
+
 /* Processors fetch lines in pairs, so words that change often lie 128 bytes from all others. */
 typedef struct {
     _Alignas(128) _Atomic uint64_t consumed; /* by the reader */
@@ -29,6 +48,7 @@ typedef struct {
     _Atomic uint32_t wants_room;        /* set by a sleeping writer, cleared by the reader */
     _Atomic uint32_t closed;            /* by the writer, after its last record */
     _Atomic uint64_t abandoned;         /* by the writer: buffers withdrawn while being read */
+    shm_offer_t offer;
 
     _Alignas(128) ring_line_t small[SHM_SMALL_LINES];
 } shm_way_t;
@@ -70,6 +90,7 @@ typedef struct shm_link {
     uint32_t quiet_rounds;
     bool is_hot;
     bool has_failed;
+    bool gets_no_help;
     bool is_closed; /* but the peer may still be reading from its blocks */
 
     /* The async thread writes these. */
@@ -152,6 +173,15 @@ void shm_return_blocks(shm_link_t *link);
 unsigned shm_poll(uct_iface_t *iface);
 ucs_status_t shm_arm(uct_iface_t *iface);
 void shm_cool(shm_link_t *link);
+
+/* attach.c */
+bool shm_allows_attach(const uct_transport_t *transport);
+bool shm_can_attach(const shm_channel_t *channel);
+ucs_status_t shm_copy_by_attach(shm_channel_t *channel, uint64_t address, char *local,
+                                size_t length, bool write);
+ucs_status_t shm_copy_with_help(shm_link_t *link, uint64_t region, uint64_t address, char *local,
+                                size_t length, bool write);
+void shm_take_offer(shm_link_t *link);
 
 /* bulk.c */
 ucs_status_t shm_register_region(uct_transport_t *transport, const uct_region_t *region,
