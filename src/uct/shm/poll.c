@@ -13,6 +13,7 @@
  */
 #define REST_NS 1000
 
+#define READ_AHEAD_LINES 16
 #define READ_AHEAD_RECORDS 3
 #define READ_AHEAD_BYTES (2 * UCS_KIB)
 
@@ -149,6 +150,9 @@ static unsigned drain(shm_link_t *link, uint64_t header)
     if (ucs_unlikely(link->quiet_rounds >= ROUNDS_BEFORE_UNMARKING) && link->is_hot)
         mark(link, true);
     link->quiet_rounds = 0;
+    /* Each header would be a miss of its own, since the next is not loaded until it is seen. */
+    for (uint32_t ahead = 1; (header & RING_IN_BURST) && ahead <= READ_AHEAD_LINES; ahead++)
+        __builtin_prefetch(&link->reader.lines[link->reader.index] + ahead);
     for (;;) {
         ucs_status_t status = deliver(link, worker->events, header);
         if (ucs_unlikely(status != UCS_OK)) {

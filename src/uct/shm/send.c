@@ -55,8 +55,12 @@ static UCS_F_ALWAYS_INLINE void prepare_for_more(shm_link_t *link)
 
     link->burst = link->burst_poll == poll ? link->burst + 1 : 1;
     link->burst_poll = poll;
-    if (link->burst >= BURST_RECORDS && link->writer.room > PREFETCH_LINES)
-        ucs_prefetch_for_writing(ring_next_line(&link->writer) + PREFETCH_LINES);
+    if (link->burst < BURST_RECORDS || link->writer.room <= PREFETCH_LINES)
+        return;
+        /* All of them each time, since the reader's own prefetching takes some back. */
+#pragma GCC unroll 8
+    for (int ahead = 1; ahead <= PREFETCH_LINES; ahead++)
+        ucs_prefetch_for_writing(ring_next_line(&link->writer) + ahead);
 }
 
 static UCS_F_ALWAYS_INLINE void publish(shm_link_t *link, uint32_t lines, uint64_t word,
