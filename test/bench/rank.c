@@ -17,7 +17,7 @@ typedef enum {
 } wait_mode_t;
 
 enum {
-    NAP_US = 1000,
+    NAP_US_PER_RANK = 50,
     GREETING_TAG = 0x7fffffff
 };
 
@@ -26,6 +26,12 @@ void bench_require(ucs_status_t status, const char *what)
     if (status != UCS_OK) {
         bench_fail("%s failed: %s", what, ucs_status_string(status));
     }
+}
+
+/* Longer with more ranks, or their waking alone would fill the cores. */
+static void nap(const bench_t *bench)
+{
+    usleep(NAP_US_PER_RANK * bench->ranks);
 }
 
 static void barrier(bench_t *bench, bench_barrier_t *shared, unsigned ranks, wait_mode_t mode)
@@ -48,7 +54,7 @@ static void barrier(bench_t *bench, bench_barrier_t *shared, unsigned ranks, wai
         } else if (mode == WAIT_YIELD) {
             sched_yield();
         } else if (mode == WAIT_NAP) {
-            usleep(NAP_US);
+            nap(bench);
         }
     }
 }
@@ -71,7 +77,7 @@ void bench_wait_asleep(bench_t *bench, ucs_status_ptr_t request)
 {
     while (!bench_test_request(request)) {
         if (ucp_worker_progress(bench->worker) == 0) {
-            usleep(NAP_US);
+            nap(bench);
         }
     }
 }

@@ -23,6 +23,8 @@ EXAMPLES = """examples:
   contrib/compare --docs                   everything, into docs/performance.md
 """
 PAIRS, SWEEP_PAIRS = 25, 7
+# Other work on the two cores hurts UCX, which never yields, far more than Laneway.
+BUSY_SHARE = 0.1
 
 
 def positive(text: str) -> int:
@@ -120,6 +122,7 @@ def measure(launcher: Launcher, rows: list[Row], pairs: int, progress: str) -> l
     sides = [(merged([row.subject for row in rows]), [result.subject for result in results])]
     if references := [row.reference for row in rows if row.reference]:
         sides.append((merged(references), [result.reference for result in results]))
+    start, foreign = time.monotonic(), launcher.foreign_seconds()
     try:
         for pair in range(pairs):
             show_progress(f"{progress} {rows[0].name}: {pair + 1} of {pairs}")
@@ -131,6 +134,11 @@ def measure(launcher: Launcher, rows: list[Row], pairs: int, progress: str) -> l
     except CompareError as error:
         for result in results:
             result.error = str(error)
+    # The kernel counts in hundredths of a second, which the constant allows for.
+    tolerated = BUSY_SHARE * 2 * (time.monotonic() - start) + 0.04
+    disturbed = launcher.foreign_seconds() - foreign > tolerated
+    for result in results:
+        result.disturbed = disturbed and result.row.unit != "bytes"
     show_progress("")
     return results
 
@@ -226,8 +234,12 @@ def compare(options: argparse.Namespace) -> int:
     json = options.json or launch.OUTPUT / "results.json"
     results = run_groups(launcher, groups, options.pairs, json, origin)
     verdicts = [result.verdict() for result in results]
-    counts = ", ".join(f"{verdicts.count(word)} {word}" for word in ("met", "short", "failed"))
+    counts = ", ".join(
+        f"{verdicts.count(word)} {word}" for word in ("met", "short", "busy", "failed")
+    )
     print(f"\n{counts}, in {time.monotonic() - start:.0f} s. Every figure is in {json}")
+    if "busy" in verdicts:
+        print("Other work ran on the cores during the rows marked busy. Their figures are void.")
     if options.docs:
         write_docs(results, json, origin)
     return 1 if "failed" in verdicts else 0

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shlex
 import subprocess
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -84,6 +85,14 @@ class Launcher:
     time_ms: int
     keep_load_wait: bool = False
     laneway_settings: dict[str, str] = field(default_factory=dict)
+
+    def foreign_seconds(self) -> float:
+        """Grows with the time for which the two cores run anything but this program's children."""
+        names = {f"cpu{cpu}" for cpu in self.cpus}
+        lines = [line.split() for line in Path("/proc/stat").read_text().splitlines()]
+        idle_ticks = sum(int(words[4]) + int(words[5]) for words in lines if words[0] in names)
+        ours = sum(os.times()[:4])
+        return len(names) * time.monotonic() - idle_ticks / os.sysconf("SC_CLK_TCK") - ours
 
     def command(self, run: Run) -> list[str]:
         """The whole command line, settings included, as it can be typed."""

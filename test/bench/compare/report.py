@@ -22,6 +22,7 @@ class Result:
     subject: list[float] = field(default_factory=list)
     reference: list[float] = field(default_factory=list)
     error: str = ""
+    disturbed: bool = False
 
     def ratios(self) -> list[float]:
         return [theirs / ours for ours, theirs in zip(self.subject, self.reference, strict=False)]
@@ -29,6 +30,8 @@ class Result:
     def verdict(self) -> str:
         if self.error:
             return "failed"
+        if self.disturbed:
+            return "busy"
         if self.row.target is None:
             return ""
         if self.row.reference is None:
@@ -70,8 +73,8 @@ def figure(row: Row, value: float) -> str:
 
 
 def text_line(name: str, cells: list[str]) -> str:
-    widths = (12, 13, 8, 15, 11, 7)
-    return f"{name:28}" + "".join(f"{c:>{w}}" for c, w in zip(cells, widths, strict=True)).rstrip()
+    widths = (11, 12, 7, 14, 10, 6)
+    return f"{name:28}" + "".join(f" {c:>{w}}" for c, w in zip(cells, widths, strict=True)).rstrip()
 
 
 def headings(reference: str) -> list[str]:
