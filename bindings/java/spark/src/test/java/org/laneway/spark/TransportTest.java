@@ -1,0 +1,414 @@
+package org.laneway.spark;
+
+import static org.junit.jupiter.api.Assertions.assertArrayEquals;
+import static org.junit.jupiter.api.Assertions.assertEquals;
+import static org.junit.jupiter.api.Assertions.assertFalse;
+import static org.junit.jupiter.api.Assertions.assertInstanceOf;
+import static org.junit.jupiter.api.Assertions.assertThrows;
+import static org.junit.jupiter.api.Assertions.assertTrue;
+
+import java.io.IOException;
+import java.io.InputStream;
+import java.io.RandomAccessFile;
+import java.lang.management.ManagementFactory;
+import java.nio.ByteBuffer;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.ArrayList;
+import java.util.HashMap;
+import java.util.List;
+import java.util.Map;
+import java.util.Random;
+import java.util.concurrent.BlockingQueue;
+import java.util.concurrent.ConcurrentHashMap;
+import java.util.concurrent.CountDownLatch;
+import java.util.concurrent.LinkedBlockingQueue;
+import java.util.concurrent.TimeUnit;
+import java.util.function.Function;
+import java.util.zip.CRC32;
+import org.apache.spark.SparkConf;
+import org.apache.spark.network.buffer.FileSegmentManagedBuffer;
+import org.apache.spark.network.buffer.ManagedBuffer;
+import org.apache.spark.network.buffer.NioManagedBuffer;
+import org.apache.spark.network.shuffle.BlockFetchingListener;
+import org.apache.spark.network.shuffle.BlockStoreClient;
+import org.apache.spark.network.shuffle.DownloadFile;
+import org.apache.spark.network.shuffle.DownloadFileManager;
+import org.apache.spark.network.shuffle.DownloadFileWritableChannel;
+import org.apache.spark.network.shuffle.SimpleDownloadFile;
+import org.apache.spark.network.util.MapConfigProvider;
+import org.apache.spark.network.util.TransportConf;
+import org.junit.jupiter.api.AfterEach;
+import org.junit.jupiter.api.Test;
+import org.junit.jupiter.api.io.TempDir;
+import org.junit.jupiter.params.ParameterizedTest;
+import org.junit.jupiter.params.provider.CsvSource;
+import org.junit.jupiter.params.provider.ValueSource;
+import org.laneway.Counters;
+import org.openucx.jucx.ucp.UcpConstants;
+import org.openucx.jucx.ucs.UcsConstants.STATUS;
+
+/** Two transports in one JVM, with a stand-in for Spark's own client behind the fetching one. */
+class TransportTest {
+    private record Result(String name, ManagedBuffer block, Throwable failure) {}
+
+    @TempDir
+    Path folder;
+
+    private final Map<String, ManagedBuffer> blocks = new ConcurrentHashMap<>();
+    private final BlockingQueue<Result> results = new LinkedBlockingQueue<>();
+    private Function<String, ManagedBuffer> resolver = blocks::get;
+    private TransportConf conf = confWithTimeout("100s");
+    private Transport server;
+    private Transport fetcher;
+    private LanewayClient client;
+
+    private final BlockFetchingListener listener = new BlockFetchingListener() {
+        @Override
+        public void onBlockFetchSuccess(String name, ManagedBuffer block) {
+            results.add(new Result(name, block.retain(), null));
+        }
+
+        @Override
+        public void onBlockFetchFailure(String name, Throwable failure) {
+            results.add(new Result(name, null, failure));
+        }
+    };
+
+    private static final class LeftToSpark extends Exception {
+        private static final long serialVersionUID = 1L;
+    }
+
+    private static final class FailingClient extends BlockStoreClient {
+        @Override
+        public void fetchBlocks(String host, int port, String executor, String[] names,
+                                BlockFetchingListener listener, DownloadFileManager files) {
+            List.of(names).forEach(name -> listener.onBlockFetchFailure(name, new LeftToSpark()));
+        }
+
+        @Override
+        public void close() {}
+    }
+
+    private static TransportConf confWithTimeout(String timeout) {
+        return new TransportConf("shuffle",
+            new MapConfigProvider(Map.of("spark.shuffle.io.connectionTimeout", timeout)));
+    }
+
+    private void start(String transport) {
+        Map<String, String> settings = Map.of("TLS", transport, "NET_DEVICES", "lo");
+        server = new Transport(conf, settings, name -> resolver.apply(name));
+        fetcher = new Transport(conf, settings, blocks::get);
+        client = new LanewayClient(fetcher, Map.of("1", server.address())::get,
+                                   new FailingClient());
+    }
+
+    @AfterEach
+    void stopAndFindNoLeak() {
+        if (server != null) {
+            fetcher.close();
+            server.close();
+        }
+        assertEquals(0, ShuffleStatistics.BUFFER_BYTES.get());
+    }
+
+    private Map<String, byte[]> store(List<Integer> sizes) throws IOException {
+        Map<String, byte[]> contents = new HashMap<>();
+        Path file = folder.resolve("data");
+        try (RandomAccessFile data = new RandomAccessFile(file.toFile(), "rw")) {
+            for (int i = 0; i < sizes.size(); i++) {
+                byte[] bytes = new byte[sizes.get(i)];
+                new Random(i).nextBytes(bytes);
+                contents.put(name(i), bytes);
+                blocks.put(name(i), new FileSegmentManagedBuffer(conf, file.toFile(),
+                                                                 data.length(), bytes.length));
+                data.write(bytes);
+            }
+        }
+        return contents;
+    }
+
+    private static String name(int index) {
+        return "shuffle_0_0_" + index;
+    }
+
+    private void fetch(int first, int count, DownloadFileManager files) {
+        String[] names = new String[count];
+        for (int i = 0; i < count; i++) {
+            names[i] = name(first + i);
+        }
+        client.fetchBlocks("localhost", 0, "1", names, listener, files);
+    }
+
+    private Result next() throws InterruptedException {
+        return results.take();
+    }
+
+    private void expect(Map<String, byte[]> contents) throws Exception {
+        Map<String, byte[]> missing = new HashMap<>(contents);
+        while (!missing.isEmpty()) {
+            Result result = next();
+            assertEquals(null, result.failure());
+            try (InputStream stream = result.block().createInputStream()) {
+                assertArrayEquals(missing.remove(result.name()), stream.readAllBytes());
+            }
+            result.block().release();
+        }
+    }
+
+    private DownloadFileManager files(Function<TransportConf, DownloadFile> maker) {
+        return new DownloadFileManager() {
+            @Override
+            public DownloadFile createTempFile(TransportConf fileConf) {
+                return maker.apply(fileConf);
+            }
+
+            @Override
+            public boolean registerTempFileToClean(DownloadFile file) {
+                return true;
+            }
+        };
+    }
+
+    private DownloadFileManager onDisk() {
+        return files(fileConf -> new SimpleDownloadFile(
+            folder.resolve("download" + System.nanoTime()).toFile(), fileConf));
+    }
+
+    @ParameterizedTest
+    @CsvSource({"shm,false", "shm,true", "tcp,false", "tcp,true"})
+    void bringsBlocksOfEverySize(String transport, boolean toDisk) throws Exception {
+        start(transport);
+        Random random = new Random(5);
+        // The first sizes end a chunk exactly, and leave too little room for the next length.
+        List<Integer> sizes = new ArrayList<>(
+            List.of(Wire.CHUNK_SIZE - 8, 0, Wire.CHUNK_SIZE - 19, 1, 0, 5 * Wire.CHUNK_SIZE + 3));
+        while (sizes.size() < 200) {
+            sizes.add(random.nextInt(1 << random.nextInt(21)));
+        }
+        Map<String, byte[]> contents = store(sizes);
+        long before = ShuffleStatistics.FETCHED_BYTES.get();
+        for (int first = 0; first < 200; first += 20) {
+            fetch(first, 20, toDisk ? onDisk() : null);
+        }
+        expect(contents);
+        assertEquals(sizes.stream().mapToLong(size -> size).sum(),
+                     ShuffleStatistics.FETCHED_BYTES.get() - before);
+    }
+
+    @Test
+    void batchesSmallBlocksAndSplitsLongRequests() throws Exception {
+        start("shm");
+        Map<String, byte[]> contents = store(new Random(1).ints(25_000, 0, 40).boxed().toList());
+        long before = Counters.read("rendezvous.sends");
+        fetch(0, 25_000, null);
+        expect(contents);
+        assertEquals(3, Counters.read("rendezvous.sends") - before);
+    }
+
+    @Test
+    void streamsABlockOver2GibThroughAFewBuffers() throws Exception {
+        start("shm");
+        long size = (2L << 30) + 12_345;
+        Path file = folder.resolve("sparse");
+        CRC32 expected = new CRC32();
+        try (RandomAccessFile data = new RandomAccessFile(file.toFile(), "rw")) {
+            for (long offset : new long[] {0, (1L << 31) - 4, size - 8}) {
+                data.seek(offset);
+                data.writeLong(~offset);
+            }
+            ByteBuffer part = ByteBuffer.allocateDirect(1 << 20);
+            for (data.seek(0); data.getChannel().read(part.clear()) > 0;) {
+                expected.update(part.flip());
+            }
+        }
+        blocks.put(name(0), new FileSegmentManagedBuffer(conf, file.toFile(), 0, size));
+        ChecksumFile download = new ChecksumFile();
+        fetch(0, 1, files(unused -> download));
+        assertEquals(null, next().failure());
+        assertEquals(size, download.size);
+        assertEquals(expected.getValue(), download.checksum.getValue());
+        assertTrue(ShuffleStatistics.BUFFER_BYTES.get() <= 12 * Wire.CHUNK_SIZE);
+    }
+
+    @Test
+    void aReleasedBlockCannotBeRead() throws Exception {
+        start("shm");
+        byte[] bytes = store(List.of(100)).get(name(0));
+        fetch(0, 1, null);
+        ManagedBuffer block = next().block();
+        // It outlives the transport, for a task that is still running.
+        fetcher.close();
+        assertEquals(ByteBuffer.wrap(bytes), block.nioByteBuffer());
+        InputStream stream = block.createInputStream();
+        assertEquals(bytes[0] & 0xff, stream.read());
+        block.release().release();
+        assertThrows(IOException.class, stream::read);
+    }
+
+    @ParameterizedTest
+    @ValueSource(strings = {"missing", "short", "memory"})
+    void aBlockThatCannotBeServedIsLeftToSpark(String fault) throws Exception {
+        start("shm");
+        Map<String, byte[]> contents = store(List.of(10, 10));
+        Path path = folder.resolve(fault.equals("short") ? "data" : "missing");
+        blocks.put(name(1), fault.equals("memory") ? new NioManagedBuffer(ByteBuffer.allocate(1))
+            : new FileSegmentManagedBuffer(conf, path.toFile(), 10, 11));
+        fetch(1, 1, null);
+        assertInstanceOf(LeftToSpark.class, next().failure());
+        fetch(0, 1, null);
+        expect(Map.of(name(0), contents.get(name(0))));
+    }
+
+    @Test
+    void servesNothingButShuffleBlocks() throws Exception {
+        start("shm");
+        store(List.of(10));
+        blocks.put("rdd_0_0", blocks.get(name(0)));
+        client.fetchBlocks("localhost", 0, "1", new String[] {"rdd_0_0"}, listener, null);
+        assertInstanceOf(LeftToSpark.class, next().failure());
+    }
+
+    @Test
+    void anExecutorWithoutLanewayIsLeftToSpark() throws Exception {
+        start("shm");
+        client.fetchBlocks("localhost", 0, "2", new String[] {name(0)}, listener, null);
+        assertInstanceOf(LeftToSpark.class, next().failure());
+    }
+
+    @ParameterizedTest
+    @ValueSource(strings = {"shm", "tcp"})
+    void aServerThatStopsLeavesTheRestToSparkAndNoFile(String transport) throws Exception {
+        start(transport);
+        store(List.of(40 << 20));
+        CountDownLatch begun = new CountDownLatch(1);
+        CountDownLatch stopped = new CountDownLatch(1);
+        Path download = folder.resolve("download");
+        fetch(0, 1, files(fileConf -> {
+            begun.countDown();
+            await(stopped);
+            return new SimpleDownloadFile(download.toFile(), fileConf);
+        }));
+        begun.await();
+        server.close();
+        stopped.countDown();
+        assertInstanceOf(LeftToSpark.class, next().failure());
+        assertFalse(Files.exists(download));
+    }
+
+    @Test
+    void aSilentServerTimesOut() throws Exception {
+        conf = confWithTimeout("1s");
+        store(List.of(10));
+        CountDownLatch thaw = new CountDownLatch(1);
+        resolver = name -> {
+            await(thaw);
+            return blocks.get(name);
+        };
+        start("shm");
+        fetch(0, 1, null);
+        assertInstanceOf(LeftToSpark.class, next().failure());
+        thaw.countDown();
+    }
+
+    @ParameterizedTest
+    @ValueSource(ints = {0, 3, 8})
+    void aMalformedReplyIsLeftToSpark(int length) throws Exception {
+        start("shm");
+        server.worker.setAmRecvHandler(Wire.FETCH, (header, size, data, reply) -> {
+            server.wire.send(reply, Wire.CHUNK, Wire.fetchNumber(header, size),
+                             server.pool.copyOf(ByteBuffer.allocate(8).putLong(-5).array()), length,
+                             UcpConstants.UCP_AM_SEND_FLAG_EAGER, failure -> {});
+            return STATUS.UCS_OK;
+        });
+        fetch(0, 1, null);
+        assertInstanceOf(LeftToSpark.class, next().failure());
+    }
+
+    @ParameterizedTest
+    @ValueSource(strings = {"shm", "tcp"})
+    void anIdleTransportUsesNoCpuAndCanFreeItsBuffers(String transport) throws Exception {
+        start(transport);
+        Map<String, byte[]> contents = store(List.of(3 << 20));
+        fetch(0, 1, null);
+        expect(contents);
+        while (!server.pool.isEmpty() || !fetcher.pool.isEmpty()) {
+            server.freeIdleBuffers();
+            fetcher.freeIdleBuffers();
+            Thread.sleep(10);
+        }
+        assertEquals(0, ShuffleStatistics.BUFFER_BYTES.get());
+        List<Thread> threads = Thread.getAllStackTraces().keySet().stream()
+            .filter(thread -> thread.getName().startsWith("laneway-loop")).toList();
+        assertEquals(2, threads.size());
+        long before = cpuNanos(threads);
+        TimeUnit.MILLISECONDS.sleep(500);
+        assertTrue(cpuNanos(threads) - before < 10_000_000);
+    }
+
+    @ParameterizedTest
+    @ValueSource(strings = {"spark.network.crypto.enabled", "spark.ssl.rpc.enabled",
+                            "spark.authenticate.enableSaslEncryption",
+                            "spark.shuffle.service.enabled"})
+    void namesASettingThatItCannotHonour(String key) {
+        assertTrue(Installation.findObstacle(new SparkConf(false).set(key, "false")).isEmpty());
+        assertTrue(Installation.findObstacle(new SparkConf(false).set(key, "true")).orElseThrow()
+            .contains(key));
+    }
+
+    @SuppressWarnings("deprecation") // Java 17 has no threadId.
+    private static long cpuNanos(List<Thread> threads) {
+        return threads.stream().mapToLong(Thread::getId)
+            .map(ManagementFactory.getThreadMXBean()::getThreadCpuTime).sum();
+    }
+
+    private static void await(CountDownLatch latch) {
+        try {
+            assertTrue(latch.await(100, TimeUnit.SECONDS));
+        } catch (InterruptedException e) {
+            throw new IllegalStateException(e);
+        }
+    }
+
+    /** A download that keeps only a checksum, so that the test needs no 2 GiB of disk. */
+    private static final class ChecksumFile implements DownloadFile, DownloadFileWritableChannel {
+        final CRC32 checksum = new CRC32();
+        long size;
+
+        @Override
+        public int write(ByteBuffer bytes) {
+            int length = bytes.remaining();
+            size += length;
+            checksum.update(bytes);
+            return length;
+        }
+
+        @Override
+        public ManagedBuffer closeAndRead() {
+            return new NioManagedBuffer(ByteBuffer.allocate(0));
+        }
+
+        @Override
+        public DownloadFileWritableChannel openForWriting() {
+            return this;
+        }
+
+        @Override
+        public boolean delete() {
+            return true;
+        }
+
+        @Override
+        public String path() {
+            return "checksum";
+        }
+
+        @Override
+        public boolean isOpen() {
+            return true;
+        }
+
+        @Override
+        public void close() {}
+    }
+}
