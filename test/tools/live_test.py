@@ -56,7 +56,9 @@ class Live(Case):
             self.assertEqual((report["pid"], receiver["name"]), (process.pid, 'the?"receiver"'))
             self.assertEqual(sender["since_progress_s"], 0)
             self.assertGreaterEqual(receiver["since_progress_s"], 1)
-            self.assertEqual([(p["id"], p["lane"]) for p in sender["peers"]], [(receiver["id"], lane)])
+            self.assertEqual(
+                [(p["id"], p["lane"]) for p in sender["peers"]], [(receiver["id"], lane)]
+            )
 
             (send,) = sender["sends"]
             self.assertGreaterEqual(send.pop("age_s"), 2)
@@ -99,7 +101,9 @@ class Live(Case):
 class OtherUser(Case):
     def test_is_refused_by_the_process_itself(self) -> None:
         pid = self.start("idle").pid
-        name = re.findall(rf"@(laneway\.inspect\.{pid}\.\w+)", Path("/proc/net/unix").read_text())[0]
+        name = re.findall(rf"@(laneway\.inspect\.{pid}\.\w+)", Path("/proc/net/unix").read_text())[
+            0
+        ]
         with socket.socket(socket.AF_UNIX) as asker:
             os.seteuid(12345)
             try:

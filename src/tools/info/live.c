@@ -120,7 +120,8 @@ char *info_ask_process(pid_t pid)
     close(fd);
     if (strcmp(text, "refused\n") == 0)
         give_up(pid, "belongs to another user");
-    if (strncmp(text, "process\t", 8) != 0 || length < 5 || strcmp(text + length - 5, "\nend\n"))
+    if (strncmp(text, "process\t", 8) != 0 || length < 5 ||
+        strcmp(text + length - 5, "\nend\n") != 0)
         give_up(pid, "gave no whole answer; it may be ending, short of descriptors, or of another "
                      "release");
     return text;
