@@ -18,6 +18,7 @@ laneway_gtest_LDFLAGS = $(AM_LDFLAGS) -no-install
 laneway_gtest_SOURCES = \
     test/gtest/am_test.cc \
     test/gtest/atomic_test.cc \
+    test/gtest/bulk_test.cc \
     test/gtest/context_test.cc \
     test/gtest/datatype_test.cc \
     test/gtest/endpoint_test.cc \
@@ -27,6 +28,7 @@ laneway_gtest_SOURCES = \
     test/gtest/memory_test.cc \
     test/gtest/request_test.cc \
     test/gtest/rma_test.cc \
+    test/gtest/services_test.cc \
     test/gtest/setting_values_test.cc \
     test/gtest/settings_test.cc \
     test/gtest/sharing_test.cc \

@@ -176,14 +176,9 @@ static bool send_queued_control(ucp_request_t *request)
     return true;
 }
 
-void ucp_conn_send_control(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word, const void *body,
-                           size_t length)
+void ucp_conn_queue_control(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word, const void *body,
+                            size_t length)
 {
-    if (conn->status != UCS_OK ||
-        (may_send(conn) && conn->was_used && ucs_list_is_empty(&conn->control) &&
-         conn->send(conn->link, type, word, body, length)))
-        return;
-
     void *copy = malloc(length + 1);
     ucp_request_t *request = copy == NULL ? NULL : ucp_request_new_internal(conn->worker, NULL);
     if (request == NULL) {
@@ -198,6 +193,16 @@ void ucp_conn_send_control(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word
     request->scratch = copy;
     request->prelude_length = (uint16_t)length;
     ucp_conn_queue(&conn->control, request, send_queued_control);
+}
+
+void ucp_conn_send_control(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word, const void *body,
+                           size_t length)
+{
+    if (may_send(conn) && ucs_list_is_empty(&conn->control) &&
+        conn->send(conn->link, type, word, body, length))
+        conn->was_used = true;
+    else if (conn->status == UCS_OK)
+        ucp_conn_queue_control(conn, type, word, body, length);
 }
 
 void ucp_conn_send_status(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word,

@@ -137,6 +137,8 @@ bool ucp_conn_has_credit(ucp_conn_t *conn);
 /* Never refuses. After a failure it does nothing. */
 void ucp_conn_send_control(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word, const void *body,
                            size_t length);
+void ucp_conn_queue_control(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word, const void *body,
+                            size_t length);
 void ucp_conn_send_status(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word,
                           ucs_status_t status);
 

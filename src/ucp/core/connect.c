@@ -121,9 +121,9 @@ void *ucp_conn_accept(void *arg, uct_link_t *link, uint64_t peer_id)
         lane++;
     join_peer(conn, peer);
     take_link(conn, lane, link);
-    /* Queued, since the link is not in use yet and its transport may hold a lock. */
+    /* Queued, since the transport may hold a lock. */
     if (peer->told_closed)
-        ucp_conn_send_control(conn, UCP_WIRE_CLOSED, true, NULL, 0);
+        ucp_conn_queue_control(conn, UCP_WIRE_CLOSED, true, NULL, 0);
     conn->first_lane = lane;
     conn->was_used = true;
     return conn;
@@ -317,6 +317,13 @@ static void review_unused(ucp_conn_t *conn)
     }
 }
 
+/* A reset means that the peer was reached and has gone, so no other lane would find it. */
+static bool may_fall_back(const ucp_conn_t *conn)
+{
+    return conn->link != NULL && conn->address != NULL && !conn->was_used && conn->user_eps > 0 &&
+           conn->status != UCS_ERR_CONNECTION_RESET;
+}
+
 bool ucp_conn_review(ucp_conn_t *conn)
 {
     bool had_ended = conn->has_ended;
@@ -324,7 +331,7 @@ bool ucp_conn_review(ucp_conn_t *conn)
     if (conn->status == UCS_OK) {
         review_unused(conn);
     } else if (!conn->has_ended) {
-        if (conn->link != NULL && conn->address != NULL && !conn->was_used && conn->user_eps > 0) {
+        if (may_fall_back(conn)) {
             close_link(conn);
             open_link(conn, (size_t)(conn->lane - conn->worker->lanes) + 1);
             if (conn->status == UCS_OK)

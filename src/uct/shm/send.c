@@ -113,7 +113,8 @@ static bool has_been_read(const shm_block_t *block)
     shm_link_t *owner = block->owner;
 
     return block->busy_until <= owner->writer.consumed ||
-           block->busy_until <= ring_refresh(&owner->writer) || owner->ended != UCS_OK ||
+           block->busy_until <= ring_refresh(&owner->writer) ||
+           owner->ended == UCS_ERR_CONNECTION_RESET || owner->ended == UCS_ERR_UNREACHABLE ||
            owner->in->closed;
 }
 

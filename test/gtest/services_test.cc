@@ -1,0 +1,104 @@
+/* The services of libucs that the data path rests on, each against a plain model. */
+#include "harness/harness.h"
+
+#include <ucs/container/map.h>
+#include <ucs/container/pool.h>
+#include <ucs/sys/arith.h>
+#include <ucs/sys/copy.h>
+
+#include <random>
+#include <set>
+
+using namespace harness;
+
+namespace
+{
+
+TEST(Copy, MovesExactlyItsBytesAtEveryLengthAndDistanceWithinAPage)
+{
+    alignas(4096) static uint8_t from[48 * KiB];
+    alignas(4096) static uint8_t to[48 * KiB];
+    std::vector<size_t> lengths = {4095, 4096, 4097, 32 * KiB + 1};
+
+    for (size_t length = 0; length <= 600; length++) {
+        lengths.push_back(length);
+    }
+    fill_pattern(from, sizeof(from), 1);
+    for (size_t length : lengths) {
+        for (size_t source : {0, 3, 4080}) {
+            for (size_t target : {4096, 4097, 4112, 4127, 4160, 4095}) {
+                memset(to + target - 64, 0, length + 128);
+                ucs_copy(to + target, from + source, length);
+                ASSERT_EQ(memcmp(to + target, from + source, length), 0) << length;
+                for (size_t i = 1; i <= 64; i++) {
+                    ASSERT_EQ(to[target - i] | to[target + length + i - 1], 0) << length;
+                }
+            }
+        }
+    }
+}
+
+TEST(Map, AgreesWithAnOrderedMapOverRandomChanges)
+{
+    std::map<std::pair<uint64_t, uint64_t>, void *> model;
+    std::mt19937_64 random(5);
+    ucs_map_t map = {};
+    static char values[256];
+
+    for (int step = 0; step < 100000; step++) {
+        /* Keys that differ only in high bits, as tags do. */
+        std::pair<uint64_t, uint64_t> key = {random() % 3, random() % 300 << 44};
+        if (random() % 2 == 0) {
+            model[key] = &values[step % 256];
+            ASSERT_TRUE(ucs_map_put(&map, key.first, key.second, model[key]));
+        } else {
+            model.erase(key);
+            ucs_map_remove(&map, key.first, key.second);
+        }
+        key = {random() % 3, random() % 300 << 44};
+        ASSERT_EQ(ucs_map_get(&map, key.first, key.second),
+                  model.count(key) ? model[key] : nullptr);
+        ASSERT_EQ(map.count, model.size());
+    }
+    ucs_map_clear(&map);
+}
+
+TEST(Pool, PreparesEachObjectOnceAndHandsOutNoneTwice)
+{
+    ucs_pool_t pool;
+    std::set<void *> prepared;
+    std::set<void *> taken;
+
+    ucs_pool_init(
+        &pool, 100,
+        [](void *object, void *all) {
+            EXPECT_TRUE(((std::set<void *> *)all)->insert(object).second);
+        },
+        &prepared);
+    for (int round = 0; round < 2; round++) {
+        for (int i = 0; i < 3000; i++) {
+            void *object = ucs_pool_get(&pool);
+            ASSERT_EQ(prepared.count(object), 1u);
+            ASSERT_EQ((uintptr_t)object % UCS_CACHE_LINE, 0u);
+            ASSERT_TRUE(taken.insert(object).second);
+        }
+        for (void *object : taken) {
+            ucs_pool_put(&pool, object);
+        }
+        taken.clear();
+    }
+    EXPECT_LT(prepared.size(), 4100u);
+    ucs_pool_destroy(&pool);
+}
+
+TEST(Range, ContainsNothingThatWrapsOrStartsBelow)
+{
+    EXPECT_TRUE(ucs_range_contains(100, 50, 100, 50));
+    EXPECT_TRUE(ucs_range_contains(100, 50, 150, 0));
+    EXPECT_FALSE(ucs_range_contains(100, 50, 101, 50));
+    EXPECT_FALSE(ucs_range_contains(100, 50, 99, 2));
+    EXPECT_FALSE(ucs_range_contains(100, 50, 120, UINT64_MAX - 10));
+    EXPECT_FALSE(ucs_range_contains(100, 50, UINT64_MAX, 2));
+}
+
+} // namespace
