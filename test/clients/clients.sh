@@ -50,6 +50,8 @@ build_program() {
     local compiler=mpicc flags=()
     if [[ $2 == shmem_test ]]; then compiler=oshcc; fi
     if [[ $1 == conda-* ]]; then flags=("-Wl,-rpath,$(client_prefix "$1")/lib"); fi
+    # Open MPI 5 picks a lock's owner from its address, so a static one must not move between ranks.
+    if [[ $1 == conda-openmpi && $2 == shmem_test ]]; then flags+=(-no-pie); fi
     compile "$PROGRAMS/$1/$2" "$(client_tool "$1" $compiler)" "$CLIENTS/harness.c" \
         "$CLIENTS/${2%_test}"_*.c "${flags[@]}"
 }
