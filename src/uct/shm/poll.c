@@ -232,10 +232,13 @@ static UCS_F_NOINLINE unsigned end_round(shm_iface_t *iface)
         shm_link_t *link = iface->hot[i];
         if (iface->hot_count == 1 && link->quiet_rounds < ROUNDS_BEFORE_UNMARKING)
             break;
-        if (++link->quiet_rounds == ROUNDS_BEFORE_UNMARKING)
+        if (++link->quiet_rounds == ROUNDS_BEFORE_UNMARKING) {
             mark(link, false);
-        else if (link->quiet_rounds == ROUNDS_BEFORE_COOLING)
+            /* Either the writer sees that, or the polls before cooling see its record. */
+            atomic_thread_fence(memory_order_seq_cst);
+        } else if (link->quiet_rounds == ROUNDS_BEFORE_COOLING) {
             shm_cool(link);
+        }
     }
     if (swept == NULL)
         return 0;
