@@ -17,6 +17,7 @@ libuct_la_SOURCES = \
     src/uct/shm/shm.h \
     src/uct/tcp/device.c \
     src/uct/tcp/dial.c \
+    src/uct/tcp/keepalive.c \
     src/uct/tcp/link.c \
     src/uct/tcp/receive.c \
     src/uct/tcp/send.c \

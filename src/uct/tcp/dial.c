@@ -130,6 +130,9 @@ static const char *greet(attempt_t *attempt)
     ucs_status_t status =
         ucs_greeting_send(fd, TCP_MAGIC, TCP_VERSION, &attempt->dialer->hello, sizeof(tcp_hello_t));
     attempt->has_greeted = true;
+    /* From here the deadline no longer applies. A link that was closed meanwhile has no iface. */
+    if (attempt->dialer->link->base.iface != NULL)
+        tcp_keep_alive(tcp_iface_of(attempt->dialer->link), fd);
     if (status == UCS_OK)
         status = ucs_watch_start(&attempt->watch, EPOLLIN);
     return status == UCS_OK ? NULL : ucs_status_string(status);

@@ -223,6 +223,7 @@ static bool accept_peer(ucs_greeter_t *greeter, int fd, const void *body, size_t
     if (link == NULL)
         return false;
     link->watch = (ucs_watch_t){.ready = await_choice, .fd = fd};
+    tcp_keep_alive(iface, fd);
     if (ucs_greeting_send(fd, TCP_MAGIC, TCP_VERSION, &worker->id, sizeof(worker->id)) != UCS_OK ||
         ucs_watch_start(&link->watch, EPOLLIN) != UCS_OK)
         destroy_link(link);
@@ -238,7 +239,6 @@ static void adopt(tcp_iface_t *iface, tcp_link_t *link)
     }
     link->fd = link->watch.fd;
     link->base.device = tcp_device_name(&iface->base, link->fd);
-    ucs_tcp_keep_alive(link->fd, iface->base.transport->settings->keepalive_timeout_ns);
     iface->open_links++;
     tcp_make_due(link);
     if (!tcp_watch_events(link, EPOLLIN))
@@ -363,6 +363,7 @@ void tcp_destroy_iface(uct_iface_t *base)
     ucs_list_remove(&iface->in_process);
     ucs_greeter_stop(&iface->greeter);
     ucs_timer_stop(&iface->flush_timer);
+    ucs_timer_stop(&iface->keepalive_timer);
     ucs_list_for_each_safe (link, &iface->links, tcp_link_t, in_iface)
         destroy_link(link);
     await_delivery(DESTROY_PATIENCE_NS, false);

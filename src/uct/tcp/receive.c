@@ -164,7 +164,10 @@ static unsigned receive(tcp_link_t *link)
         if (length < 0 && ucs_socket_would_block())
             break;
         reads++;
-        if (length == 0)
+        if (length <= 0 && (link->has_timed_out || (length < 0 && errno == ETIMEDOUT)))
+            tcp_fail(link, UCS_ERR_ENDPOINT_TIMEOUT,
+                     "its host has not answered within UCX_KEEPALIVE_TIMEOUT");
+        else if (length == 0)
             tcp_fail(link, UCS_ERR_CONNECTION_RESET, "it closed the connection, or has ended");
         else if (length < 0)
             tcp_fail(link, ucs_errno_status(errno), ucs_errno_text(errno));

@@ -90,6 +90,8 @@ typedef struct tcp_link {
     struct tcp_dialer *dialer;
     ucs_status_t dial_status;
     char *dial_failure;
+    bool is_unanswered;        /* at the last check of keepalive.c */
+    atomic_bool has_timed_out; /* so its socket was shut down; the worker reads this */
 } tcp_link_t;
 
 typedef struct {
@@ -107,6 +109,7 @@ typedef struct {
     /* Under the async lock */
     ucs_greeter_t greeter;
     ucs_timer_t flush_timer;
+    ucs_timer_t keepalive_timer;
     ucs_list_t links;
     ucs_list_t news; /* links that were accepted, connected or given up */
     ucs_list_t in_process;
@@ -140,6 +143,9 @@ const char *tcp_device_name(const uct_iface_t *iface, int fd);
 /* dial.c: these need the async lock */
 ucs_status_t tcp_dial(tcp_link_t *link, const uct_peer_t *peer);
 void tcp_stop_dialling(tcp_link_t *link);
+
+/* keepalive.c: for the socket of one of the links. Needs the async lock. */
+void tcp_keep_alive(tcp_iface_t *iface, int fd);
 
 /* link.c */
 ucs_status_t tcp_create_iface(uct_transport_t *transport, const uct_worker_t *worker,
