@@ -18,6 +18,7 @@
 #define NOTE_VERSION 1
 #define RETRY_NS (5 * UCS_NS_PER_MS)
 #define MAX_STRANGERS 128
+#define STRANGER_PATIENCE_NS (10 * UCS_NS_PER_S)
 #define NOTES_PER_TURN 64
 
 typedef union {
@@ -96,6 +97,7 @@ static void hang_up(shm_channel_t *channel)
     shutdown(channel->watch.fd, SHUT_RDWR);
     ucs_watch_stop(&channel->watch);
     ucs_timer_stop(&channel->retry);
+    ucs_timer_stop(&channel->patience);
     ucs_list_remove(&channel->in_service);
     service.stranger_count -= channel->process == 0;
     shm_channel_forget_letters(channel, NULL);
@@ -290,23 +292,42 @@ void shm_channel_trust(shm_channel_t *channel, uint64_t process)
     if (channel->process != 0)
         return;
     channel->process = process != 0 ? process : ucs_random_id();
+    ucs_timer_stop(&channel->patience);
     ucs_list_remove(&channel->in_service);
     ucs_list_append(&service.channels, &channel->in_service);
     service.stranger_count--;
 }
 
-/* A greeting that is already in its socket still counts. */
+/*
+ * A greeting that is already in its socket still counts. So does one that waits for room for its
+ * descriptors, since sends behind it may have been reported complete. False if it is that.
+ */
+static bool settle_stranger(shm_channel_t *channel)
+{
+    channel->holders++;
+    read_channel(&channel->watch);
+
+    bool is_stranger = channel->process == 0 && !channel->dead;
+    bool is_waiting = is_stranger && channel->watch.events == 0;
+    if (is_waiting)
+        ucs_timer_start(&channel->patience, STRANGER_PATIENCE_NS);
+    else if (is_stranger)
+        hang_up(channel);
+    shm_channel_release(channel);
+    return !is_waiting;
+}
+
+static void lose_patience(ucs_timer_t *timer)
+{
+    settle_stranger(ucs_container_of(timer, shm_channel_t, patience));
+}
+
 static void drop_oldest_stranger(void)
 {
-    shm_channel_t *oldest = ucs_list_first(&service.strangers, shm_channel_t, in_service);
-
-    if (oldest == NULL)
-        return;
-    oldest->holders++;
-    read_channel(&oldest->watch);
-    if (oldest->process == 0 && !oldest->dead)
-        hang_up(oldest);
-    shm_channel_release(oldest);
+    ucs_list_for_each_safe (channel, &service.strangers, shm_channel_t, in_service) {
+        if (settle_stranger(channel))
+            return;
+    }
 }
 
 static void answer_door(ucs_watch_t *watch)
@@ -317,8 +338,11 @@ static void answer_door(ucs_watch_t *watch)
     if (fd >= 0) {
         if (service.stranger_count >= MAX_STRANGERS)
             drop_oldest_stranger();
-        if (add_channel(fd, 0, &channel) == UCS_OK)
+        if (add_channel(fd, 0, &channel) == UCS_OK) {
+            channel->patience.expired = lose_patience;
+            ucs_timer_start(&channel->patience, STRANGER_PATIENCE_NS);
             read_channel(&channel->watch);
+        }
     } else if (!ucs_socket_would_block() && errno != ECONNABORTED) {
         ucs_log_once(UCS_LOG_LEVEL_WARN, "a local peer has to wait: %s", ucs_errno_text(errno));
         ucs_watch_stop(watch);

@@ -52,6 +52,7 @@ typedef struct {
 typedef struct shm_channel {
     ucs_watch_t watch; /* the descriptor stays open until the last release */
     ucs_timer_t retry;
+    ucs_timer_t patience; /* with a stranger */
     ucs_list_t in_service;
     unsigned holders;
     uint64_t process; /* 0 until the peer has shown a secret or a key */
