@@ -52,30 +52,30 @@ void ucp_ep_disown(ucp_request_t *request)
         ucp_worker_add_chore(ep->worker);
 }
 
-/* Ending one request can end others, so each is looked for afresh. They are few, or in a row. */
-static ucp_request_t *first_request(const ucp_ep_t *ep, ucp_conn_t *conn)
-{
-    ucs_list_for_each (request, &conn->requests, ucp_request_t, in_conn) {
-        if (request->ep == ep)
-            return request;
-    }
-    return NULL;
-}
-
 /* With UCS_OK, the requests go on without their endpoint. */
 static void let_go_of_requests(ucp_ep_t *ep, ucs_status_t status)
 {
     ucp_conn_t *conn = ep->conn;
+    ucs_list_t passed;
 
-    if (ep->pending > 0 && status == UCS_OK)
+    if (ep->pending == 0)
+        return;
+    if (status == UCS_OK)
         ucp_conn_queue_first(conn, &ep->stream.parked);
-    for (ucp_request_t *request; ep->pending > 0 && (request = first_request(ep, conn)) != NULL;) {
-        if (status == UCS_OK ||
-            (request->flags & (UCP_REQUEST_WITHDRAWN | UCP_REQUEST_IN_TRANSPORT)))
+    /* Ending one request can end others, so those that stay are set aside and not stepped over. */
+    ucs_list_init(&passed);
+    while (ep->pending > 0 && !ucs_list_is_empty(&conn->requests)) {
+        ucp_request_t *request = ucs_list_first(&conn->requests, ucp_request_t, in_conn);
+
+        if (request->ep != ep)
+            ucs_list_append(&passed, ucs_list_pop(&conn->requests));
+        else if (status == UCS_OK ||
+                 (request->flags & (UCP_REQUEST_WITHDRAWN | UCP_REQUEST_IN_TRANSPORT)))
             ucp_ep_disown(request);
         else
             ucp_transfer_abort(request, status);
     }
+    ucs_list_move_all(conn->requests.next, &passed);
 }
 
 static void free_if_unwanted(ucp_ep_t *ep)
