@@ -23,6 +23,9 @@ void ucp_rma_untrack(ucp_ep_t *ep, ucp_request_t *request)
 {
     ucp_rma_state_t *rma = &ep->rma;
     bool holds_part = request->flags & UCP_REQUEST_FLUSH;
+    /* A refusal concerns one operation. Any other error also fails the flushes that awaited it. */
+    ucs_status_t loss =
+        request->result == UCS_ERR_INVALID_ADDR ? UCS_OK : (ucs_status_t)request->result;
 
     ucs_list_remove(&request->rma.in_ep);
     rma->unordered -= (request->flags & UCP_REQUEST_UNORDERED) != 0;
@@ -46,7 +49,7 @@ void ucp_rma_untrack(ucp_ep_t *ep, ucp_request_t *request)
     while ((oldest = ucs_list_first(&rma->operations, ucp_request_t, rma.in_ep)) != NULL &&
            (oldest->flags & UCP_REQUEST_FLUSH)) {
         oldest->flags &= ~(uint32_t)UCP_REQUEST_FLUSH;
-        ucp_request_end_part(oldest, UCS_OK);
+        ucp_request_end_part(oldest, loss);
     }
     rma->is_releasing = false;
 }
