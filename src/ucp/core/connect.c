@@ -225,6 +225,16 @@ static ucp_request_t *first_unfinished(ucp_conn_t *conn)
     return NULL;
 }
 
+/* Endpoints to the peer may be on another connection than the one that its messages came by. */
+static bool has_handler(const ucp_conn_t *conn)
+{
+    ucs_list_for_each (ep, &conn->worker->eps, ucp_ep_t, in_worker) {
+        if (ep->peer == conn->peer && ep->on_error.cb != NULL)
+            return true;
+    }
+    return false;
+}
+
 /* A peer that goes while nothing is pending is no news. Nor is a failure that a handler hears. */
 static void report_failure(const ucp_conn_t *conn)
 {
@@ -235,6 +245,8 @@ static void report_failure(const ucp_conn_t *conn)
         is_loss |= !(request->flags & UCP_REQUEST_INTERNAL);
     ucs_list_for_each (ep, &conn->eps, ucp_ep_t, in_conn)
         is_handled |= ep->on_error.cb != NULL || (ep->close_request != NULL && ep->pending <= 1);
+    if (is_loss && !is_handled && conn->peer != NULL)
+        is_handled = has_handler(conn);
     ucs_log(!is_loss                                              ? UCS_LOG_LEVEL_DEBUG
             : is_handled && conn->status != UCS_ERR_INVALID_PARAM ? UCS_LOG_LEVEL_DIAG
                                                                   : UCS_LOG_LEVEL_ERROR,
