@@ -28,6 +28,11 @@ libucp_la_SOURCES = \
     src/ucp/core/wakeup.c \
     src/ucp/core/worker.c \
     src/ucp/core/worker.h \
+    src/ucp/device/atomic.c \
+    src/ucp/device/buffer.c \
+    src/ucp/device/context.c \
+    src/ucp/device/device.h \
+    src/ucp/device/ipc.c \
     src/ucp/dt/buffer.c \
     src/ucp/dt/buffer.h \
     src/ucp/proto/events.c \

@@ -60,6 +60,7 @@ struct ucp_conn {
     bool peer_retired;
     bool has_ended;
     bool refuses_bulk;
+    uint64_t imports_from; /* the process that it holds in the import cache, or 0 */
 
     /* The message that was begun last goes on into one of these, or is discarded. */
     ucp_request_t *filling_request;

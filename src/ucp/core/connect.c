@@ -275,6 +275,8 @@ static void end(ucp_conn_t *conn)
     while (!ucs_list_is_empty(&conn->eps))
         ucp_ep_lose_conn(ucs_list_first(&conn->eps, ucp_ep_t, in_conn));
 
+    if (conn->imports_from != 0)
+        uct_import_peer_release(conn->imports_from);
     conn->worker->throttled_conns -= conn->throttles_peer;
     conn->throttles_peer = false;
     leave_idle_list(conn);

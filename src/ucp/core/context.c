@@ -3,6 +3,7 @@
 #include <ucp/core/context.h>
 
 #include <ucp/core/request.h>
+#include <ucp/device/device.h>
 #include <ucp/rma/memory.h>
 #include <ucs/sys/fd.h>
 
@@ -155,6 +156,8 @@ ucs_status_t ucp_init_version(unsigned api_major_version, unsigned api_minor_ver
         status = take_params(context, params);
     }
     if (status == UCS_OK)
+        status = ucp_devices_open(context);
+    if (status == UCS_OK)
         status = open_transports(context);
     if (status != UCS_OK) {
         ucp_cleanup(context);
@@ -177,6 +180,7 @@ void ucp_cleanup(ucp_context_h context)
         if (transport != NULL)
             transport->ops.close(transport);
     }
+    ucp_devices_close(context);
     pthread_mutex_destroy(&context->lock);
     free(context);
 }
@@ -188,7 +192,7 @@ ucs_status_t ucp_context_query(ucp_context_h context, ucp_context_attr_t *attr)
     if (attr->field_mask & UCP_ATTR_FIELD_THREAD_MODE)
         attr->thread_mode = context->is_shared ? UCS_THREAD_MODE_MULTI : UCS_THREAD_MODE_SINGLE;
     if (attr->field_mask & UCP_ATTR_FIELD_MEMORY_TYPES)
-        attr->memory_types = UCS_BIT(UCS_MEMORY_TYPE_HOST);
+        attr->memory_types = uct_memory_types();
     if (attr->field_mask & UCP_ATTR_FIELD_NAME)
         memcpy(attr->name, context->name, sizeof(attr->name));
     if (attr->field_mask & UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE)
@@ -211,5 +215,6 @@ void ucp_context_print_info(ucp_context_h context, FILE *stream)
             number++;
         }
     }
+    ucp_devices_print(context, number, stream);
     fputs("#\n", stream);
 }

@@ -23,6 +23,7 @@ struct ucp_context {
     ucp_request_init_callback_t request_init;
     ucp_request_cleanup_callback_t request_cleanup;
     bool is_shared;
+    bool has_domains;
     unsigned fork_generation;
     char name[UCP_ENTITY_NAME_MAX];
     unsigned resource_count;

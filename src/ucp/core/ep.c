@@ -153,7 +153,9 @@ ucp_request_t *ucp_ep_start_request(ucp_ep_t *ep, const void *address, size_t co
     ucs_status_t status = UCS_ERR_NO_MEMORY;
 
     if (request != NULL)
-        status = ucp_buffer_init(&request->buffer, address, count, param, for_sending);
+        status = ucp_detects_devices
+                     ? ucp_buffer_init_any(&request->buffer, address, count, param, for_sending)
+                     : ucp_buffer_init(&request->buffer, address, count, param, for_sending);
     if (status == UCS_OK)
         status = ucp_ep_connect(ep);
     if (status != UCS_OK) {

@@ -93,7 +93,7 @@ ucs_status_t ucp_ep_connect(ucp_ep_t *ep);
 
 /*
  * Starts a user's send: its request, tied to the endpoint, with its buffer. On failure it returns
- * NULL, and in *result what the call should return.
+ * NULL, and in *result what the call should return. The caller has just asked ucp_buffer_is_plain.
  */
 ucp_request_t *ucp_ep_start_request(ucp_ep_t *ep, const void *address, size_t count,
                                     const ucp_request_param_t *param, bool for_sending,

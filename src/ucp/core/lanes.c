@@ -1,6 +1,7 @@
 #include <ucp/core/lanes.h>
 
 #include <ucp/core/worker.h>
+#include <ucp/device/device.h>
 
 void ucp_address_pack(const ucp_worker_t *worker, bool network_only, void *blob)
 {
@@ -22,10 +23,16 @@ void ucp_lane_init(ucp_lane_t *lane, uct_iface_t *iface)
         iface->transport->ops.is_network ? settings->rndv_thresh_network : settings->rndv_thresh;
     size_t rendezvous = wanted == UCS_SIZE_AUTO ? sizes->rendezvous : ucs_size_max(wanted, 1);
 
+    /* Past one small staging buffer, a copy between devices is better than two through the host. */
+    bool is_local = iface->transport->ops.abandoned != NULL;
+    size_t device_rendezvous =
+        is_local && wanted == UCS_SIZE_AUTO ? UCT_SMALL_STAGE_SIZE : rendezvous;
+
     *lane = (ucp_lane_t){.iface = iface,
                          .ops = &iface->transport->ops,
                          .thresholds = {.whole = ucs_size_min(sizes->whole_message + 1, rendezvous),
                                         .rendezvous = rendezvous,
+                                        .device_rendezvous = device_rendezvous,
                                         .bulk_rma = sizes->bulk_rma,
                                         .min_fragment = sizes->min_fragment,
                                         .max_fragment = sizes->max_fragment}};
@@ -112,4 +119,5 @@ void ucp_lane_explain(const ucp_lane_t *lane, void (*print)(const char *line, vo
     explain_range(&to, "put, get", bulk_rma, SIZE_MAX, bulk, "message");
     if (!lane->ops->is_network)
         explain_range(&to, "put, get", 0, SIZE_MAX, "direct, to memory from ucp_mem_map", NULL);
+    ucp_devices_explain(lane, print, arg);
 }

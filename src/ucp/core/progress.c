@@ -2,6 +2,7 @@
 #include <ucp/am/am.h>
 #include <ucp/core/ep.h>
 #include <ucp/core/meeting.h>
+#include <ucp/device/device.h>
 
 #include <sched.h>
 
@@ -55,6 +56,7 @@ static UCS_F_NOINLINE unsigned do_chores(ucp_worker_t *worker)
     atomic_exchange(&worker->has_chores, false);
     if (worker->has_meeting_news)
         count += ucp_meetings_progress(worker);
+    count += ucp_devices_progress(worker);
     count += ucp_am_progress(worker);
     return count + ucp_eps_progress(worker);
 }

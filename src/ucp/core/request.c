@@ -1,6 +1,7 @@
 #include <ucp/core/request.h>
 
 #include <ucp/core/conn.h>
+#include <ucp/device/device.h>
 #include <ucp/tag/tag.h>
 
 static void prepare_request(void *request, void *context)
@@ -61,10 +62,13 @@ void ucp_request_end_part(ucp_request_t *request, ucs_status_t status)
         ucp_request_note(request, status);
         if (--request->parts > 0)
             return;
+        if (request->buffer.kind != UCP_BUFFER_CONTIGUOUS) {
+            if (ucp_is_on_device(request) && ucp_device_wait(request, NULL))
+                return;
+            ucp_buffer_finish(&request->buffer);
+        }
         if (request->flags & UCP_REQUEST_TIED)
             ucp_conn_untie(request);
-        if (request->buffer.kind != UCP_BUFFER_CONTIGUOUS)
-            ucp_buffer_finish(&request->buffer);
         if (!(request->flags & UCP_REQUEST_INTERNAL)) {
             if (!(request->flags & UCP_REQUEST_POSTING))
                 ucp_request_publish(request);

@@ -4,6 +4,7 @@
 #include <ucp/am/am.h>
 #include <ucp/core/ep.h>
 #include <ucp/core/meeting.h>
+#include <ucp/device/device.h>
 #include <ucp/proto/message.h>
 #include <ucp/tag/tag.h>
 #include <ucs/sys/fd.h>
@@ -73,6 +74,7 @@ static void init_parts(ucp_worker_t *worker, ucp_context_t *context)
     pthread_mutex_init(&worker->lock, &recursive);
     pthread_mutexattr_destroy(&recursive);
     ucs_counters_open(&worker->counters);
+    uct_copier_init(&worker->copier, &context->settings, &worker->counters);
     ucp_requests_init(worker);
     ucp_match_init(&worker->match);
 }
@@ -146,9 +148,11 @@ void ucp_worker_destroy(ucp_worker_h worker)
     ucp_worker_enter(worker);
     ucp_meetings_cleanup(worker);
     ucp_conns_end_all(worker);
+    ucp_devices_drain(worker);
     ucp_eps_cleanup(worker);
     ucp_tag_cleanup(worker);
     ucp_am_cleanup(worker);
+    uct_copier_cleanup(&worker->copier);
     ucp_messages_cleanup(worker);
     ucp_conns_cleanup(worker);
     for (unsigned i = 0; i < worker->iface_count; i++)

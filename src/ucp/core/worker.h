@@ -6,6 +6,7 @@
 #include <ucp/core/lanes.h>
 #include <ucp/tag/match.h>
 #include <ucs/container/slots.h>
+#include <uct/device/mover.h>
 
 #define UCP_MAX_AM_HEADER 8192
 
@@ -47,6 +48,7 @@ struct ucp_worker {
     size_t am_alignment;
     ucs_list_t am_waiting; /* connections whose active messages wait behind one being fetched */
 
+    uct_copier_t copier;
     ucs_pool_t internal_requests;
     ucs_slots_t named; /* requests; an id is a slot here, under a serial number */
     uint32_t last_serial;

@@ -1,5 +1,6 @@
 #include <ucp/dt/buffer.h>
 
+#include <ucp/device/device.h>
 #include <ucp/rma/memory.h>
 #include <ucs/sys/fd.h>
 
@@ -37,8 +38,10 @@ void ucp_dt_destroy(ucp_datatype_t datatype)
 
 ucs_status_t ucp_dt_query(ucp_datatype_t datatype, ucp_datatype_attr_t *attr)
 {
-    const ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE,
-                                       .datatype = datatype};
+    const ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE |
+                                                       UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                                       .datatype = datatype,
+                                       .memory_type = UCS_MEMORY_TYPE_HOST};
     size_t count = attr->field_mask & UCP_DATATYPE_ATTR_FIELD_COUNT ? attr->count : 1;
     ucp_buffer_t buffer;
 
@@ -75,22 +78,6 @@ size_t ucp_element_size(const ucp_request_param_t *param)
 static const struct ucp_mem *memh_of(const ucp_request_param_t *param)
 {
     return param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMH ? param->memh : NULL;
-}
-
-static ucs_memory_type_t memory_type_of(const ucp_request_param_t *param)
-{
-    if (memh_of(param) != NULL)
-        return (ucs_memory_type_t)memh_of(param)->region.memory_type;
-    return (param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE) &&
-                   param->memory_type != UCS_MEMORY_TYPE_UNKNOWN
-               ? param->memory_type
-               : UCS_MEMORY_TYPE_HOST;
-}
-
-bool ucp_param_names_own_host_memory(const ucp_request_param_t *param)
-{
-    return memory_type_of(param) == UCS_MEMORY_TYPE_HOST &&
-           (memh_of(param) == NULL || memh_of(param)->imported == NULL);
 }
 
 static ucs_status_t init_iov(ucp_buffer_t *buffer, const ucp_dt_iov_t *entries, size_t count)
@@ -159,10 +146,6 @@ ucs_status_t ucp_buffer_init_any(ucp_buffer_t *buffer, const void *address, size
     size_t length;
 
     ucp_buffer_init_host(buffer, NULL, 0);
-    if (memory_type_of(param) != UCS_MEMORY_TYPE_HOST) {
-        ucp_invalid("no memory domain serves memory type %d", (int)memory_type_of(param));
-        return UCS_ERR_UNSUPPORTED;
-    }
     if ((datatype & UCP_DATATYPE_CLASS_MASK) == UCP_DATATYPE_CONTIG) {
         if (__builtin_mul_overflow(count, datatype >> UCP_DATATYPE_SHIFT, &length) ||
             (address == NULL && length > 0))
@@ -170,12 +153,14 @@ ucs_status_t ucp_buffer_init_any(ucp_buffer_t *buffer, const void *address, size
         if (imported != NULL)
             return init_imported(buffer, imported, address, length, for_sending);
         ucp_buffer_init_host(buffer, address, length);
-        return UCS_OK;
+        return ucp_device_adopt_contiguous(buffer, param);
     }
     if (imported != NULL)
         return ucp_invalid("an imported memory handle needs a contiguous datatype");
-    if (datatype == ucp_dt_make_iov())
-        return init_iov(buffer, address, count);
+    if (datatype == ucp_dt_make_iov()) {
+        ucs_status_t status = init_iov(buffer, address, count);
+        return status == UCS_OK ? ucp_device_adopt_iov(buffer, address, count, param) : status;
+    }
     if ((datatype & UCP_DATATYPE_CLASS_MASK) == UCP_DATATYPE_GENERIC)
         return init_generic(buffer, generic_type_of(datatype), address, count, for_sending);
     return ucp_invalid("this call takes contiguous, IOV and generic datatypes, not class %u",
@@ -184,6 +169,8 @@ ucs_status_t ucp_buffer_init_any(ucp_buffer_t *buffer, const void *address, size
 
 void ucp_buffer_finish(ucp_buffer_t *buffer)
 {
+    if (buffer->kind == UCP_BUFFER_DEVICE)
+        ucp_device_finish(buffer);
     if (buffer->kind == UCP_BUFFER_GENERIC && buffer->generic.type->ops.finish != NULL)
         buffer->generic.type->ops.finish(buffer->generic.state);
     buffer->kind = UCP_BUFFER_CONTIGUOUS;
@@ -239,6 +226,8 @@ static ucs_status_t copy_spans(ucp_buffer_t *buffer, char *other, size_t length,
 
 ucs_status_t ucp_buffer_pack(ucp_buffer_t *buffer, void *to, size_t *length)
 {
+    if (ucs_unlikely(buffer->kind == UCP_BUFFER_DEVICE))
+        return ucp_device_pack(buffer, to, length);
     if (buffer->kind != UCP_BUFFER_GENERIC)
         return copy_spans(buffer, to, *length, false);
     if (*length == 0)
@@ -255,6 +244,8 @@ ucs_status_t ucp_buffer_pack(ucp_buffer_t *buffer, void *to, size_t *length)
 
 ucs_status_t ucp_buffer_unpack(ucp_buffer_t *buffer, const void *from, size_t length)
 {
+    if (ucs_unlikely(buffer->kind == UCP_BUFFER_DEVICE))
+        return ucp_device_unpack(buffer, from, length);
     if (buffer->kind != UCP_BUFFER_GENERIC)
         return copy_spans(buffer, (char *)from, length, true);
     if (length == 0)

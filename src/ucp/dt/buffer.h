@@ -9,6 +9,7 @@ typedef enum {
     UCP_BUFFER_CONTIGUOUS,
     UCP_BUFFER_IOV,
     UCP_BUFFER_GENERIC,
+    UCP_BUFFER_DEVICE,  /* see ucp/device/device.h */
     UCP_BUFFER_IMPORTED /* another process's memory, which could not be mapped */
 } ucp_buffer_kind_t;
 
@@ -28,10 +29,15 @@ typedef struct {
             void *state;
         } generic;
         uct_view_t *view;
+        struct ucp_device_buffer *device;
     };
 } ucp_buffer_t;
 
-bool ucp_param_names_own_host_memory(const ucp_request_param_t *param);
+/* Not 0 while the process has a GPU driver, which then has to be asked about buffers. */
+extern uint32_t ucp_detects_devices __attribute__((visibility("hidden")));
+
+/* ucp_buffer_init_any, in the same call, takes this answer instead of asking the driver again. */
+bool ucp_buffer_is_host(const void *address, size_t length, const ucp_request_param_t *param);
 
 /* Whether the arguments of a call describe contiguous host memory, and if so its length. */
 static UCS_F_ALWAYS_INLINE bool ucp_buffer_is_plain(const void *address, size_t count,
@@ -45,8 +51,9 @@ static UCS_F_ALWAYS_INLINE bool ucp_buffer_is_plain(const void *address, size_t 
         ((param->datatype & UCP_DATATYPE_CLASS_MASK) != UCP_DATATYPE_CONTIG ||
          __builtin_mul_overflow(count, param->datatype >> UCP_DATATYPE_SHIFT, length)))
         return false;
-    if (ucs_unlikely(given & (UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH)) &&
-        !ucp_param_names_own_host_memory(param))
+    if (ucs_unlikely((given & (UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH)) |
+                     ucp_detects_devices) &&
+        !ucp_buffer_is_host(address, *length, param))
         return false;
     return ucs_likely(address != NULL) || *length == 0;
 }
@@ -88,7 +95,7 @@ static inline size_t ucp_buffer_left(const ucp_buffer_t *buffer)
 void *ucp_buffer_span(ucp_buffer_t *buffer, size_t *length);
 void ucp_buffer_skip(ucp_buffer_t *buffer, size_t length);
 
-/* *length is at most what is left. Only a generic datatype may lower it. */
+/* *length is at most what is left. A generic datatype or a device may lower it. */
 ucs_status_t ucp_buffer_pack(ucp_buffer_t *buffer, void *to, size_t *length);
 
 /* `length` is at most what is left. `from` may be the span itself, already filled. */

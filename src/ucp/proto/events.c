@@ -1,6 +1,7 @@
 /* Who hears each message. */
 #include <ucp/am/am.h>
 #include <ucp/core/ep.h>
+#include <ucp/device/device.h>
 #include <ucp/proto/transfer.h>
 #include <ucp/rma/rma.h>
 #include <ucp/stream/stream.h>
@@ -35,6 +36,8 @@ const uct_events_t ucp_events = {
             [UCP_WIRE_THROTTLE] = ucp_hear_throttle,
             [UCP_WIRE_CLOSED] = ucp_hear_closed,
             [UCP_WIRE_RETIRE] = ucp_hear_retire,
+            [UCP_WIRE_DEVICE_ASK] = ucp_hear_device_ask,
+            [UCP_WIRE_DEVICE_OFFER] = ucp_hear_device_offer,
             [(UCP_WIRE_TYPES)... UCT_MESSAGE_TYPES - 1] = hear_unknown,
         },
     .place = ucp_place_data,

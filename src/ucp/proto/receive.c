@@ -2,6 +2,7 @@
 #include <ucp/proto/transfer.h>
 
 #include <ucp/am/am.h>
+#include <ucp/device/device.h>
 #include <ucp/rma/rma.h>
 
 #include <stdlib.h>
@@ -31,6 +32,14 @@ static void finish(ucp_request_t *request)
     ucp_conn_t *conn = request->conn;
     bool is_put = request->region != 0;
 
+    /* A put is answered once it has landed. */
+    if (is_put && ucp_is_on_device(request) && ucp_device_wait(request, finish)) {
+        request->flags &= ~(uint32_t)UCP_REQUEST_EXPECTS_DATA;
+        if (conn->filling_request == request)
+            conn->filling_request = NULL;
+        return;
+    }
+
     if (request->remote_id != 0)
         ucp_conn_send_status(conn, UCP_WIRE_DONE, request->remote_id,
                              is_put ? (ucs_status_t)request->result : UCS_OK);
@@ -56,6 +65,7 @@ static void ask_for_data(ucp_request_t *request, bool may_read)
 {
     ucp_conn_t *conn = request->conn;
     uint64_t send_id = request->remote_id;
+    bool says_done = may_read || request->region != 0; /* a put ends only when it has landed */
 
     ucs_list_detach(&request->link);
     if (!ucp_conn_name_request(request)) {
@@ -69,12 +79,22 @@ static void ask_for_data(ucp_request_t *request, bool may_read)
         if (ucs_list_is_empty(&conn->pulls))
             conn->watched_ns = 0;
         ucp_conn_queue(&conn->pulls, request, read_while_stalled);
-    } else {
+    } else if (!says_done) {
         request->remote_id = 0;
     }
     ucp_conn_send_control(conn, UCP_WIRE_READY, send_id,
-                          &(ucp_wire_ready_t){request->id, request->expected, may_read},
+                          &(ucp_wire_ready_t){request->id, request->expected, says_done},
                           sizeof(ucp_wire_ready_t));
+}
+
+void ucp_receive_by_message(ucp_request_t *request)
+{
+    ask_for_data(request, false);
+}
+
+void ucp_receive_finish(ucp_request_t *request)
+{
+    finish(request);
 }
 
 static ucs_status_t read_range(ucp_request_t *request, size_t offset, size_t length)
@@ -152,7 +172,7 @@ static uct_read_rank_t rank_reading(ucp_request_t *request, const ucp_arrival_t 
     size_t length = arrival->envelope.key_length;
     uct_key_t *key;
 
-    if (length == 0 || request->buffer.kind != UCP_BUFFER_CONTIGUOUS ||
+    if (length == 0 || !ucp_suits_bulk_lane(request) ||
         (key = request->scratch = calloc(1, sizeof(*key))) == NULL)
         return UCT_READ_IMPOSSIBLE;
     key->length = length;
@@ -168,6 +188,11 @@ static void start_rendezvous(ucp_request_t *request, const ucp_arrival_t *arriva
     request->expected = request->buffer.length;
     if (request->expected == 0) {
         finish(request);
+        return;
+    }
+
+    if (ucs_unlikely(arrival->envelope.is_offer)) {
+        ucp_device_accept(request, arrival->key, arrival->envelope.key_length);
         return;
     }
 

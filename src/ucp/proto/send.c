@@ -1,6 +1,7 @@
 /* The sending side of transfer.h. */
 #include <ucp/proto/transfer.h>
 
+#include <ucp/device/device.h>
 #include <ucp/rma/rma.h>
 
 #include <stdlib.h>
@@ -103,7 +104,7 @@ ucs_status_t ucp_send_fragment(ucp_request_t *request, ucp_wire_type_t type, uin
     if (status != UCS_OK)
         return status;
     if (length == 0)
-        return room < ucs_size_min(wanted, AMPLE_ROOM)
+        return room < ucs_size_min(wanted, AMPLE_ROOM) || ucp_is_on_device(request)
                    ? UCS_ERR_NO_RESOURCE
                    : ucp_invalid("a generic datatype packed nothing, though data remains");
     conn->lane->ops->commit(conn->link, type, word, length);
@@ -179,7 +180,8 @@ static bool wants_rendezvous(const ucp_request_t *request)
 
     if (request->flags & (UCP_REQUEST_EAGER | UCP_REQUEST_RENDEZVOUS))
         return request->flags & UCP_REQUEST_RENDEZVOUS;
-    if (length >= conn->lane->thresholds.rendezvous)
+    if (length >= (ucp_is_on_device(request) ? conn->lane->thresholds.device_rendezvous
+                                             : conn->lane->thresholds.rendezvous))
         return true;
     return request->type == UCP_WIRE_TAG &&
            (conn->is_throttled || length > conn->worker->context->settings.max_unexpected);
@@ -192,7 +194,7 @@ static size_t expose(ucp_request_t *request, void *to)
     const ucp_buffer_t *buffer = &request->buffer;
     uct_key_t key;
 
-    if (buffer->kind != UCP_BUFFER_CONTIGUOUS || buffer->length == 0 ||
+    if (!ucp_suits_bulk_lane(request) || buffer->length == 0 ||
         conn->lane->ops->expose(conn->link, buffer->base, buffer->length, buffer->memory_type, &key,
                                 &request->exposure) != UCS_OK)
         return 0;
@@ -218,7 +220,11 @@ static ucs_status_t begin(ucp_request_t *request, bool is_rendezvous)
         return UCS_ERR_NO_RESOURCE;
     if (is_rendezvous) {
         request->flags |= UCP_REQUEST_RENDEZVOUS | UCP_REQUEST_SYNC;
-        envelope.key_length = (uint16_t)expose(request, to + sizeof(envelope));
+        size_t offered =
+            ucp_is_on_device(request) ? ucp_device_offer(request, to + sizeof(envelope)) : 0;
+        envelope.is_offer = offered > 0;
+        envelope.key_length =
+            (uint16_t)(offered > 0 ? offered : expose(request, to + sizeof(envelope)));
         ucs_count(&conn->worker->counters, UCS_COUNTER_RENDEZVOUS_SENDS, 1);
     }
 
@@ -244,6 +250,10 @@ bool ucp_send_step(ucp_request_t *request)
     bool is_rendezvous = wants_rendezvous(request);
     bool on_credit = request->type == UCP_WIRE_TAG && !is_rendezvous;
     if (on_credit && !ucp_conn_has_credit(conn))
+        return false;
+
+    /* It keeps its place while its first bytes are copied. */
+    if (ucp_is_on_device(request) && !is_rendezvous && ucp_device_fetch(request) == UCS_INPROGRESS)
         return false;
 
     bool is_whole = !is_rendezvous && send_whole(request);
@@ -282,12 +292,12 @@ ucs_status_t ucp_hear_ready(void *conn, uint64_t send_id, const void *body, size
     if ((request->flags & (UCP_REQUEST_RENDEZVOUS | UCP_REQUEST_BEGUN)) !=
             (UCP_REQUEST_RENDEZVOUS | UCP_REQUEST_BEGUN) ||
         request->remote_id != 0 || !ucs_list_is_empty(&request->link) ||
-        ready.length > request->buffer.length)
+        ready.length > ucp_buffer_left(&request->buffer))
         return UCS_ERR_INVALID_PARAM;
 
     request->remote_id = ready.receive_id;
-    request->buffer.length = ready.length;
-    if (!ready.may_read)
+    request->buffer.length = request->buffer.offset + ready.length;
+    if (!ready.says_done)
         request->flags &= ~(uint32_t)UCP_REQUEST_SYNC;
     ucp_conn_queue(&request->conn->pushes, request, ucp_push_step);
     return UCS_OK;

@@ -58,6 +58,10 @@ void ucp_receive_message(ucp_request_t *request, ucp_message_t *message);
 /* Gives a tied receive the next of the bytes that it expects. */
 void ucp_receive_data(ucp_request_t *request, const void *data, size_t length);
 
+/* For a tied receive: asks for the `expected` bytes of a rendezvous; and ends it, with them all. */
+void ucp_receive_by_message(ucp_request_t *request);
+void ucp_receive_finish(ucp_request_t *request);
+
 /* Ends the message that was begun last, if it is not whole. */
 void ucp_abort_filling(ucp_conn_t *conn, ucs_status_t status);
 

@@ -42,6 +42,9 @@ typedef enum {
     UCP_WIRE_THROTTLE, /* word: 1 while tagged sends must wait to be matched, else 0 */
     UCP_WIRE_CLOSED,   /* word: 1 while the sender has closed all endpoints to us, else 0 */
     UCP_WIRE_RETIRE,   /* the sender will begin nothing more on this link */
+
+    UCP_WIRE_DEVICE_ASK,   /* word: the sender's request. See device/ipc.c */
+    UCP_WIRE_DEVICE_OFFER, /* word: the receiver's */
     UCP_WIRE_TYPES
 } ucp_wire_type_t;
 
@@ -50,13 +53,14 @@ typedef struct {
     uint64_t send_id; /* the sender's request, if it awaits READY or DONE; else 0 */
     uint16_t key_length;
     uint8_t is_rendezvous; /* the data stays with the sender */
-    uint8_t unused[5];
+    uint8_t is_offer;      /* the key is not the transport's, but a ucp_offer_t */
+    uint8_t unused[4];
 } ucp_envelope_t;
 
 typedef struct {
     uint64_t receive_id;
     uint64_t length;
-    uint64_t may_read; /* the receiver may also read for itself, and will say DONE */
+    uint64_t says_done; /* the receiver will, since it may also read for itself, or this is a put */
 } ucp_wire_ready_t;
 
 typedef struct {

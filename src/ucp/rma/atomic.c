@@ -1,6 +1,7 @@
 /* Atomics. Direct or by message, they are the same CPU instructions, and so atomic together. */
 #include <ucp/rma/rma.h>
 
+#include <ucp/device/device.h>
 #include <ucp/proto/transfer.h>
 
 /* A macro, since the builtins take their width from the pointer's type. */
@@ -128,7 +129,8 @@ static ucs_status_ptr_t send_unanswered(ucp_ep_t *ep, const ucp_wire_atomic_t *a
 }
 
 static ucs_status_ptr_t send_fetching(ucp_ep_t *ep, const ucp_wire_atomic_t *atomic,
-                                      uint64_t region, const ucp_request_param_t *param)
+                                      uint64_t region, const ucp_request_param_t *param,
+                                      const uct_memory_t *reply_memory)
 {
     if (ucp_param_has(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL))
         return UCS_STATUS_PTR(UCS_ERR_NO_RESOURCE);
@@ -138,7 +140,8 @@ static ucs_status_ptr_t send_fetching(ucp_ep_t *ep, const ucp_wire_atomic_t *ato
         return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
     ucp_buffer_init_host(&request->buffer, param->reply_buffer, atomic->size);
     ucp_conn_tie(ep->conn, ep, request);
-    if (ucp_conn_name_request(request)) {
+    if ((reply_memory == NULL || ucp_device_adopt(&request->buffer, reply_memory) == UCS_OK) &&
+        ucp_conn_name_request(request)) {
         ep->rma.last_atomic = ucp_rma_issue_in_order(ep, true);
         ucp_rma_track(request, ep->rma.last_atomic);
         post(request, atomic, region);
@@ -150,19 +153,50 @@ static ucs_status_ptr_t send_fetching(ucp_ep_t *ep, const ucp_wire_atomic_t *ato
 
 static UCS_F_NOINLINE ucs_status_ptr_t by_message(ucp_ep_t *ep, const ucp_wire_atomic_t *atomic,
                                                   const struct ucp_rkey *rkey, bool fetches,
-                                                  const ucp_request_param_t *param)
+                                                  const ucp_request_param_t *param,
+                                                  const uct_memory_t *reply_memory)
 {
     ucs_status_t status = ucp_ep_connect(ep);
 
     if (status != UCS_OK)
         return UCS_STATUS_PTR(status);
     if (fetches)
-        return send_fetching(ep, atomic, rkey->id, param);
+        return send_fetching(ep, atomic, rkey->id, param, reply_memory);
 
     ucs_status_ptr_t result = send_unanswered(ep, atomic, rkey->id, param);
     if (rkey->view != NULL)
         ucp_rma_ask_acknowledgement(ep);
     return result;
+}
+
+static UCS_F_ALWAYS_INLINE ucs_status_ptr_t carry_out(ucp_ep_t *ep, const ucp_wire_atomic_t *atomic,
+                                                      const struct ucp_rkey *rkey, void *reply,
+                                                      const ucp_request_param_t *param)
+{
+    if (rkey->view == NULL || ep->status != UCS_OK || !ucp_rma_may_overtake(ep) ||
+        ep->rma.acknowledged < ep->rma.last_atomic)
+        return by_message(ep, atomic, rkey, reply != NULL, param, NULL);
+    ucs_count(&ep->worker->counters, UCS_COUNTER_MAPPED_BYTES, atomic->size);
+    apply(atomic, ucp_rkey_local(rkey, atomic->address), reply);
+    return ucs_unlikely(ucp_param_has(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL))
+               ? ucp_request_return_done(ep->worker, param)
+               : NULL;
+}
+
+/* For a process in which the operand and the reply may lie on a device. */
+static UCS_F_NOINLINE ucs_status_ptr_t carry_out_anywhere(ucp_ep_t *ep, ucp_wire_atomic_t atomic,
+                                                          const struct ucp_rkey *rkey,
+                                                          const void *operand, void *reply,
+                                                          const ucp_request_param_t *param)
+{
+    uct_memory_t reply_memory = {0};
+    ucs_status_t status =
+        ucp_device_load_operands(ep->worker, &atomic, operand, reply, param, &reply_memory);
+
+    if (status != UCS_OK)
+        return UCS_STATUS_PTR(status);
+    return reply_memory.domain != NULL ? by_message(ep, &atomic, rkey, true, param, &reply_memory)
+                                       : carry_out(ep, &atomic, rkey, reply, param);
 }
 
 ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const void *buffer,
@@ -192,22 +226,16 @@ ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const vo
     if (ucs_unlikely(status != UCS_OK))
         return UCS_STATUS_PTR(status);
 
-    const ucp_wire_atomic_t atomic = {.address = remote_addr,
-                                      .operand = load(buffer, size),
-                                      .swap = opcode == UCP_ATOMIC_OP_CSWAP ? load(reply, size) : 0,
-                                      .operation = opcode,
-                                      .size = size};
-    ucs_status_ptr_t result = NULL;
+    ucp_wire_atomic_t atomic = {.address = remote_addr, .operation = opcode, .size = size};
+    ucs_status_ptr_t result;
 
     ucp_worker_enter(worker);
-    if (rkey->view == NULL || ep->status != UCS_OK || !ucp_rma_may_overtake(ep) ||
-        ep->rma.acknowledged < ep->rma.last_atomic) {
-        result = by_message(ep, &atomic, rkey, reply != NULL, param);
+    if (ucs_unlikely(ucp_detects_devices)) {
+        result = carry_out_anywhere(ep, atomic, rkey, buffer, reply, param);
     } else {
-        ucs_count(&worker->counters, UCS_COUNTER_MAPPED_BYTES, size);
-        apply(&atomic, ucp_rkey_local(rkey, remote_addr), reply);
-        if (ucs_unlikely(ucp_param_has(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)))
-            result = ucp_request_return_done(worker, param);
+        atomic.operand = load(buffer, size);
+        atomic.swap = opcode == UCP_ATOMIC_OP_CSWAP ? load(reply, size) : 0;
+        result = carry_out(ep, &atomic, rkey, reply, param);
     }
     ucp_worker_leave(worker);
     return result;

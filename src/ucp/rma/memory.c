@@ -18,11 +18,8 @@ static ucs_status_t check_map_params(const uct_region_t *region, unsigned flags)
         (region->address == 0 || region->address + region->length < region->address))
         return ucp_invalid("ucp_mem_map: give the address of %zu bytes, or UCP_MEM_MAP_ALLOCATE",
                            (size_t)region->length);
-    if (region->memory_type != UCS_MEMORY_TYPE_HOST) {
-        ucp_invalid("ucp_mem_map: no memory domain serves memory type %u", region->memory_type);
-        return region->memory_type < UCS_MEMORY_TYPE_LAST ? UCS_ERR_UNSUPPORTED
-                                                          : UCS_ERR_INVALID_PARAM;
-    }
+    if ((flags & UCP_MEM_MAP_FIXED) && region->memory_type != UCS_MEMORY_TYPE_HOST)
+        return ucp_invalid("ucp_mem_map: UCP_MEM_MAP_FIXED is for host memory only");
     return UCS_OK;
 }
 
@@ -57,6 +54,32 @@ static void register_with_transports(struct ucp_mem *memh)
     }
 }
 
+/* Allocates device memory, or finds out what given memory is. */
+static ucs_status_t place_in_domain(struct ucp_mem *memh, const ucp_mem_map_params_t *params,
+                                    uct_region_t *region, unsigned *flags)
+{
+    ucs_memory_type_t type = params->field_mask & UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE
+                                 ? params->memory_type
+                                 : UCS_MEMORY_TYPE_UNKNOWN;
+
+    if (*flags & UCP_MEM_MAP_ALLOCATE) {
+        if (region->memory_type == UCS_MEMORY_TYPE_HOST)
+            return UCS_OK;
+
+        ucs_status_t status = uct_memory_allocate(type, region->length, &memh->allocation);
+        if (status != UCS_OK)
+            return status;
+        region->address = (uintptr_t)memh->allocation.address;
+        *flags &= ~(unsigned)UCP_MEM_MAP_ALLOCATE;
+    }
+
+    ucs_status_t status = uct_memory_detect((const void *)region->address, type, &memh->memory);
+    region->memory_type = memh->memory.domain != NULL ? memh->memory.md.type : UCS_MEMORY_TYPE_HOST;
+    if (memh->memory.domain != NULL)
+        *flags &= ~(unsigned)UCP_MEM_MAP_LOCK;
+    return status;
+}
+
 static ucs_status_t map_own(struct ucp_mem *memh, const ucp_mem_map_params_t *params)
 {
     unsigned flags = params->field_mask & UCP_MEM_MAP_PARAM_FIELD_FLAGS ? params->flags : 0;
@@ -66,6 +89,8 @@ static ucs_status_t map_own(struct ucp_mem *memh, const ucp_mem_map_params_t *pa
 
     uct_region_t region = region_asked_for(params);
     ucs_status_t status = check_map_params(&region, flags);
+    if (status == UCS_OK && region.length > 0)
+        status = place_in_domain(memh, params, &region, &flags);
     if (status != UCS_OK || region.length == 0)
         return status;
 
@@ -130,6 +155,8 @@ static void destroy(struct ucp_mem *memh)
         memh->imported->release(memh->imported);
     else if (memh->region.id != 0)
         uct_region_destroy(&memh->region);
+    if (memh->allocation.domain != NULL)
+        uct_memory_release(&memh->allocation);
     free(memh);
 }
 
@@ -190,7 +217,7 @@ ucs_status_t ucp_mem_query(ucp_mem_h memh, ucp_mem_attr_t *attr)
     if (attr->field_mask & UCP_MEM_ATTR_FIELD_LENGTH)
         attr->length = memh->region.length;
     if (attr->field_mask & UCP_MEM_ATTR_FIELD_MEM_TYPE)
-        attr->mem_type = (ucs_memory_type_t)memh->region.memory_type;
+        attr->mem_type = memh->memory.md.type;
     return UCS_OK;
 }
 
@@ -220,13 +247,13 @@ static ucs_status_t add_exports(const struct ucp_mem *memh, void *blob)
         uct_transport_t *transport = memh->context->resources[i].transport;
         uct_key_t key;
 
-        if (transport != NULL && memh->imported == NULL &&
+        if (transport != NULL && memh->imported == NULL && memh->memory.domain == NULL &&
             (status = transport->ops.export_region(transport, &memh->region, &key)) == UCS_OK)
             ucp_blob_add_section(blob, transport->ops.wire_id, key.bytes, key.length);
     }
     if (status != UCS_OK)
         ucs_log(UCS_LOG_LEVEL_ERROR, "cannot export a memory handle: it must be this process's "
-                                     "own, and UCX_TLS must allow shm");
+                                     "own host memory, and UCX_TLS must allow shm");
     return status;
 }
 

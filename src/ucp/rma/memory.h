@@ -4,11 +4,14 @@
 
 #include <ucp/core/blob.h>
 #include <ucp/core/context.h>
+#include <uct/device/domain.h>
 
 struct ucp_mem {
     uct_region_t region; /* its id is 0 if it is empty */
     ucp_context_t *context;
     uct_view_t *imported; /* another process's memory, which `region` then describes; or NULL */
+    uct_memory_t memory;  /* its true type; the region calls all that the CPU can use host memory */
+    uct_allocation_t allocation; /* of device memory */
     ucs_list_t link;
     struct {
         bool exists;

@@ -1,6 +1,7 @@
 /* Puts and gets, at the side that starts them. See rma.h. */
 #include <ucp/rma/rma.h>
 
+#include <ucp/device/device.h>
 #include <ucp/proto/transfer.h>
 
 #include <stdlib.h>
@@ -102,8 +103,8 @@ static bool prepare_bulk(ucp_request_t *request, const struct ucp_rkey *rkey)
     uct_key_t key;
 
     if (conn->link == NULL || conn->lane->iface->transport->bulk_name == NULL ||
-        request->buffer.length < conn->lane->thresholds.bulk_rma ||
-        request->buffer.kind != UCP_BUFFER_CONTIGUOUS || (request->flags & UCP_REQUEST_AT_ONCE) ||
+        request->buffer.length < conn->lane->thresholds.bulk_rma || !ucp_suits_bulk_lane(request) ||
+        (request->flags & UCP_REQUEST_AT_ONCE) ||
         !ucp_key_section(rkey->packed, conn->lane->ops->wire_id, &key) ||
         (request->scratch = malloc(sizeof(key))) == NULL)
         return false;
@@ -166,7 +167,8 @@ static void start(ucp_request_t *request, ucp_wire_type_t type, uint64_t address
         ucp_request_complete(request, status);
         return;
     }
-    if (rkey->view != NULL && ucp_rma_may_overtake(ep)) {
+    if (rkey->view != NULL && ucp_rma_may_overtake(ep) &&
+        !(is_put(request) && ucp_is_on_device(request))) {
         ucp_request_complete(request, copy_directly(request, ucp_rkey_local(rkey, address)));
         return;
     }
@@ -177,7 +179,14 @@ static void start(ucp_request_t *request, ucp_wire_type_t type, uint64_t address
     request->flags |= UCP_REQUEST_EAGER;
     if (try_bulk(request, rkey))
         return;
-    if (is_put(request)) {
+    if (is_put(request) && rkey->memory_type != UCS_MEMORY_TYPE_HOST) {
+        /* It lands some time after it arrives, so the target says when. */
+        request->flags |= UCP_REQUEST_SYNC | UCP_REQUEST_UNORDERED;
+        if (ucp_is_on_device(request) && ucp_device_may_offer(request->conn, length))
+            request->flags ^= UCP_REQUEST_EAGER | UCP_REQUEST_RENDEZVOUS;
+        ucp_rma_track(request, ep->rma.in_order);
+        ucp_conn_post(request, ucp_send_step);
+    } else if (is_put(request)) {
         ucp_rma_issue_in_order(ep, false);
         ucp_conn_post(request, ucp_send_step);
     } else {
@@ -313,6 +322,7 @@ static bool send_short_put(ucp_ep_t *ep, const void *buffer, size_t length, uint
     const ucp_dt_iov_t parts[] = {{&address, sizeof(address)}, {(void *)buffer, length}};
 
     if (ep->conn->direct_limit == 0 || length >= ep->conn->lane->thresholds.bulk_rma ||
+        rkey->memory_type != UCS_MEMORY_TYPE_HOST ||
         !ucp_conn_send_direct_parts(ep->conn, UCP_WIRE_PUT, rkey->id, parts, 2))
         return false;
     ucp_rma_issue_in_order(ep, false);

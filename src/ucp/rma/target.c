@@ -1,32 +1,40 @@
 /* Remote accesses that come by message. Each is checked against the region that it names. */
 #include <ucp/rma/rma.h>
 
+#include <ucp/device/device.h>
 #include <ucp/proto/transfer.h>
 
 #include <inttypes.h>
 
-static bool allows(uint64_t id, uint64_t address, uint64_t length, unsigned access)
+/* Returns the type of the memory, or UCS_MEMORY_TYPE_UNKNOWN to refuse. */
+static ucs_memory_type_t check(uint64_t id, uint64_t address, uint64_t length, unsigned access)
 {
     uct_region_t region;
 
     if (ucs_likely(uct_region_find(id, &region) && (region.access & access) == access &&
                    ucs_range_contains(region.address, region.length, address, length)))
-        return true;
+        return (ucs_memory_type_t)region.memory_type;
     ucs_log_once(UCS_LOG_LEVEL_WARN,
                  "refused a peer's access to %" PRIu64 " bytes at 0x%" PRIx64
                  ": its key is stale, or does not cover that access",
                  length, address);
-    return false;
+    return UCS_MEMORY_TYPE_UNKNOWN;
 }
 
 /* An operation with no id is reported by the next flush. */
-static ucs_status_t refuse(ucp_conn_t *conn, ucp_wire_type_t answer, uint64_t id)
+static ucs_status_t answer_error(ucp_conn_t *conn, ucp_wire_type_t answer, uint64_t id,
+                                 ucs_status_t status)
 {
     if (id != 0)
-        ucp_conn_send_status(conn, answer, id, UCS_ERR_INVALID_ADDR);
+        ucp_conn_send_status(conn, answer, id, status);
     else
-        conn->rma_error = UCS_ERR_INVALID_ADDR;
+        conn->rma_error = status;
     return UCS_OK;
+}
+
+static ucs_status_t refuse(ucp_conn_t *conn, ucp_wire_type_t answer, uint64_t id)
+{
+    return answer_error(conn, answer, id, UCS_ERR_INVALID_ADDR);
 }
 
 ucs_status_t ucp_hear_put(void *conn, uint64_t region, const void *body, size_t length)
@@ -37,7 +45,7 @@ ucs_status_t ucp_hear_put(void *conn, uint64_t region, const void *body, size_t 
         return UCS_ERR_INVALID_PARAM;
     memcpy(&address, body, sizeof(address));
     length -= sizeof(address);
-    if (!allows(region, address, length, UCT_ACCESS_WRITE))
+    if (check(region, address, length, UCT_ACCESS_WRITE) != UCS_MEMORY_TYPE_HOST)
         return refuse(conn, UCP_WIRE_DONE, 0);
     ucs_copy((void *)address, (const char *)body + sizeof(address), length);
     return UCS_OK;
@@ -58,8 +66,10 @@ ucs_status_t ucp_hear_put_begin(void *arg, uint64_t region, const void *body, si
     if (request == NULL)
         return UCS_ERR_NO_MEMORY;
     /* A refused put is received into no room, so that it is answered only after its last byte. */
-    if (allows(region, address, arrival.envelope.length, UCT_ACCESS_WRITE)) {
+    ucs_memory_type_t type = check(region, address, arrival.envelope.length, UCT_ACCESS_WRITE);
+    if (type != UCS_MEMORY_TYPE_UNKNOWN) {
         ucp_buffer_init_host(&request->buffer, (void *)address, arrival.envelope.length);
+        ucp_request_note(request, ucp_device_adopt_region(&request->buffer, type));
     } else {
         ucp_request_note(request, UCS_ERR_INVALID_ADDR);
         if (arrival.envelope.send_id == 0)
@@ -78,9 +88,12 @@ ucs_status_t ucp_hear_get(void *arg, uint64_t region, const void *body, size_t l
 
     if (!ucp_wire_read(&get, sizeof(get), body, length) || get.id == 0)
         return UCS_ERR_INVALID_PARAM;
-    if (!allows(region, get.address, get.length, UCT_ACCESS_READ))
+
+    ucs_memory_type_t type = check(region, get.address, get.length, UCT_ACCESS_READ);
+    if (type == UCS_MEMORY_TYPE_UNKNOWN)
         return refuse(conn, UCP_WIRE_ABORT, get.id);
-    if (conn->status == UCS_OK && get.length < conn->lane->thresholds.whole &&
+    if (type == UCS_MEMORY_TYPE_HOST && conn->status == UCS_OK &&
+        get.length < conn->lane->thresholds.whole &&
         conn->send(conn->link, UCP_WIRE_DATA, get.id, (const void *)get.address, get.length))
         return UCS_OK;
 
@@ -88,9 +101,15 @@ ucs_status_t ucp_hear_get(void *arg, uint64_t region, const void *body, size_t l
     if (request == NULL)
         return UCS_ERR_NO_MEMORY;
     ucp_buffer_init_host(&request->buffer, (const void *)get.address, get.length);
+    if (ucp_device_adopt_region(&request->buffer, type) != UCS_OK) {
+        ucp_request_complete(request, UCS_ERR_INVALID_ADDR);
+        return refuse(conn, UCP_WIRE_ABORT, get.id);
+    }
     ucp_conn_tie(conn, NULL, request);
     request->flags |= UCP_REQUEST_BEGUN;
     request->region = region;
+    if (ucp_is_on_device(request) && ucp_device_offer_get(request, get.id))
+        return UCS_OK;
     request->remote_id = get.id;
     ucp_conn_queue(&conn->pushes, request, ucp_push_step);
     return UCS_OK;
@@ -122,11 +141,19 @@ ucs_status_t ucp_hear_atomic(void *conn, uint64_t region, const void *body, size
         (atomic.size != 4 && atomic.size != 8) || (atomic.address & (atomic.size - 1)) != 0 ||
         atomic.operation >= UCP_ATOMIC_OP_LAST)
         return UCS_ERR_INVALID_PARAM;
-    if (!allows(region, atomic.address, atomic.size,
-                UCT_ACCESS_WRITE | (atomic.id != 0 ? UCT_ACCESS_READ : 0)))
+
+    ucs_memory_type_t type = check(region, atomic.address, atomic.size,
+                                   UCT_ACCESS_WRITE | (atomic.id != 0 ? UCT_ACCESS_READ : 0));
+    if (type == UCS_MEMORY_TYPE_UNKNOWN)
         return refuse(conn, UCP_WIRE_ABORT, atomic.id);
 
-    ucp_atomic_apply(&atomic, (void *)atomic.address, fetched.former);
+    ucs_status_t status = UCS_OK;
+    if (ucs_likely(type == UCS_MEMORY_TYPE_HOST))
+        ucp_atomic_apply(&atomic, (void *)atomic.address, fetched.former);
+    else
+        status = ucp_device_atomic(((ucp_conn_t *)conn)->worker, &atomic, type, fetched.former);
+    if (status != UCS_OK)
+        return answer_error(conn, UCP_WIRE_ABORT, atomic.id, status);
     fetched.id = atomic.id;
     if (atomic.id != 0)
         answer_later(conn, fetched);

@@ -48,6 +48,7 @@ ucs_status_ptr_t ucp_tag_send_sync_nbx(ucp_ep_h ep, const void *buffer, size_t c
         return UCS_STATUS_PTR(ucp_refuse_call(worker, param, UCP_FEATURE_TAG));
 
     ucp_worker_enter(worker);
+    (void)ucp_buffer_is_plain(buffer, count, param, &(size_t){0}); /* see ucp_ep_start_request */
     ucs_status_ptr_t result = post_send(ep, buffer, count, tag, param, UCP_REQUEST_SYNC);
     ucp_worker_leave(worker);
     return result;

@@ -194,6 +194,20 @@ typedef struct uct_transport_ops {
 
     /* Optional. Maps a registered region for loads and stores. The view may outlive the link. */
     ucs_status_t (*view)(uct_link_t *link, const uct_key_t *key, uct_view_t **view);
+
+    /*
+     * Optional, and left NULL by a lane that leaves the machine. How many buffers this end, or the
+     * peer's, has abandoned. With it, device memory is offered for a direct copy, and concealed
+     * with a NULL handle.
+     */
+    uint64_t (*abandoned)(uct_link_t *link, bool by_peer);
+
+    /*
+     * Optional, likewise. Gives a kept descriptor to the peer's process, where the last one waits
+     * under its token. It may arrive after later messages; until then take_descriptor returns -1.
+     */
+    void (*send_descriptor)(uct_link_t *link, uint64_t token, int fd);
+    int (*take_descriptor)(uct_link_t *link, uint64_t token);
 } uct_transport_ops_t;
 
 typedef struct {

@@ -11,7 +11,7 @@ libuct_device_la_SOURCES = \
 
 DOMAIN_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 DOMAIN_LDFLAGS = $(AM_LDFLAGS) -module -avoid-version
-DOMAIN_LIBS =
+DOMAIN_LIBS = libuct.la
 
 if HAVE_CUDA
 module_LTLIBRARIES += liblaneway_md_cuda.la

@@ -256,13 +256,15 @@ ucs_status_t uct_memory_allocate(ucs_memory_type_t type, size_t length,
 {
     *allocation = (uct_allocation_t){.domain = domain_of(type)};
     if (allocation->domain == NULL)
-        return UCS_ERR_UNSUPPORTED;
+        return (unsigned)type >= UCS_MEMORY_TYPE_LAST ? UCS_ERR_INVALID_PARAM : UCS_ERR_UNSUPPORTED;
 
     ucs_status_t status =
         allocation->domain->ops.allocate(type, length, &allocation->address, &allocation->cookie);
-    if (status != UCS_OK)
+    if (status != UCS_OK) {
+        allocation->domain = NULL;
         ucs_log(UCS_LOG_LEVEL_ERROR, "cannot allocate %zu bytes of %s memory: %s", length,
                 ucs_memory_type_names[type], uct_md_failure());
+    }
     return status;
 }
 

@@ -475,11 +475,3 @@ ucs_status_t uct_mover_read_now(uct_mover_t *mover, void *to)
     }
     return uct_mover_finish_now(mover);
 }
-
-void uct_copier_flush_writes(uct_copier_t *copier)
-{
-    send_off_all(copier);
-    ucs_list_for_each (queue, &copier->queues, uct_queue_t, link)
-        while (!ucs_list_is_empty(&queue->running[UCT_MD_TO_DEVICE]))
-            retire(copier, queue, UCT_MD_TO_DEVICE);
-}

@@ -97,9 +97,6 @@ ucs_status_t uct_mover_finish_now(uct_mover_t *mover);
 /* Waits for the device and reads everything. */
 ucs_status_t uct_mover_read_now(uct_mover_t *mover, void *to);
 
-/* Waits until every byte written so far, by any mover, is on its device. */
-void uct_copier_flush_writes(uct_copier_t *copier);
-
 END_C_DECLS
 
 #endif

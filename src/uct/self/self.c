@@ -25,6 +25,7 @@ typedef struct {
     size_t head;
     size_t tail;
     bool failed;
+    uint64_t abandoned;
     _Alignas(record_t) char buffer[BUFFER_SIZE];
 } self_link_t;
 
@@ -166,6 +167,16 @@ static ucs_status_t self_view(uct_link_t *link, const uct_key_t *key, uct_view_t
     return uct_region_view(unpack_key(key), view);
 }
 
+static void self_conceal(uct_link_t *link, void *handle, bool abandoned)
+{
+    ((self_link_t *)link)->abandoned += abandoned;
+}
+
+static uint64_t self_abandoned(uct_link_t *link, bool by_peer)
+{
+    return ((self_link_t *)link)->abandoned;
+}
+
 static ucs_status_t self_create_iface(uct_transport_t *transport, const uct_worker_t *worker,
                                       uct_iface_t **result)
 {
@@ -226,4 +237,6 @@ const uct_transport_ops_t uct_self_transport = {
     .reserve = self_reserve,
     .commit = self_commit,
     .view = self_view,
+    .conceal = self_conceal,
+    .abandoned = self_abandoned,
 };

@@ -338,6 +338,11 @@ void shm_conceal(uct_link_t *link, void *handle, bool abandoned)
     atomic_thread_fence(memory_order_seq_cst);
 }
 
+uint64_t shm_abandoned(uct_link_t *link, bool by_peer)
+{
+    return (by_peer ? ((shm_link_t *)link)->in : ((shm_link_t *)link)->out)->abandoned;
+}
+
 ucs_status_t shm_register_region(uct_transport_t *transport, const uct_region_t *region,
                                  uct_key_t *key, void **handle)
 {

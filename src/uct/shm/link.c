@@ -65,6 +65,7 @@ static shm_link_t *create_link(shm_iface_t *iface, shm_channel_t *channel, int s
     link->base.iface = &iface->base;
     link->base.device = iface->base.transport->devices[0].name;
     link->side = side;
+    link->descriptor = -1;
     link->out = &link->segment->ways[side];
     link->in = &link->segment->ways[!side];
     ring_writer_init(&link->writer, link->out->small, SHM_SMALL_LINES, &link->out->consumed);
@@ -86,6 +87,7 @@ static void destroy_link(shm_link_t *link)
 {
     ucs_list_remove(&link->in_iface);
     ucs_list_remove(&link->in_channel);
+    ucs_fd_close(&link->descriptor);
     shm_channel_forget_letters(link->channel, link);
     shm_channel_release(link->channel);
     if (link->peer != NULL)
@@ -235,12 +237,53 @@ static void hear_welcome(shm_channel_t *channel, const shm_note_t *welcome, int 
     call_attention(link);
 }
 
+void shm_send_descriptor(uct_link_t *base, uint64_t token, int fd)
+{
+    shm_link_t *link = (shm_link_t *)base;
+    const shm_note_t note = {
+        .kind = SHM_DESCRIPTOR, .side = !link->side, .subject = link->id, .secret = token};
+
+    ucs_async_lock();
+    shm_channel_post(
+        link->channel,
+        &(shm_letter_t){.note = note, .fds = {fd}, .fd_count = 1, .owns_first_fd = true});
+    ucs_async_unlock();
+}
+
+static void hear_descriptor(shm_channel_t *channel, const shm_note_t *note, int *fd)
+{
+    shm_link_t *link = find_link(channel, note->subject, note->side);
+
+    if (link == NULL)
+        return;
+    ucs_fd_close(&link->descriptor);
+    link->descriptor = *fd;
+    link->descriptor_token = note->secret;
+    *fd = -1;
+}
+
+int shm_take_descriptor(uct_link_t *base, uint64_t token)
+{
+    shm_link_t *link = (shm_link_t *)base;
+    int fd = -1;
+
+    ucs_async_lock();
+    if (link->descriptor_token == token) {
+        fd = link->descriptor;
+        link->descriptor = -1;
+    }
+    ucs_async_unlock();
+    return fd;
+}
+
 void shm_hear_link_note(shm_channel_t *channel, const shm_note_t *note, int fds[SHM_NOTE_MAX_FDS])
 {
     if (note->kind == SHM_HELLO) {
         hear_hello(channel, note, fds);
     } else if (note->kind == SHM_WELCOME) {
         hear_welcome(channel, note, fds[0]);
+    } else if (note->kind == SHM_DESCRIPTOR) {
+        hear_descriptor(channel, note, &fds[0]);
     } else if (note->kind == SHM_REFUSE) {
         shm_link_t *link = find_link(channel, note->subject, note->side);
         if (link != NULL)

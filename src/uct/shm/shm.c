@@ -77,4 +77,7 @@ const uct_transport_ops_t uct_shm_transport = {
     .read = shm_read,
     .write = shm_write,
     .view = shm_view,
+    .abandoned = shm_abandoned,
+    .send_descriptor = shm_send_descriptor,
+    .take_descriptor = shm_take_descriptor,
 };

@@ -97,6 +97,8 @@ typedef struct shm_link {
     _Atomic(shm_worker_segment_t *) peer;
     atomic_bool introduced;
     _Atomic int ended; /* a status */
+    int descriptor;    /* from the peer, or -1; under the async lock, as is its token */
+    uint64_t descriptor_token;
 
     shm_link_segment_t *segment;
     unsigned side; /* the index of `out` */
@@ -161,6 +163,8 @@ ucs_status_t shm_connect(uct_iface_t *iface, const uct_peer_t *peer, uct_link_t 
 void shm_close_link(uct_link_t *link);
 unsigned shm_adopt_arrivals(shm_iface_t *iface);
 void shm_free_closed_link(shm_link_t *link);
+void shm_send_descriptor(uct_link_t *link, uint64_t token, int fd);
+int shm_take_descriptor(uct_link_t *link, uint64_t token);
 
 /* send.c */
 bool shm_send(uct_link_t *link, unsigned type, uint64_t word, const void *body, size_t length);
@@ -192,6 +196,7 @@ ucs_status_t shm_import_region(uct_transport_t *transport, const uct_key_t *key,
 ucs_status_t shm_expose(uct_link_t *link, const void *address, size_t length,
                         ucs_memory_type_t type, uct_key_t *key, void **handle);
 void shm_conceal(uct_link_t *link, void *handle, bool abandoned);
+uint64_t shm_abandoned(uct_link_t *link, bool by_peer);
 uct_read_rank_t shm_rank_read(uct_link_t *link, const uct_key_t *key);
 ucs_status_t shm_read(uct_link_t *link, const uct_key_t *key, size_t offset, void *to,
                       size_t length, ucs_memory_type_t type, uct_completion_t *completion);

@@ -1,0 +1,125 @@
+/*
+ * Device memory in the protocols. A buffer of the kind UCP_BUFFER_DEVICE is packed and unpacked
+ * like any other, through pinned memory (buffer.c), except that packing may have nothing ready yet,
+ * and that its request ends only when the device has let go of it. Between local workers, a
+ * rendezvous is instead one copy from device to device (ipc.c).
+ */
+#ifndef UCP_DEVICE_DEVICE_H
+#define UCP_DEVICE_DEVICE_H
+
+#include <ucp/proto/message.h>
+#include <uct/device/mover.h>
+
+/* Where a piece of the sender's buffer lies. The key of a rendezvous, if it is on a device. */
+typedef struct {
+    uint64_t process;
+    uint64_t abandoned; /* the link's count when this was made */
+    uint64_t offset;    /* in the message */
+    uint64_t length;    /* 0 if there is nothing to offer */
+    uint64_t address;
+    uint64_t memory_type;
+    uct_md_extent_t extent; /* empty if no other process can import it */
+} ucp_offer_t;
+
+typedef struct ucp_device_buffer {
+    ucp_request_t *request; /* NULL until the mover first starts */
+    uct_mover_t mover;
+    bool is_moving;
+    void (*when_idle)(ucp_request_t *request);
+
+    /* A receive that copies from the sender's device */
+    ucp_offer_t offer;
+    uct_md_handle_t handle;
+    ucs_status_t answer; /* UCS_INPROGRESS while the sender is being asked */
+    bool has_handle;
+    bool awaits_descriptor;
+    bool wants_reason;
+
+    size_t span_count;
+    uct_span_t spans[];
+} ucp_device_buffer_t;
+
+static inline bool ucp_is_on_device(const ucp_request_t *request)
+{
+    return ucs_unlikely(request->buffer.kind == UCP_BUFFER_DEVICE);
+}
+
+/* Whether a transport's read, write or expose can be asked. Only adapters reach into devices. */
+static inline bool ucp_suits_bulk_lane(const ucp_request_t *request)
+{
+    return request->buffer.kind == UCP_BUFFER_CONTIGUOUS ||
+           (ucp_is_on_device(request) && request->buffer.base != NULL &&
+            request->conn->lane->ops->is_network);
+}
+
+/* context.c */
+ucs_status_t ucp_devices_open(ucp_context_t *context);
+void ucp_devices_close(ucp_context_t *context);
+void ucp_devices_print(const ucp_context_t *context, unsigned first_number, FILE *stream);
+void ucp_devices_explain(const ucp_lane_t *lane, void (*print)(const char *line, void *arg),
+                         void *arg);
+
+/* A chore, which asks for itself again while copies run. */
+unsigned ucp_devices_progress(ucp_worker_t *worker);
+
+/* Waits for the devices, when a worker is being destroyed. */
+void ucp_devices_drain(ucp_worker_t *worker);
+
+/* buffer.c */
+
+/* Asks the drivers, unless `param` says. Errors are logged. */
+ucs_status_t ucp_device_classify(const void *address, const ucp_request_param_t *param,
+                                 uct_memory_t *memory);
+
+/* These turn a host buffer that has been set up into a device buffer, if it is one. */
+ucs_status_t ucp_device_adopt(ucp_buffer_t *buffer, const uct_memory_t *memory);
+ucs_status_t ucp_device_adopt_contiguous(ucp_buffer_t *buffer, const ucp_request_param_t *param);
+ucs_status_t ucp_device_adopt_iov(ucp_buffer_t *buffer, const ucp_dt_iov_t *entries, size_t count,
+                                  const ucp_request_param_t *param);
+ucs_status_t ucp_device_adopt_region(ucp_buffer_t *buffer, ucs_memory_type_t type);
+
+uct_mover_t *ucp_device_mover(ucp_request_t *request);
+ucs_status_t ucp_device_pack(ucp_buffer_t *buffer, void *to, size_t *length);
+ucs_status_t ucp_device_unpack(ucp_buffer_t *buffer, const void *from, size_t length);
+
+/* Waits for copies in flight, which only a cancelled receive has. */
+void ucp_device_finish(ucp_buffer_t *buffer);
+
+/* For the head of the ordered queue: UCS_INPROGRESS until its first bytes have left the device. */
+ucs_status_t ucp_device_fetch(ucp_request_t *request);
+
+/*
+ * False if no copy is in flight. Otherwise the request gains a part until there is none, and then
+ * `resume`, if given, is called unless the request was withdrawn. A failed copy is noted.
+ */
+bool ucp_device_wait(ucp_request_t *request, void (*resume)(ucp_request_t *request));
+
+/* ipc.c */
+
+/* Whether a message of this length could go from device to device. */
+static inline bool ucp_device_may_offer(const ucp_conn_t *conn, size_t length)
+{
+    return conn->lane != NULL && conn->lane->ops->abandoned != NULL &&
+           length >= conn->lane->thresholds.device_rendezvous;
+}
+
+/* Writes a rendezvous's key and returns its length, which is 0 if there is nothing to offer. */
+size_t ucp_device_offer(ucp_request_t *request, void *to);
+
+/* Answers a get with an offer. False if the data has to be pushed. */
+bool ucp_device_offer_get(ucp_request_t *request, uint64_t get_id);
+
+/* Starts a rendezvous whose key is an offer. */
+void ucp_device_accept(ucp_request_t *request, const void *key, size_t length);
+
+ucs_status_t ucp_hear_device_ask(void *conn, uint64_t send_id, const void *body, size_t length);
+ucs_status_t ucp_hear_device_offer(void *conn, uint64_t id, const void *body, size_t length);
+
+/* atomic.c: these wait for the device */
+ucs_status_t ucp_device_load_operands(ucp_worker_t *worker, ucp_wire_atomic_t *atomic,
+                                      const void *operand, const void *reply,
+                                      const ucp_request_param_t *param, uct_memory_t *reply_memory);
+ucs_status_t ucp_device_atomic(ucp_worker_t *worker, const ucp_wire_atomic_t *atomic,
+                               ucs_memory_type_t type, void *former);
+
+#endif
