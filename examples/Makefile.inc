@@ -7,6 +7,7 @@ dist_examples_DATA = \
     examples/am_client.c \
     examples/am_server.c \
     examples/common.h \
+    examples/cuda_tags.c \
     examples/pair.h \
     examples/rma.c \
     examples/tags.c

@@ -13,3 +13,36 @@ endif
 if HAVE_ZE
 libgpu_app_la_SOURCES += test/gpu/app/ze.c
 endif
+
+check_PROGRAMS += laneway_gpu_bench
+laneway_gpu_bench_SOURCES = test/gpu/bench.c
+laneway_gpu_bench_LDADD = libgpu_app.la libucp.la libucs.la
+laneway_gpu_bench_LDFLAGS = $(AM_LDFLAGS) -no-install
+
+if HAVE_CUDART
+check_PROGRAMS += laneway_cuda_example
+laneway_cuda_example_SOURCES = examples/cuda_tags.c
+laneway_cuda_example_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
+laneway_cuda_example_LDADD = libucp.la libucs.la $(CUDART_LIBS)
+laneway_cuda_example_LDFLAGS = $(AM_LDFLAGS) -no-install
+GPU_EXAMPLES = laneway_cuda_example
+endif
+
+if HAVE_GTEST
+check_PROGRAMS += laneway_gpu_test
+laneway_gpu_test_CPPFLAGS = $(HARNESS_CPPFLAGS) $(GPU_CPPFLAGS)
+laneway_gpu_test_LDADD = libgpu_app.la $(HARNESS_LIBS) libuct.la
+laneway_gpu_test_LDFLAGS = $(AM_LDFLAGS) -no-install
+EXTRA_laneway_gpu_test_DEPENDENCIES = $(GPU_DOUBLES) $(module_LTLIBRARIES)
+laneway_gpu_test_SOURCES = \
+    test/gpu/double_test.cc \
+    test/gpu/fixture.cc \
+    test/gpu/ipc_test.cc \
+    test/gpu/message_test.cc \
+    test/gpu/rma_test.cc \
+    test/gpu/staging_test.cc \
+    test/gpu/start_test.cc
+endif
+
+.PHONY: gpu-programs
+gpu-programs: laneway_gpu_test laneway_gpu_bench $(GPU_EXAMPLES)

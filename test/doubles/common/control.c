@@ -288,7 +288,7 @@ __attribute__((constructor)) static void start(void)
 
 __attribute__((destructor)) static void report_leaks(void)
 {
-    if (is_forked || count("live") == 0)
+    if (is_forked || count("live") == 0 || double_mode("quiet_leaks"))
         return;
 
     for (size_t slot = 0; slot < ENTRIES; slot++) {

@@ -38,6 +38,9 @@ typedef struct {
     /* The vendor's "synchronous" copy, and a wait for all work on the selected device. */
     void (*copy)(void *to, const void *from, size_t size);
     void (*synchronize)(void);
+
+    /* CUDA only. The device must then be selected again. */
+    void (*reset)(void);
 } gpu_app_t;
 
 extern const gpu_app_t gpu_app_cuda;

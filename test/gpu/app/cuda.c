@@ -111,6 +111,14 @@ static void cuda_synchronize(void)
     GPU_MUST(CUDA(cuCtxSynchronize)());
 }
 
+static void cuda_reset(void)
+{
+    CUdevice device;
+
+    GPU_MUST(CUDA(cuCtxGetDevice)(&device));
+    GPU_MUST(CUDA(cuDevicePrimaryCtxReset)(device));
+}
+
 const gpu_app_t gpu_app_cuda = {.name = "cuda",
                                 .library = "libcuda.so.1",
                                 .device_type = UCS_MEMORY_TYPE_CUDA,
@@ -121,4 +129,5 @@ const gpu_app_t gpu_app_cuda = {.name = "cuda",
                                 .allocate = cuda_allocate,
                                 .release = cuda_release,
                                 .copy = cuda_copy,
-                                .synchronize = cuda_synchronize};
+                                .synchronize = cuda_synchronize,
+                                .reset = cuda_reset};
