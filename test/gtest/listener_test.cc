@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <arpa/inet.h>
+#include <unistd.h>
 
 using namespace harness;
 
@@ -455,6 +456,36 @@ TEST_P(Listener, ClientMayGiveUpBeforeTheAccept)
     });
 }
 
+/* The client is slow, so the server hears of the close long before the data has all come. */
+TEST_P(Listener, ClientMaySendAndCloseBeforeTheAccept)
+{
+    run([](Rank &rank) {
+        Server server(rank);
+        End end;
+        Buffer out = Buffer::patterned(3 * MiB, 1), in(out.size());
+        std::vector<void *> requests;
+        if (rank.id == 1) {
+            server.join(end);
+            requests = {ucp_stream_send_nbx(end.ep, out.data(), out.size(), &NO_PARAM),
+                        ucp_ep_close_nbx(end.ep, &NO_PARAM)};
+        }
+        rank.barrier();
+        rank.barrier_without_progress();
+        if (rank.id == 0) {
+            server.join(end);
+            EXPECT_OK(rank.wait(stream_receive(end.ep, in)));
+            EXPECT_TRUE(in.holds(1));
+            EXPECT_STATUS(end.wait_for_error(rank), UCS_ERR_CONNECTION_RESET);
+        }
+        for (int polls = 0; polls < 4 && rank.id == 1; polls++) {
+            usleep(20000);
+            ucp_worker_progress(rank.worker);
+        }
+        rank.wait_all(requests);
+        server.finish();
+    });
+}
+
 TEST_P(Listener, CloseByEitherEndIsSeenByTheOther)
 {
     run([](Rank &rank) {
@@ -486,6 +517,23 @@ TEST_P(Listener, CloseByEitherEndIsSeenByTheOther)
             EXPECT_EQ(end.errors.size(), rank.id == variant % 2 ? 0U : 1U);
         }
         rank.take_output();
+    });
+}
+
+/* A close that began before the client knew its peer still counts as closing its last endpoint. */
+TEST(ListenerOnOneMachine, BothEndsCloseWithUnreceivedSends)
+{
+    Job job;
+    job.start = Start::worker;
+    job.time_limit = 30;
+    run(job, [](Rank &rank) {
+        Server server(rank);
+        End end;
+        Buffer out(MiB);
+        server.join(end);
+        ucp_request_free(ucp_tag_send_nbx(end.ep, out.data(), out.size(), 1, &NO_PARAM));
+        EXPECT_OK(end.close(rank));
+        server.finish();
     });
 }
 

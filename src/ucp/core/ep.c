@@ -216,8 +216,9 @@ void ucp_ep_open(ucp_ep_t *ep, ucp_peer_t *peer)
     if (ep->peer == NULL)
         peer->ep_count++;
     ep->peer = peer;
-    peer->open_eps++;
-    ucp_peer_tell_closed(peer, false);
+    /* A client may have begun to close before it knew its peer. */
+    peer->open_eps += ep->close_request == NULL;
+    ucp_peer_tell_closed(peer, peer->open_eps == 0);
 }
 
 /* Takes over an endpoint that the library made, keeping the stream data that waits in it. */
