@@ -440,7 +440,8 @@ TEST_P(Endpoint, DestroyQuietlyAcceptsLeftovers)
 {
     run([](Rank &rank) {
         std::deque<Buffer> buffers;
-        ucp_address_t *unreleased = nullptr;
+        /* The address stays the caller's, so the leak checker has to be able to find it. */
+        static ucp_address_t *unreleased = nullptr;
         size_t length = 0;
         ASSERT_OK(ucp_worker_get_address(rank.worker, &unreleased, &length));
         for (size_t size : protocol_sizes()) {
@@ -497,6 +498,20 @@ TEST_P(EndpointPeer, UserDataReplacesTheErrorHandlersArgument)
         rank.kill(1);
         rank.progress_until([] { return given != nullptr; });
         EXPECT_EQ(given, &rank.job);
+    });
+}
+
+/* Both sides finalize with a large send that nobody has received. */
+TEST(EndpointPair, CloseEndsOnceThePeerHasClosedToo)
+{
+    run(Job(), [](Rank &rank) {
+        Buffer out = Buffer::patterned(MiB, 1), in(MiB);
+        void *send = rank.send(out, 1);
+        EXPECT_OK(rank.wait(ucp_disconnect_nb(std::exchange(rank.eps[rank.next], nullptr))));
+        rank.barrier();
+        EXPECT_OK(rank.wait(rank.receive(in, 1)));
+        EXPECT_TRUE(in.holds(1));
+        EXPECT_OK(rank.wait(send));
     });
 }
 

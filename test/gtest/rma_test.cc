@@ -324,6 +324,22 @@ TEST_P(RmaWithinANode, LargeAccessToOtherMemoryUsesCrossMemoryAttachIfAllowed)
     });
 }
 
+/* A target that is polling takes over parts of the copy. */
+TEST_P(RmaWithinANode, LargeAccessWhileTheTargetPolls)
+{
+    run([](Rank &rank) {
+        Window window(rank, Memory::heap, 5 * MiB + 100);
+        for (int round = 0; round < 3 && rank.id == 0; round++) {
+            for (size_t size :
+                 {64 * KiB - 1, 64 * KiB, 64 * KiB + 127, 2 * MiB + 129, 5 * MiB + 1}) {
+                put_and_get_back(rank, window, size + round);
+            }
+        }
+        rank.barrier();
+        EXPECT_EQ(window.local[7] | window.local[8 + 5 * MiB + 3], 0);
+    });
+}
+
 TEST_P(Rma, OlderCalls)
 {
     run_on_each_memory(4 * MiB, [](Rank &rank, Window &window) {

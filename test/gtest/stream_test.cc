@@ -244,6 +244,37 @@ TEST_P(Stream, ClosingEndsPendingReceives)
     });
 }
 
+TEST_P(Stream, CloseDeliversWhatAFullReceiverHadPaused)
+{
+    job.settings["UCX_MAX_UNEXPECTED"] = "64k";
+    run([](Rank &rank) {
+        ucp_ep_h writing = rank.ep();
+        ucp_ep_h reading = rank.ep();
+        if (rank.job.ranks == 1) {
+            ucp_ep_params_t params = {};
+            params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_FLAGS;
+            params.address = (const ucp_address_t *)rank.addresses[0].data();
+            params.flags = UCP_EP_PARAMS_FLAGS_NO_LOOPBACK;
+            ASSERT_OK(ucp_ep_create(rank.worker, &params, &writing));
+            ASSERT_OK(ucp_ep_create(rank.worker, &params, &reading));
+        } else if (rank.id == 0) {
+            rank.eps[1] = nullptr;
+        }
+        const size_t size = 16 * MiB;
+        Source source(writing, rank.id == 0 ? std::vector<size_t>{size} : std::vector<size_t>{});
+        rank.settle();
+        if (rank.id == 0) {
+            source.requests.push_back(ucp_ep_close_nbx(writing, &NO_PARAM));
+        }
+        rank.settle();
+        if (rank.previous == 0) {
+            expect_bytes(rank, reading, size, SEED);
+        }
+        rank.wait_all(source.requests);
+        rank.take_output();
+    });
+}
+
 TEST_P(Stream, OlderCalls)
 {
     run([](Rank &rank) {
