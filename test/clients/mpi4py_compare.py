@@ -5,11 +5,11 @@ Stock UCX runs only the tests that failed, because it spins when ranks outnumber
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Optional
 
 HERE = Path(__file__).resolve().parent
 SECONDS_PER_TEST = 30
@@ -33,14 +33,14 @@ def read_verdicts(folder: Path) -> dict[str, str]:
     return verdicts
 
 
-def run(options: argparse.Namespace, stock: bool, only: Optional[list[str]]) -> dict[str, str]:
+def run(options: argparse.Namespace, stock: bool, select: str) -> dict[str, str]:
     """Runs the tests, starting a new job after each one that crashes or hangs."""
     verdicts: dict[str, str] = {}
     for _ in range(MOST_RESTARTS):
         with tempfile.TemporaryDirectory() as folder:
             plan = Path(folder, "plan.json")
             plan.write_text(
-                json.dumps({"only": only, "done": list(verdicts), "seconds": SECONDS_PER_TEST})
+                json.dumps({"select": select, "done": list(verdicts), "seconds": SECONDS_PER_TEST})
             )
             command = [HERE / "job", *["--stock"] * stock, *options.job, str(SECONDS_PER_JOB)]
             command += [options.python, "-B", HERE / "mpi4py_rank.py", options.tests, plan, folder]
@@ -57,14 +57,16 @@ def run(options: argparse.Namespace, stock: bool, only: Optional[list[str]]) -> 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--select", default="", help="a regular expression for test ids")
     parser.add_argument("python")
     parser.add_argument("tests", help="the test folder of mpi4py's source package")
     parser.add_argument("job", nargs=4, help="PREFIX CLIENT NETWORK RANKS, as for the job script")
     options = parser.parse_args()
 
-    verdicts = run(options, stock=False, only=None)
+    verdicts = run(options, stock=False, select=options.select)
     failed = [test for test, verdict in verdicts.items() if verdict in ("failed", "started")]
-    on_stock = run(options, stock=True, only=failed) if failed else {}
+    only_failed = "|".join(f"^{re.escape(test)}$" for test in failed)
+    on_stock = run(options, stock=True, select=only_failed) if failed else {}
     excused = [test for test in failed if on_stock.get(test) in ("failed", "started")]
     for test in failed:
         print(f"{test}: fails on Laneway, and {'also' if test in excused else 'not'} on stock UCX")

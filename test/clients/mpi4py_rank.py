@@ -2,12 +2,13 @@
 
 Usage: mpi4py_rank.py TESTS PLAN RECORDS
 
-TESTS is the folder of mpi4py's tests. PLAN is JSON: the test ids to run ("only", or null for all),
-those to leave out ("done"), and the seconds that each may take.
+TESTS is the folder of mpi4py's tests. PLAN is JSON: a regular expression that finds the ids of the
+tests to run ("select"), the ids to leave out ("done"), and the seconds that each test may take.
 """
 
 import faulthandler
 import json
+import re
 import sys
 import unittest
 from collections.abc import Iterator
@@ -61,7 +62,7 @@ def main(tests: str, plan_file: str, records_folder: str) -> None:
     chosen = [
         test
         for test in flatten(unittest.defaultTestLoader.discover(tests))
-        if test.id() not in done and (plan["only"] is None or test.id() in plan["only"])
+        if test.id() not in done and re.search(plan["select"], test.id())
     ]
     with Path(records_folder, f"rank.{MPI.COMM_WORLD.rank}").open("w") as records:
         recorder = Recorder(records, plan["seconds"])
