@@ -76,9 +76,8 @@ ucp_conn_t *ucp_conn_create(ucp_worker_t *worker)
 
     ucs_list_t *lists[] = {&conn->control,     &conn->ordered,       &conn->pushes,  &conn->pulls,
                            &conn->requests,    &conn->eps,           &conn->in_peer, &conn->in_busy,
-                           &conn->waiting_ams, &conn->in_am_waiting, &conn->in_idle};
-    for (size_t i = 0; i < ucs_static_array_size(lists); i++)
-        ucs_list_init(lists[i]);
+                           &conn->waiting_ams, &conn->in_am_waiting, &conn->in_idle, NULL};
+    ucs_list_init_all(lists);
     conn->worker = worker;
     conn->credit_progress = worker->progress_count - 1;
     ucs_list_append(&worker->conns, &conn->in_worker);

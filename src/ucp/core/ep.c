@@ -57,11 +57,12 @@ ucp_ep_t *ucp_ep_new(ucp_worker_t *worker, ucp_peer_t *peer, uint64_t channel)
         return NULL;
     }
 
-    ucs_list_t *lists[] = {&ep->rma.operations,  &ep->rma.in_dirty,  &ep->stream.data,
-                           &ep->stream.receives, &ep->stream.parked, &ep->stream.in_ready,
-                           &ep->in_conn,         &ep->in_ending,     &ep->in_spare};
-    for (size_t i = 0; i < ucs_static_array_size(lists); i++)
-        ucs_list_init(lists[i]);
+    ucs_list_t *lists[] = {&ep->rma.operations, &ep->rma.in_dirty,
+                           &ep->stream.data,    &ep->stream.receives,
+                           &ep->stream.parked,  &ep->stream.in_ready,
+                           &ep->in_conn,        &ep->in_ending,
+                           &ep->in_spare,       NULL};
+    ucs_list_init_all(lists);
     ucs_list_append(&worker->eps, &ep->in_worker);
     if (peer != NULL)
         peer->ep_count++;

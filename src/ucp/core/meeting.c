@@ -508,31 +508,36 @@ void ucp_meeting_abandon(ucp_ep_t *ep)
         end_meeting(ep->meeting);
 }
 
+/* For a client's request, *listener gets a copy of its listener. */
+static meeting_t *take_news(ucp_worker_t *worker, struct ucp_listener *listener)
+{
+    meeting_t *meeting = NULL;
+
+    ucs_async_lock();
+    worker->has_meeting_news = !ucs_list_is_empty(&worker->meeting_news);
+    if (worker->has_meeting_news)
+        meeting = ucs_container_of(ucs_list_pop(&worker->meeting_news), meeting_t, in_news);
+    if (meeting != NULL && meeting->listener != NULL) {
+        meeting->listener->waiting--;
+        *listener = *meeting->listener;
+        meeting->listener = NULL;
+    }
+    ucs_async_unlock();
+    return meeting;
+}
+
 unsigned ucp_meetings_progress(ucp_worker_t *worker)
 {
-    for (unsigned count = 0;; count++) {
-        struct ucp_listener listener;
+    struct ucp_listener listener = {0};
+    unsigned count = 0;
 
-        ucs_async_lock();
-        meeting_t *meeting = ucs_list_first(&worker->meeting_news, meeting_t, in_news);
-        worker->has_meeting_news = meeting != NULL;
-        if (meeting != NULL)
-            ucs_list_detach(&meeting->in_news);
-        bool is_request = meeting != NULL && meeting->listener != NULL;
-        if (is_request) {
-            meeting->listener->waiting--;
-            listener = *meeting->listener;
-            meeting->listener = NULL;
-        }
-        ucs_async_unlock();
-
-        if (meeting == NULL)
-            return count;
-        if (is_request)
-            offer(meeting, &listener);
-        else
+    for (meeting_t *meeting; (meeting = take_news(worker, &listener)) != NULL; count++) {
+        if (meeting->ep != NULL)
             finish_dial(meeting);
+        else
+            offer(meeting, &listener);
     }
+    return count;
 }
 
 void ucp_meetings_cleanup(ucp_worker_t *worker)

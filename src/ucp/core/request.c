@@ -196,27 +196,38 @@ ucs_status_t ucp_stream_recv_request_test(void *handle, size_t *length_p)
     return status;
 }
 
+static UCS_F_ALWAYS_INLINE void let_go(ucp_request_t *request, bool keep_callback)
+{
+    if (ucs_unlikely(request->flags & (UCP_REQUEST_USER_OWNED | UCP_REQUEST_RELEASED)))
+        return; /* not the library's to free, or freed already */
+    if (ucs_likely(atomic_load_explicit(&request->status, memory_order_relaxed) != UCS_INPROGRESS &&
+                   !(request->flags & UCP_REQUEST_IN_CALLBACK))) {
+        request->flags = UCP_REQUEST_RELEASED;
+        ucs_pool_put(&request->worker->requests, request);
+        return;
+    }
+    request->flags |= UCP_REQUEST_RELEASED;
+    if (!keep_callback)
+        request->callback.send = NULL;
+}
+
+static UCS_F_NOINLINE void let_go_locked(ucp_request_t *request, bool keep_callback)
+{
+    ucp_worker_t *worker = request->worker;
+
+    ucp_worker_enter(worker);
+    let_go(request, keep_callback);
+    ucp_worker_leave(worker);
+}
+
 static UCS_F_ALWAYS_INLINE void release(void *handle, bool keep_callback)
 {
     if (ucs_unlikely(!UCS_PTR_IS_PTR(handle)))
         return;
-
-    ucp_request_t *request = ucp_request_of(handle);
-    ucp_worker_t *worker = request->worker;
-
-    ucp_worker_enter(worker);
-    if (ucs_unlikely(request->flags & (UCP_REQUEST_USER_OWNED | UCP_REQUEST_RELEASED))) {
-        /* Not the library's to free, or freed already. */
-    } else if (atomic_load_explicit(&request->status, memory_order_relaxed) != UCS_INPROGRESS &&
-               !(request->flags & UCP_REQUEST_IN_CALLBACK)) {
-        request->flags = UCP_REQUEST_RELEASED;
-        ucs_pool_put(&worker->requests, request);
-    } else {
-        request->flags |= UCP_REQUEST_RELEASED;
-        if (!keep_callback)
-            request->callback.send = NULL;
-    }
-    ucp_worker_leave(worker);
+    if (ucs_unlikely(ucp_request_of(handle)->worker->is_shared))
+        let_go_locked(ucp_request_of(handle), keep_callback);
+    else
+        let_go(ucp_request_of(handle), keep_callback);
 }
 
 void ucp_request_free(void *handle)

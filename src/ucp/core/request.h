@@ -210,6 +210,19 @@ static inline bool ucp_param_has(const ucp_request_param_t *param, uint32_t flag
     return param->op_attr_mask & flag;
 }
 
+/*
+ * Whether a call needs no lock and no question to a driver, and if so its length. The commonest
+ * cases are then served by code that calls nothing, and so saves no registers.
+ */
+static UCS_F_ALWAYS_INLINE bool ucp_call_is_quick(const ucp_worker_t *worker, uint32_t feature,
+                                                  const void *address, size_t count,
+                                                  const ucp_request_param_t *param, size_t *length)
+{
+    return ucs_likely(ucp_call_is_valid(worker, param, feature) && !worker->is_shared &&
+                      !ucp_memory_is_in_doubt(param) &&
+                      ucp_buffer_is_contiguous(address, count, param, length));
+}
+
 static inline uint32_t ucp_param_flags(const ucp_request_param_t *param)
 {
     return ucp_param_has(param, UCP_OP_ATTR_FIELD_FLAGS) ? param->flags : 0;

@@ -53,10 +53,19 @@ static ucs_status_t take_params(ucp_worker_t *worker, const ucp_worker_params_t 
 
 static void init_parts(ucp_worker_t *worker, ucp_context_t *context)
 {
-    ucs_list_t *lists[] = {&worker->busy_conns, &worker->probed,     &worker->am_waiting,
-                           &worker->conns,      &worker->idle_conns, &worker->eps,
-                           &worker->ending_eps, &worker->dirty_eps,  &worker->stream_eps,
-                           &worker->listeners,  &worker->meetings,   &worker->meeting_news};
+    ucs_list_t *lists[] = {&worker->busy_conns,
+                           &worker->probed,
+                           &worker->am_waiting,
+                           &worker->conns,
+                           &worker->idle_conns,
+                           &worker->eps,
+                           &worker->ending_eps,
+                           &worker->dirty_eps,
+                           &worker->stream_eps,
+                           &worker->listeners,
+                           &worker->meetings,
+                           &worker->meeting_news,
+                           NULL};
     pthread_mutexattr_t recursive;
 
     worker->context = context;
@@ -67,8 +76,7 @@ static void init_parts(ucp_worker_t *worker, ucp_context_t *context)
                                         .host = ucs_host_id(),
                                         .network = (uint32_t)ucs_network_namespace_id(),
                                         .may_sleep = (context->features & UCP_FEATURE_WAKEUP) != 0};
-    for (size_t i = 0; i < ucs_static_array_size(lists); i++)
-        ucs_list_init(lists[i]);
+    ucs_list_init_all(lists);
     pthread_mutexattr_init(&recursive);
     pthread_mutexattr_settype(&recursive, PTHREAD_MUTEX_RECURSIVE);
     pthread_mutex_init(&worker->lock, &recursive);

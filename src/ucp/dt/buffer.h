@@ -39,23 +39,32 @@ extern uint32_t ucp_detects_devices __attribute__((visibility("hidden")));
 /* ucp_buffer_init_any, in the same call, takes this answer instead of asking the driver again. */
 bool ucp_buffer_is_host(const void *address, size_t length, const ucp_request_param_t *param);
 
+static UCS_F_ALWAYS_INLINE bool ucp_buffer_is_contiguous(const void *address, size_t count,
+                                                         const ucp_request_param_t *param,
+                                                         size_t *length)
+{
+    *length = count;
+    if ((param->op_attr_mask & UCP_OP_ATTR_FIELD_DATATYPE) &&
+        ((param->datatype & UCP_DATATYPE_CLASS_MASK) != UCP_DATATYPE_CONTIG ||
+         __builtin_mul_overflow(count, param->datatype >> UCP_DATATYPE_SHIFT, length)))
+        return false;
+    return ucs_likely(address != NULL) || *length == 0;
+}
+
+static UCS_F_ALWAYS_INLINE bool ucp_memory_is_in_doubt(const ucp_request_param_t *param)
+{
+    return ucs_unlikely(
+        (param->op_attr_mask & (UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH)) |
+        ucp_detects_devices);
+}
+
 /* Whether the arguments of a call describe contiguous host memory, and if so its length. */
 static UCS_F_ALWAYS_INLINE bool ucp_buffer_is_plain(const void *address, size_t count,
                                                     const ucp_request_param_t *param,
                                                     size_t *length)
 {
-    uint32_t given = param->op_attr_mask;
-
-    *length = count;
-    if ((given & UCP_OP_ATTR_FIELD_DATATYPE) &&
-        ((param->datatype & UCP_DATATYPE_CLASS_MASK) != UCP_DATATYPE_CONTIG ||
-         __builtin_mul_overflow(count, param->datatype >> UCP_DATATYPE_SHIFT, length)))
-        return false;
-    if (ucs_unlikely((given & (UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH)) |
-                     ucp_detects_devices) &&
-        !ucp_buffer_is_host(address, *length, param))
-        return false;
-    return ucs_likely(address != NULL) || *length == 0;
+    return ucp_buffer_is_contiguous(address, count, param, length) &&
+           (!ucp_memory_is_in_doubt(param) || ucp_buffer_is_host(address, *length, param));
 }
 
 static inline void ucp_buffer_init_host(ucp_buffer_t *buffer, const void *address, size_t length)

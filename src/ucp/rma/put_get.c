@@ -305,15 +305,28 @@ static ucs_status_ptr_t put_list(ucp_ep_t *ep, const ucp_dt_local_sgl_t *local, 
     return ucp_request_return(whole, param, UCP_RETURN_ANY);
 }
 
-/* Whether a call can be served without a request. Errors are left for the long way to report. */
-static UCS_F_ALWAYS_INLINE bool is_simple(const ucp_ep_t *ep, const void *buffer, size_t count,
-                                          uint64_t address, const struct ucp_rkey *rkey,
-                                          unsigned access, const ucp_request_param_t *param,
-                                          size_t *length)
+/* Whether a call on plain memory needs no request. Errors are left for the long way to report. */
+static UCS_F_ALWAYS_INLINE bool is_simple(const ucp_ep_t *ep, size_t length, uint64_t address,
+                                          const struct ucp_rkey *rkey, unsigned access,
+                                          const ucp_request_param_t *param)
 {
-    return ucp_buffer_is_plain(buffer, count, param, length) && ep->status == UCS_OK &&
-           ucp_rkey_allows(rkey, address, *length, access) &&
+    return ep->status == UCS_OK && ucp_rkey_allows(rkey, address, length, access) &&
            !ucp_param_has(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+}
+
+/* For a simple call. False if it has to go another way. */
+static UCS_F_ALWAYS_INLINE bool access_directly(ucp_ep_t *ep, void *buffer, size_t length,
+                                                uint64_t address, const struct ucp_rkey *rkey,
+                                                unsigned access)
+{
+    if (rkey->view == NULL || !ucp_rma_may_overtake(ep))
+        return false;
+
+    void *remote = ucp_rkey_local(rkey, address);
+    ucs_count(&ep->worker->counters, UCS_COUNTER_MAPPED_BYTES, length);
+    ucs_copy(access == UCT_ACCESS_WRITE ? remote : buffer,
+             access == UCT_ACCESS_WRITE ? buffer : remote, length);
+    return true;
 }
 
 static bool send_short_put(ucp_ep_t *ep, const void *buffer, size_t length, uint64_t address,
@@ -329,51 +342,75 @@ static bool send_short_put(ucp_ep_t *ep, const void *buffer, size_t length, uint
     return true;
 }
 
-ucs_status_ptr_t ucp_put_nbx(ucp_ep_h ep, const void *buffer, size_t count, uint64_t remote_addr,
-                             ucp_rkey_h rkey, const ucp_request_param_t *param)
+static UCS_F_ALWAYS_INLINE ucs_status_ptr_t access_any(ucp_ep_t *ep, void *buffer, size_t count,
+                                                       uint64_t address,
+                                                       const struct ucp_rkey *rkey,
+                                                       const ucp_request_param_t *param,
+                                                       unsigned access)
 {
     ucp_worker_t *worker = ucp_ep_worker(ep);
-    ucs_status_ptr_t result = NULL;
+    bool writes = access == UCT_ACCESS_WRITE;
+    ucs_status_ptr_t result;
     size_t length;
 
     if (!ucp_call_is_valid(worker, param, UCP_FEATURE_RMA))
         return UCS_STATUS_PTR(ucp_refuse_call(worker, param, UCP_FEATURE_RMA));
 
     ucp_worker_enter(worker);
-    bool simple = is_simple(ep, buffer, count, remote_addr, rkey, UCT_ACCESS_WRITE, param, &length);
-    if (ucs_likely(simple && rkey->view != NULL && ucp_rma_may_overtake(ep))) {
-        ucs_count(&worker->counters, UCS_COUNTER_MAPPED_BYTES, length);
-        ucs_copy(ucp_rkey_local(rkey, remote_addr), buffer, length);
-    } else if (ucp_param_has(param, UCP_OP_ATTR_FIELD_DATATYPE) &&
-               param->datatype == ucp_dt_make_sgl()) {
+    if (ucp_buffer_is_plain(buffer, count, param, &length) &&
+        is_simple(ep, length, address, rkey, access, param) &&
+        (access_directly(ep, buffer, length, address, rkey, access) ||
+         (writes && rkey->view == NULL && length > 0 &&
+          send_short_put(ep, buffer, length, address, rkey))))
+        result = NULL;
+    else if (writes && ucp_param_has(param, UCP_OP_ATTR_FIELD_DATATYPE) &&
+             param->datatype == ucp_dt_make_sgl())
         result = put_list(ep, buffer, count, param);
-    } else if (!simple || rkey->view != NULL || length == 0 ||
-               !send_short_put(ep, buffer, length, remote_addr, rkey)) {
-        result = post(ep, UCP_WIRE_PUT, buffer, count, remote_addr, rkey, param);
-    }
+    else
+        result =
+            post(ep, writes ? UCP_WIRE_PUT : UCP_WIRE_GET, buffer, count, address, rkey, param);
     ucp_worker_leave(worker);
     return result;
+}
+
+static UCS_F_NOINLINE ucs_status_ptr_t put_any(ucp_ep_t *ep, const void *buffer, size_t count,
+                                               uint64_t address, const struct ucp_rkey *rkey,
+                                               const ucp_request_param_t *param)
+{
+    return access_any(ep, (void *)buffer, count, address, rkey, param, UCT_ACCESS_WRITE);
+}
+
+static UCS_F_NOINLINE ucs_status_ptr_t get_any(ucp_ep_t *ep, void *buffer, size_t count,
+                                               uint64_t address, const struct ucp_rkey *rkey,
+                                               const ucp_request_param_t *param)
+{
+    return access_any(ep, buffer, count, address, rkey, param, UCT_ACCESS_READ);
+}
+
+static UCS_F_ALWAYS_INLINE bool access_quickly(ucp_ep_t *ep, void *buffer, size_t count,
+                                               uint64_t address, const struct ucp_rkey *rkey,
+                                               const ucp_request_param_t *param, unsigned access)
+{
+    size_t length;
+
+    return ucs_likely(
+        ucp_call_is_quick(ucp_ep_worker(ep), UCP_FEATURE_RMA, buffer, count, param, &length) &&
+        length <= UCS_CACHE_LINE && is_simple(ep, length, address, rkey, access, param) &&
+        access_directly(ep, buffer, length, address, rkey, access));
+}
+
+ucs_status_ptr_t ucp_put_nbx(ucp_ep_h ep, const void *buffer, size_t count, uint64_t remote_addr,
+                             ucp_rkey_h rkey, const ucp_request_param_t *param)
+{
+    if (access_quickly(ep, (void *)buffer, count, remote_addr, rkey, param, UCT_ACCESS_WRITE))
+        return NULL;
+    return put_any(ep, buffer, count, remote_addr, rkey, param);
 }
 
 ucs_status_ptr_t ucp_get_nbx(ucp_ep_h ep, void *buffer, size_t count, uint64_t remote_addr,
                              ucp_rkey_h rkey, const ucp_request_param_t *param)
 {
-    ucp_worker_t *worker = ucp_ep_worker(ep);
-    ucs_status_ptr_t result = NULL;
-    size_t length;
-
-    if (!ucp_call_is_valid(worker, param, UCP_FEATURE_RMA))
-        return UCS_STATUS_PTR(ucp_refuse_call(worker, param, UCP_FEATURE_RMA));
-
-    ucp_worker_enter(worker);
-    if (ucs_likely(
-            is_simple(ep, buffer, count, remote_addr, rkey, UCT_ACCESS_READ, param, &length) &&
-            rkey->view != NULL && ucp_rma_may_overtake(ep))) {
-        ucs_count(&worker->counters, UCS_COUNTER_MAPPED_BYTES, length);
-        ucs_copy(buffer, ucp_rkey_local(rkey, remote_addr), length);
-    } else {
-        result = post(ep, UCP_WIRE_GET, buffer, count, remote_addr, rkey, param);
-    }
-    ucp_worker_leave(worker);
-    return result;
+    if (access_quickly(ep, buffer, count, remote_addr, rkey, param, UCT_ACCESS_READ))
+        return NULL;
+    return get_any(ep, buffer, count, remote_addr, rkey, param);
 }

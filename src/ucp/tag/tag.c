@@ -83,6 +83,20 @@ static UCS_F_NOINLINE ucs_status_t arrive_whole(ucp_conn_t *conn, uint64_t tag, 
     return arrive(conn, &arrival);
 }
 
+static UCS_F_ALWAYS_INLINE ucs_status_t fill(ucp_request_t *request, const void *body,
+                                             size_t length)
+{
+    ucs_copy(request->buffer.base, body, length);
+    ucp_request_publish(request);
+    return UCS_OK;
+}
+
+static UCS_F_NOINLINE ucs_status_t fill_long(ucp_request_t *request, const void *body,
+                                             size_t length)
+{
+    return fill(request, body, length);
+}
+
 ucs_status_t ucp_hear_tag(void *conn, uint64_t tag, const void *body, size_t length)
 {
     ucp_match_t *match = &((ucp_conn_t *)conn)->worker->match;
@@ -97,9 +111,8 @@ ucs_status_t ucp_hear_tag(void *conn, uint64_t tag, const void *body, size_t len
     ucs_list_remove(&oldest->link);
     oldest->flags &= ~(uint32_t)UCP_REQUEST_UNMATCHED;
     oldest->info = (ucp_tag_recv_info_t){tag, length};
-    ucs_copy(oldest->buffer.base, body, length);
-    ucp_request_publish(oldest);
-    return UCS_OK;
+    /* Apart, so that the short case calls nothing. */
+    return length > UCS_CACHE_LINE ? fill_long(oldest, body, length) : fill(oldest, body, length);
 }
 
 ucs_status_t ucp_hear_tag_begin(void *conn, uint64_t tag, const void *body, size_t length)
@@ -129,10 +142,21 @@ static bool is_here(const ucp_message_t *message)
            message->filled == message->length;
 }
 
-static UCS_F_ALWAYS_INLINE ucs_status_ptr_t post_receive(ucp_worker_t *worker, void *buffer,
-                                                         size_t count, ucp_tag_t tag,
-                                                         ucp_tag_t mask,
-                                                         const ucp_request_param_t *param)
+static UCS_F_ALWAYS_INLINE ucs_status_ptr_t await_message(ucp_request_t *request,
+                                                          ucp_match_t *match, ucp_tag_t tag,
+                                                          ucp_tag_t mask)
+{
+    request->posted.tag = tag;
+    request->posted.mask = mask;
+    request->since = ucp_coarse_seconds();
+    request->flags ^= UCP_REQUEST_UNMATCHED | UCP_REQUEST_POSTING;
+    ucs_list_append(&match->fresh, &request->link);
+    return request + 1;
+}
+
+static ucs_status_ptr_t post_receive(ucp_worker_t *worker, void *buffer, size_t count,
+                                     ucp_tag_t tag, ucp_tag_t mask,
+                                     const ucp_request_param_t *param)
 {
     ucp_match_t *match = &worker->match;
     ucp_request_t *request = ucp_request_new(worker, param, UCP_REQUEST_TAG_RECEIVE);
@@ -152,24 +176,36 @@ static UCS_F_ALWAYS_INLINE ucs_status_ptr_t post_receive(ucp_worker_t *worker, v
         return receive_held(request, message, param);
     }
 
-    request->posted.tag = tag;
-    request->posted.mask = mask;
-    request->since = ucp_coarse_seconds();
-    request->flags ^= UCP_REQUEST_UNMATCHED | UCP_REQUEST_POSTING;
-    ucs_list_append(&match->fresh, &request->link);
-    return request + 1;
+    return await_message(request, match, tag, mask);
 }
 
-ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t count, ucp_tag_t tag,
-                                  ucp_tag_t tag_mask, const ucp_request_param_t *param)
+static UCS_F_NOINLINE ucs_status_ptr_t receive_any(ucp_worker_t *worker, void *buffer, size_t count,
+                                                   ucp_tag_t tag, ucp_tag_t mask,
+                                                   const ucp_request_param_t *param)
 {
     if (!ucp_call_is_valid(worker, param, UCP_FEATURE_TAG))
         return UCS_STATUS_PTR(ucp_refuse_call(worker, param, UCP_FEATURE_TAG));
 
     ucp_worker_enter(worker);
-    ucs_status_ptr_t result = post_receive(worker, buffer, count, tag, tag_mask, param);
+    ucs_status_ptr_t result = post_receive(worker, buffer, count, tag, mask, param);
     ucp_worker_leave(worker);
     return result;
+}
+
+ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t count, ucp_tag_t tag,
+                                  ucp_tag_t tag_mask, const ucp_request_param_t *param)
+{
+    size_t length;
+
+    if (ucs_unlikely(!ucp_call_is_quick(worker, UCP_FEATURE_TAG, buffer, count, param, &length) ||
+                     !ucs_list_is_empty(&worker->match.unexpected) ||
+                     worker->requests.first_free == NULL ||
+                     ucp_param_has(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)))
+        return receive_any(worker, buffer, count, tag, tag_mask, param);
+
+    ucp_request_t *request = ucp_request_new(worker, param, UCP_REQUEST_TAG_RECEIVE);
+    ucp_buffer_init_host(&request->buffer, buffer, length);
+    return await_message(request, &worker->match, tag, tag_mask);
 }
 
 ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t tag_mask,

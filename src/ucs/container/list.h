@@ -17,6 +17,13 @@ static inline void ucs_list_init(ucs_list_t *list)
     list->previous = list;
 }
 
+/* Initialises each of a NULL-terminated array of lists. */
+static inline void ucs_list_init_all(ucs_list_t *const *lists)
+{
+    for (; *lists != NULL; lists++)
+        ucs_list_init(*lists);
+}
+
 /* Also true of a node that was initialised or detached, and is on no list. */
 static inline bool ucs_list_is_empty(const ucs_list_t *list)
 {
@@ -72,7 +79,13 @@ static inline void ucs_list_move_all(ucs_list_t *list, ucs_list_t *from)
 /* The item that holds a node, or NULL where the node is the list's own head. */
 static inline void *ucs_list_item(const ucs_list_t *list, ucs_list_t *node, size_t offset)
 {
-    return node == list ? NULL : (char *)node - offset;
+    char *item = (char *)node - offset;
+
+    if (node == list)
+        return NULL;
+    if (item == NULL)
+        __builtin_unreachable(); /* spares callers a second test */
+    return item;
 }
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): types and declared names cannot take them */

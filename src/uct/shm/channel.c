@@ -122,7 +122,7 @@ static bool send_letter(const shm_channel_t *channel, const shm_letter_t *letter
         message.msg_controllen = CMSG_SPACE(size);
         control.align = (struct cmsghdr){
             .cmsg_len = CMSG_LEN(size), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-        memcpy(CMSG_DATA(CMSG_FIRSTHDR(&message)), letter->fds, size);
+        memcpy(control.bytes + CMSG_LEN(0), letter->fds, size);
     }
     if (sendmsg(channel->watch.fd, &message, MSG_NOSIGNAL) >= 0)
         return true;
@@ -230,9 +230,10 @@ static bool hear_note(shm_channel_t *channel, const shm_note_t *note, ssize_t le
     return true;
 }
 
-static void read_channel(ucs_watch_t *watch)
+/* False if it has hung up, and so may have been freed. */
+static bool read_notes(shm_channel_t *channel)
 {
-    shm_channel_t *channel = ucs_container_of(watch, shm_channel_t, watch);
+    ucs_watch_t *watch = &channel->watch;
 
     for (int turn = 0; turn < NOTES_PER_TURN; turn++) {
         shm_note_t note;
@@ -252,9 +253,16 @@ static void read_channel(ucs_watch_t *watch)
             ucs_timer_start(&channel->retry, RETRY_NS);
         } else if (error != EAGAIN) {
             hang_up(channel);
+            return false;
         }
-        return;
+        break;
     }
+    return true;
+}
+
+static void read_channel(ucs_watch_t *watch)
+{
+    read_notes(ucs_container_of(watch, shm_channel_t, watch));
 }
 
 /* Takes over the descriptor. Memory is shared only with the same user. */
@@ -304,16 +312,15 @@ void shm_channel_trust(shm_channel_t *channel, uint64_t process)
  */
 static bool settle_stranger(shm_channel_t *channel)
 {
-    channel->holders++;
-    read_channel(&channel->watch);
+    if (!read_notes(channel))
+        return true;
 
-    bool is_stranger = channel->process == 0 && !channel->dead;
+    bool is_stranger = channel->process == 0;
     bool is_waiting = is_stranger && channel->watch.events == 0;
     if (is_waiting)
         ucs_timer_start(&channel->patience, STRANGER_PATIENCE_NS);
     else if (is_stranger)
         hang_up(channel);
-    shm_channel_release(channel);
     return !is_waiting;
 }
 

@@ -135,7 +135,7 @@ static bool write_now(tcp_link_t *link, const tcp_frame_t *frame, const char *bo
         ucs_count(link->base.iface->worker.counters, UCS_COUNTER_TCP_TX_CALLS, 1);
         if (tcp_outbox_is_empty(outbox)) {
             size_t tail = 0;
-            for (size_t i = 1, skip = taken; taken > 0 && i < 3; i++) {
+            for (size_t i = 1, skip = taken; frame != NULL && taken > 0 && i < 3; i++) {
                 size_t sent = ucs_size_min(skip, parts[i].iov_len);
                 ucs_copy(outbox->bytes + tail, (const char *)parts[i].iov_base + sent,
                          parts[i].iov_len - sent);
