@@ -70,9 +70,7 @@ class Case(unittest.TestCase):
         return output
 
 
-class Traffic(Case):
-    """Run once for each transport, which UCX_TLS names."""
-
+class Lines(Case):
     def run_lines(self, lines: list[str], arguments: str = "--spawn --verify") -> None:
         batch = self.file("".join(f"'{line}' {line}\n" for line in lines))
         results = self.results(f"{arguments} -n 20 -b {batch}")
@@ -84,6 +82,10 @@ class Traffic(Case):
             if "--spawn" in arguments:
                 over_tcp = "tcp" in os.environ["UCX_TLS"]
                 self.assertEqual("tcp/lo" in result["transports"], over_tcp, result)
+
+
+class Traffic(Lines):
+    """Run once for each transport, which UCX_TLS names."""
 
     def every_test(self) -> list[str]:
         lines = [f"-t {test} -s {size}" for test in TRANSFERS for size in (13, 300001)]
@@ -119,6 +121,23 @@ class Traffic(Case):
         else:
             self.run_lines([f"-t {test} -o" for test in ("ucp_get", *ATOMICS)])
             self.run_lines(["-t ucp_put_lat -o", "-t ucp_put_bw -o"], "--spawn")
+
+
+class DeviceMemory(Lines):
+    """Run on the double of a GPU vendor, whose type of memory DEVICE_MEMORY names."""
+
+    def test_verified(self) -> None:
+        device = os.environ["DEVICE_MEMORY"]
+        lines = [f"-t {test} -m {device} -s {size}" for test in TRANSFERS for size in (13, 300001)]
+        lines += [f"-t {test} -m {device}" for test in ATOMICS]
+        for pair in f"{device},host", f"host,{device}":
+            lines += [f"-t {test} -m {pair} -s 1m -O 2" for test in ("tag_bw", "ucp_get")]
+        lines += [f"-t tag_bw -m {device} -D iov -s 16,100k,3", f"-t tag_bw -m {device} -z"]
+        self.run_lines(lines)
+
+    def test_unverified(self) -> None:
+        device = os.environ["DEVICE_MEMORY"]
+        self.run_lines([f"-t {test} -m {device} -y" for test in TRANSFERS], "--spawn")
 
 
 class Verify(Case):
