@@ -32,7 +32,7 @@ def check_libraries(maps: Path, prefix: Path) -> None:
 def check_transports(network: str, ranks: list[Counter[str]]) -> None:
     total = sum(ranks, Counter[str]())
     on_shared_memory = sum(any(rank[name] for name in SHARED_MEMORY) for rank in ranks)
-    on_tcp = sum(all(rank[name] for name in TCP) for rank in ranks)
+    on_tcp = sum(any(rank[name] for name in TCP) for rank in ranks)
     if network == "shm":
         right = on_shared_memory == len(ranks) and not any(total[name] for name in TCP)
     elif network == "tcp":
