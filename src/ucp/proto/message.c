@@ -48,11 +48,14 @@ static ucp_message_t *allocate(ucp_worker_t *worker, const ucp_arrival_t *arriva
     /* At least a byte to spare, so that even empty data has an address of its own. */
     size_t size = sizeof(ucp_message_t) + envelope->key_length + length + alignment;
     ucp_message_t *message = worker->spare_messages;
+    /* A flood of held sends is the one time that their size matters more than their speed. */
+    bool is_small =
+        size <= SMALL_BLOCK && !(envelope->is_rendezvous && worker->throttled_conns > 0);
 
-    if (size <= SMALL_BLOCK && message != NULL) {
+    if (is_small && message != NULL) {
         worker->spare_messages = (ucp_message_t *)message->link.next;
         worker->spare_count--;
-    } else if ((message = malloc(ucs_size_max(size, SMALL_BLOCK))) == NULL) {
+    } else if ((message = malloc(is_small ? SMALL_BLOCK : size)) == NULL) {
         ucs_log_once(UCS_LOG_LEVEL_ERROR, "cannot buffer a message of %zu bytes: %s", length,
                      ucs_errno_text(ENOMEM));
         return NULL;
@@ -66,7 +69,7 @@ static ucp_message_t *allocate(ucp_worker_t *worker, const ucp_arrival_t *arriva
                                .length = length,
                                .filled = arrival->available,
                                .since = ucp_coarse_seconds(),
-                               .is_small = size <= SMALL_BLOCK};
+                               .is_small = is_small};
     ucs_copy(message->tail, arrival->key, envelope->key_length);
     ucs_copy(message->content, arrival->content, arrival->available);
     return message;
