@@ -52,6 +52,7 @@ include src/compat/Makefile.inc
 include src/tools/Makefile.inc
 include src/tools/run.inc
 include test/gtest/Makefile.inc
+include test/faults/Makefile.inc
 include test/doubles/Makefile.inc
 include test/gpu/Makefile.inc
 include test/abi/Makefile.inc

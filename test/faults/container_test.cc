@@ -1,0 +1,354 @@
+/* Sandboxes, namespaces, and networks that mislead or fall silent. */
+#include "faults.h"
+
+#include <fstream>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sched.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+
+using namespace harness;
+
+namespace
+{
+
+/* What the next calls of cross-memory attach may move: each, and all of them together. */
+size_t attach_piece = SIZE_MAX;
+size_t attach_allowance = SIZE_MAX;
+
+ssize_t attach(long call, pid_t pid, iovec local, const iovec *remote)
+{
+    local.iov_len = std::min({local.iov_len, attach_piece, attach_allowance});
+    attach_allowance -= local.iov_len;
+    return syscall(call, pid, &local, 1, remote, 1, 0);
+}
+
+} // namespace
+
+/* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name) */
+extern "C" ssize_t process_vm_readv(pid_t pid, const iovec *local, unsigned long,
+                                    const iovec *remote, unsigned long, unsigned long) noexcept
+{
+    return attach(SYS_process_vm_readv, pid, *local, remote);
+}
+
+extern "C" ssize_t process_vm_writev(pid_t pid, const iovec *local, unsigned long,
+                                     const iovec *remote, unsigned long, unsigned long) noexcept
+{
+    return attach(SYS_process_vm_writev, pid, *local, remote);
+}
+/* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
+
+namespace
+{
+
+void deny_attach()
+{
+    sock_filter program[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 2, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 1, 0),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+    };
+    sock_fprog filter = {std::size(program), program};
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0 ||
+        prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) != 0) {
+        GTEST_SKIP() << "cannot install a seccomp filter: " << strerror(errno);
+    }
+}
+
+Job job_over(const char *transports)
+{
+    Job job;
+    job.settings["UCX_TLS"] = transports;
+    return job;
+}
+
+/* Each transfer that may use cross-memory attach, with a sender that is slow to help. */
+void expect_large_transfers(Rank &rank, Window &window, uint64_t seed)
+{
+    Buffer out = Buffer::patterned(2 * MiB, seed), in(out.size()), fetched(out.size());
+    if (rank.id == 1) {
+        void *send = rank.send(out, 1);
+        rank.flush();
+        rank.barrier();
+        rank.barrier_without_progress();
+        EXPECT_OK(rank.wait(send));
+    } else {
+        rank.barrier();
+        rank.probe(1);
+        void *receive = rank.receive(in, 1);
+        for (int i = 0; i < 10; i++, usleep(100)) {
+            ucp_worker_progress(rank.worker);
+        }
+        rank.barrier();
+        EXPECT_OK(rank.wait(receive));
+        EXPECT_TRUE(in.holds(seed));
+    }
+    EXPECT_OK(rank.wait(
+        ucp_put_nbx(rank.ep(), out.data(), out.size(), window.remote, window.rkey, &NO_PARAM)));
+    rank.flush();
+    EXPECT_OK(rank.wait(
+        ucp_get_nbx(rank.ep(), fetched.data(), out.size(), window.remote, window.rkey, &NO_PARAM)));
+    EXPECT_TRUE(fetched.holds(seed));
+    rank.barrier();
+    EXPECT_TRUE(has_pattern(window.local, out.size(), seed));
+    rank.barrier();
+}
+
+void expect_attach_to_work(Rank &rank, Window &window)
+{
+    expect_large_transfers(rank, window, 1);
+    if (ucs_counter_read("cma.bytes") == 0) {
+        GTEST_SKIP() << "this machine does not allow cross-memory attach";
+    }
+}
+
+TEST(Attach, DeniedFromTheStartFallsBack)
+{
+    run(job_over("shm"), [](Rank &rank) {
+        deny_attach();
+        Window window(rank, Memory::heap, 2 * MiB);
+        expect_large_transfers(rank, window, 1);
+        EXPECT_EQ(ucs_counter_read("cma.bytes"), 0u);
+        EXPECT_GT(ucs_counter_read("bulk.refusals"), 0u);
+    });
+}
+
+TEST(Attach, DeniedInMidJobFallsBackAndSaysSoOnce)
+{
+    Job job = job_over("shm");
+    job.settings["UCX_LOG_LEVEL"] = "diag";
+    run(job, [](Rank &rank) {
+        Window window(rank, Memory::heap, 2 * MiB);
+        expect_attach_to_work(rank, window);
+        deny_attach();
+        expect_large_transfers(rank, window, 2);
+        expect_large_transfers(rank, window, 3);
+        EXPECT_EQ(occurrences(rank.take_output(), "ptrace_scope"), 1u);
+    });
+}
+
+TEST(Attach, ThatReturnsShortLosesNothing)
+{
+    run(job_over("shm"), [](Rank &rank) {
+        Window window(rank, Memory::heap, 2 * MiB);
+        expect_attach_to_work(rank, window);
+        attach_piece = 12345;
+        expect_large_transfers(rank, window, 2);
+        for (size_t allowance : {size_t{1}, 700 * KiB, 3 * MiB, 5 * MiB}) {
+            attach_allowance = allowance;
+            expect_large_transfers(rank, window, allowance + 2);
+        }
+        EXPECT_GT(ucs_counter_read("bulk.refusals"), 0u);
+    });
+}
+
+TEST(ErrorHandling, KeepsSharedMemoryAndItsShortcuts)
+{
+    Failures failures;
+    Job job;
+    job.ep_params = failures.params();
+    run(job, [](Rank &rank) {
+        Window window(rank, Memory::allocated, 2 * MiB);
+        expect_large_transfers(rank, window, 1);
+        EXPECT_EQ(transports_of(rank.ep()), "shm ");
+        EXPECT_GE(ucs_counter_read("mapped.bytes"), 4 * MiB);
+        EXPECT_EQ(ucs_counter_read("tcp.tx_bytes"), 0u);
+    });
+}
+
+void enter_namespaces(int kinds)
+{
+    uid_t user = geteuid();
+    if (unshare(kinds) != 0) {
+        GTEST_SKIP() << "cannot make namespaces: " << strerror(errno);
+    }
+    if (kinds & CLONE_NEWUSER) {
+        if (!(std::ofstream("/proc/self/uid_map") << "0 " << user << " 1" << std::flush)) {
+            GTEST_SKIP() << "cannot map a user: " << strerror(errno);
+        }
+    }
+}
+
+/* Both ranks become process 1, with the same layout: attaching by pid would read oneself. */
+void expect_shared_memory_between_containers(int more_kinds, const Settings &settings)
+{
+    Job job;
+    job.start = Start::process;
+    job.settings = settings;
+    run(job, [&](Rank &rank) {
+        enter_namespaces(CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWIPC | CLONE_NEWNS | more_kinds);
+        if (mount("none", "/dev/shm", "tmpfs", MS_RDONLY, "size=4k") != 0) {
+            GTEST_SKIP() << "cannot cover /dev/shm: " << strerror(errno);
+        }
+        expect_clean_exit(start_child([&] {
+            ASSERT_EQ(getpid(), 1);
+            rank.open();
+            rank.connect();
+            for (Memory kind : {Memory::heap, Memory::allocated}) {
+                Window window(rank, kind, 2 * MiB);
+                expect_large_transfers(rank, window, 1);
+            }
+            rank.expect_traffic();
+            EXPECT_EQ(transports_of(rank.ep()), "shm ");
+            EXPECT_EQ(ucs_counter_read("cma.bytes"), 0u);
+            EXPECT_GT(ucs_counter_read("mapped.bytes"), 0u);
+            rank.barrier();
+            rank.close();
+        }));
+        /* The leak checker cannot start its thread in a PID namespace that has ended. */
+        rank.kill(rank.id);
+    });
+}
+
+TEST(Containers, ThatShareANetworkUseSharedMemory)
+{
+    expect_shared_memory_between_containers(0, {});
+}
+
+TEST(Containers, ThatShareAFolderUseSharedMemory)
+{
+    char folder[] = "/tmp/laneway-XXXXXX";
+    ASSERT_NE(mkdtemp(folder), nullptr);
+    expect_shared_memory_between_containers(CLONE_NEWNET,
+                                            {{"UCX_SHM_DIR", folder}, {"UCX_TLS", "shm"}});
+    EXPECT_EQ(rmdir(folder), 0) << "a socket was left behind";
+}
+
+void ip(const std::string &arguments)
+{
+    std::string command = "PATH=$PATH:/usr/sbin:/sbin ip " + arguments;
+    if (system(command.c_str()) != 0) {
+        GTEST_SKIP() << "cannot build the network: ip " << arguments;
+    }
+}
+
+/* Joins the networks of two ranks by an interface, with addresses SUBNET.1 and .2. */
+void add_wire(Rank &rank, const std::string &name, const std::string &subnet)
+{
+    rank.barrier();
+    if (rank.id == 0) {
+        ip("link add " + name + " type veth peer name " + name + " netns " +
+           std::to_string(rank.pid_of(1)));
+    }
+    rank.barrier();
+    ip("address add " + subnet + "." + std::to_string(rank.id + 1) + "/24 dev " + name);
+    ip("link set " + name + " up");
+    rank.barrier();
+}
+
+/* Packets still leave, but for a host that does not exist. */
+void cut_wire(Rank &rank, const std::string &name, const std::string &subnet)
+{
+    ip("neighbour replace " + subnet + "." + std::to_string(2 - rank.id) +
+       " lladdr 02:00:00:00:00:99 dev " + name);
+}
+
+void become_host()
+{
+    enter_namespaces(CLONE_NEWNET);
+    unsetenv("UCX_NET_DEVICES");
+    ip("link set lo up");
+}
+
+TEST(Network, WorkingPathIsFoundPastADecoyAndADeadEnd)
+{
+    Job job;
+    job.start = Start::process;
+    run(job, [](Rank &rank) {
+        become_host();
+        ip("link add docker0 type bridge");
+        ip("address add 172.17.0.1/16 dev docker0");
+        ip("link set docker0 up");
+        add_wire(rank, "deadend", "10.1.0");
+        cut_wire(rank, "deadend", "10.1.0");
+        add_wire(rank, "good", "10.2.0");
+        rank.open();
+        rank.connect();
+        rank.expect_traffic();
+
+        ucp_transport_entry_t entry = {};
+        ucp_ep_attr_t attr = {};
+        attr.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS;
+        attr.transports = {&entry, 1, sizeof(entry)};
+        ASSERT_OK(ucp_ep_query(rank.ep(), &attr));
+        EXPECT_STREQ(entry.device_name, "good");
+        EXPECT_EQ(rank.take_output(), "");
+    });
+}
+
+TEST(Network, UnreachableNamesThePeerEachReasonAndTheSetting)
+{
+    Job job;
+    job.start = Start::process;
+    run(job, [](Rank &rank) {
+        become_host();
+        if (rank.id == 1) {
+            setenv("UCX_TLS", "shm", 1);
+        }
+        rank.open();
+        rank.exchange_addresses();
+
+        ucp_worker_address_attr_t attr = {};
+        attr.field_mask = UCP_WORKER_ADDRESS_ATTR_FIELD_UID;
+        ucp_ep_params_t params = {};
+        params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
+        params.address = (const ucp_address_t *)rank.addresses[rank.next].data();
+        ucp_ep_h ep = nullptr;
+        ASSERT_OK(ucp_worker_address_query((ucp_address_t *)params.address, &attr));
+        EXPECT_STATUS(ucp_ep_create(rank.worker, &params, &ep), UCS_ERR_UNREACHABLE);
+
+        char peer[32];
+        snprintf(peer, sizeof(peer), "%016lx", attr.worker_uid);
+        std::string output = rank.take_output();
+        for (const char *part : {(const char *)peer, "shm: ", "UCX_SHM_DIR", "tcp: ", "UCX_TLS"}) {
+            EXPECT_TRUE(contains(output, part));
+        }
+    });
+}
+
+/* Rank 0 has data in flight, and rank 1 an idle connection. Unaided, the first takes minutes. */
+TEST(Network, SilentPartitionIsNoticedWithAndWithoutDataInFlight)
+{
+    Failures failures;
+    Job job;
+    job.start = Start::process;
+    job.ep_params = failures.params();
+    job.settings["UCX_KEEPALIVE_TIMEOUT"] = "4s";
+    run(job, [&](Rank &rank) {
+        become_host();
+        add_wire(rank, "wire", "10.1.0");
+        rank.open();
+        rank.exchange_addresses();
+        /* One connection for both, so that no idle second one gives the partition away. */
+        Buffer small(8);
+        for (int opener = 0; opener < 2; opener++) {
+            if (rank.id == opener) {
+                rank.eps[rank.next] = rank.create_ep(rank.addresses[rank.next]);
+            }
+            EXPECT_OK(rank.wait(rank.id == opener ? rank.send(small, 1) : rank.receive(small, 1)));
+        }
+        rank.settle();
+        usleep(300'000); /* for delayed acknowledgements */
+        rank.barrier();
+        cut_wire(rank, "wire", "10.1.0");
+        rank.barrier();
+
+        double start = now();
+        void *send = rank.id == 0 ? ucp_tag_send_sync_nbx(rank.ep(), "", 0, 2, &NO_PARAM) : nullptr;
+        while (failures.calls == 0) {
+            ASSERT_LT(now() - start, 20);
+            ucp_worker_progress(rank.worker);
+            usleep(2000);
+        }
+        EXPECT_STATUS(failures.status, UCS_ERR_ENDPOINT_TIMEOUT);
+        EXPECT_STATUS(rank.wait(send), rank.id == 0 ? UCS_ERR_ENDPOINT_TIMEOUT : UCS_OK);
+    });
+}
+
+} // namespace
