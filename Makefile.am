@@ -33,8 +33,14 @@ EXTRA_DIST += $(PUBLIC_HEADERS_LIST)
 install-data-local:
 	for header in $(PUBLIC_HEADERS_LIST); do \
 	    target="$(DESTDIR)$(includedir)/$${header#src/}"; \
-	    $(MKDIR_P) "$${target%/*}" && $(INSTALL_HEADER) -C "$(top_srcdir)/$$header" "$$target" || exit 1; \
+	    cmp -s "$(top_srcdir)/$$header" "$$target" && continue; \
+	    $(MKDIR_P) "$${target%/*}" && $(INSTALL_HEADER) "$(top_srcdir)/$$header" "$$target" || exit 1; \
 	done
+
+# libtool links a module again as it installs it, so a parallel install must do the libraries
+# first. Naming the target through a variable keeps automake's own rule for it.
+INSTALL_MODULES = install-moduleLTLIBRARIES
+$(INSTALL_MODULES): install-libLTLIBRARIES
 
 uninstall-local:
 	for header in $(PUBLIC_HEADERS_LIST); do rm -f "$(DESTDIR)$(includedir)/$${header#src/}"; done
