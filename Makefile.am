@@ -53,6 +53,7 @@ include src/headers.inc
 include src/ucs/Makefile.inc
 include src/uct/Makefile.inc
 include src/uct/device/Makefile.inc
+include src/uct/verbs/Makefile.inc
 include src/ucp/Makefile.inc
 include src/compat/Makefile.inc
 include src/tools/Makefile.inc
@@ -61,6 +62,7 @@ include test/gtest/Makefile.inc
 include test/faults/Makefile.inc
 include test/doubles/Makefile.inc
 include test/gpu/Makefile.inc
+include test/verbs/Makefile.inc
 include test/abi/Makefile.inc
 include examples/Makefile.inc
 include contrib/packaging/Makefile.inc

@@ -47,6 +47,7 @@ AS_IF([test "$with_numa" != no], [
 AC_SUBST([NUMA_LIBS])
 LANEWAY_SUMMARY([libnuma], [$numa_note])
 
+LANEWAY_VERBS
 LANEWAY_GPU
 
 AC_ARG_WITH([gtest], [AS_HELP_STRING([--without-gtest], [do not build the GoogleTest programs])])

@@ -326,8 +326,8 @@ std::vector<Setup> setups(const std::vector<std::string> &transport_names,
     for (const std::string &each : vendors()) {
         for (Transport transport : transports()) {
             /* A network that LANEWAY_TEST_TRANSPORTS adds, such as rc, runs what TCP does. */
-            bool is_added = transport.lane == transport.name && transport.name != "self" &&
-                            transport.name != "shm";
+            bool is_added =
+                transport.lane != "self" && transport.lane != "shm" && transport.lane != "tcp";
             std::string role = is_added ? "tcp4" : transport.name;
             if ((vendor.empty() || vendor == each) &&
                 std::count(transport_names.begin(), transport_names.end(), role) > 0) {

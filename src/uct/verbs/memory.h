@@ -1,0 +1,110 @@
+/* The application's memory, as adapters see it. */
+#ifndef UCT_VERBS_MEMORY_H
+#define UCT_VERBS_MEMORY_H
+
+#include <ucs/container/map.h>
+#include <uct/device/domain.h>
+#include <uct/verbs/port.h>
+
+/* A transfer is split between rails in pieces of at least this size. */
+#define VERBS_MIN_STRIPE (128 * 1024)
+
+/* What tells that an address still means the memory that was registered. */
+typedef enum {
+    VERBS_GUARD_MONITOR,
+    VERBS_GUARD_REGION,    /* the id of the region that the library allocated */
+    VERBS_GUARD_ALLOCATION /* the id that the GPU's driver gave it */
+} verbs_guard_t;
+
+/* Exactly the bytes asked for, on each adapter from when that first needs them. */
+typedef struct {
+    void *address;
+    size_t length;
+    unsigned access; /* IBV_ACCESS_* */
+    uct_memory_t memory;
+    verbs_ranking_t ranking;
+    struct ibv_mr *mrs[UCT_MAX_DEVICES];
+    unsigned refused_by; /* a bit for each adapter that is not worth asking again */
+
+    /* The cache's. */
+    ucs_list_t link; /* detached unless it is cached */
+    unsigned users;
+    verbs_guard_t guard;
+    uint64_t identity;
+} verbs_registration_t;
+
+/* One for each worker, so that it needs no lock. */
+typedef struct {
+    verbs_transport_t *transport;
+    ucs_counters_t *counters;
+    int numa_node;
+    ucs_map_t by_start; /* and access */
+    ucs_list_t by_use;  /* least recent first */
+    size_t bytes;
+    size_t max_bytes;
+    uint64_t changes_seen;
+    unsigned regions_ended_seen;
+} verbs_cache_t;
+
+/* ---- memory.c ---- */
+
+verbs_registration_t *verbs_registration_create(const verbs_transport_t *transport,
+                                                const void *address, size_t length, unsigned access,
+                                                const uct_memory_t *memory, int numa_node);
+void verbs_registration_destroy(verbs_registration_t *registration);
+
+/* Makes its keys useless at once. */
+void verbs_registration_revoke(verbs_registration_t *registration);
+
+/* NULL, with the cause logged once, if the adapter refuses. `cache` gives up room, or is NULL. */
+struct ibv_mr *verbs_registration_on(verbs_registration_t *registration,
+                                     const verbs_device_t *device, verbs_cache_t *cache);
+
+/* Opens the first `length` bytes to peers, on the best rails. */
+ucs_status_t verbs_key_pack(const verbs_transport_t *transport, verbs_registration_t *registration,
+                            size_t length, verbs_cache_t *cache, uct_key_t *key);
+bool verbs_key_unpack(const uct_key_t *packed, verbs_key_t *key);
+
+unsigned verbs_rails_for(const verbs_transport_t *transport, size_t length);
+
+/* Equal stripes would wait for a slower rail, so only the best port's equals join it. */
+static inline bool verbs_ports_are_equal(const verbs_port_t *a, const verbs_port_t *b)
+{
+    return a->fabric == b->fabric && a->megabits == b->megabits;
+}
+
+/* A driver moves managed memory about, which it cannot do with pages that are pinned. */
+static inline bool verbs_may_register(const ucs_settings_t *settings, const uct_memory_t *memory)
+{
+    ucs_memory_type_t type = memory->md.type;
+
+    return type != UCS_MEMORY_TYPE_CUDA_MANAGED && type != UCS_MEMORY_TYPE_ROCM_MANAGED &&
+           type != UCS_MEMORY_TYPE_ZE_MANAGED &&
+           (memory->domain == NULL || settings->ib_gpu_direct_rdma);
+}
+
+ucs_status_t verbs_register_region(uct_transport_t *base, const uct_region_t *region,
+                                   uct_key_t *key, void **handle);
+void verbs_deregister_region(uct_transport_t *base, void *handle);
+
+/* ---- cache.c ---- */
+
+void verbs_cache_init(verbs_cache_t *cache, verbs_transport_t *transport,
+                      const uct_worker_t *worker);
+void verbs_cache_destroy(verbs_cache_t *cache);
+
+/* A registration that starts at the address, cached or new. NULL if there can be none. */
+verbs_registration_t *verbs_cache_get(verbs_cache_t *cache, const void *address, size_t length,
+                                      ucs_memory_type_t type, unsigned access);
+void verbs_cache_put(verbs_registration_t *registration);
+
+/* Takes it out of the cache, if it is there. Its users keep it. */
+void verbs_cache_drop(verbs_cache_t *cache, verbs_registration_t *registration);
+
+/* Drops what nobody is using. Returns whether there was any. */
+bool verbs_cache_shed(verbs_cache_t *cache);
+
+/* Unpins memory that is known to be gone. Cheap when there is none. */
+void verbs_cache_tidy(verbs_cache_t *cache);
+
+#endif

@@ -1,0 +1,196 @@
+/* Receiving from the shared queue, and handing records to the protocols in their link's order. */
+#include <uct/verbs/verbs.h>
+
+#include <ucs/log/log.h>
+#include <ucs/sys/arith.h>
+
+#define REPOST_BATCH 16
+
+void verbs_repost(verbs_iface_t *iface)
+{
+    struct ibv_recv_wr requests[REPOST_BATCH];
+    struct ibv_sge parts[REPOST_BATCH];
+    struct ibv_recv_wr *bad;
+
+    while (iface->repost_count > 0) {
+        unsigned count = (unsigned)ucs_size_min(iface->repost_count, REPOST_BATCH);
+
+        for (unsigned i = 0; i < count; i++) {
+            verbs_segment_t *segment =
+                ucs_container_of(ucs_list_pop(&iface->to_repost), verbs_segment_t, node);
+            parts[i] =
+                (struct ibv_sge){(uintptr_t)segment->data, VERBS_SEGMENT_SIZE, segment->lkey};
+            requests[i] = (struct ibv_recv_wr){.wr_id = (uintptr_t)segment,
+                                               .next = i + 1 < count ? &requests[i + 1] : NULL,
+                                               .sg_list = &parts[i],
+                                               .num_sge = 1};
+        }
+        iface->repost_count -= count;
+
+        int error = ibv_post_srq_recv(iface->srq, requests, &bad);
+        if (error != 0)
+            ucs_log_once(UCS_LOG_LEVEL_ERROR, "rc_verbs: %s refused receive buffers: %s",
+                         iface->port->name, verbs_error_text(error));
+    }
+}
+
+static void release(verbs_iface_t *iface, verbs_segment_t *segment)
+{
+    ucs_list_append(&iface->to_repost, &segment->node);
+    if (++iface->repost_count >= REPOST_BATCH)
+        verbs_repost(iface);
+}
+
+/* Nothing more from this peer is delivered. */
+static void distrust(verbs_link_t *link, ucs_status_t status, const char *why)
+{
+    link->discards = true;
+    verbs_lock(link->iface);
+    verbs_link_break(link, status, "%s", why);
+    verbs_unlock(link->iface);
+}
+
+static void hear_goodbye(verbs_link_t *link)
+{
+    verbs_lock(link->iface);
+    link->peer_left = true;
+    verbs_link_break(link, UCS_ERR_CONNECTION_RESET, "the peer closed the connection");
+    /* A send that found the peer gone may have been noticed first. */
+    link->failure = UCS_ERR_CONNECTION_RESET;
+    verbs_unlock(link->iface);
+}
+
+/* The iface's lock. Counted before it is handled, so that a reply carries the credit. */
+static void owe_credit(verbs_link_t *link, verbs_segment_t *segment)
+{
+    segment->is_counted = true;
+    if (segment->length >= sizeof(verbs_record_t) && !link->is_closed &&
+        ((const verbs_record_t *)segment->data)->type < UCT_MESSAGE_TYPES &&
+        ++link->owed_credits >= VERBS_WINDOW / 2)
+        verbs_link_post_later(link);
+}
+
+static bool adopt(verbs_link_t *link)
+{
+    const uct_worker_t *worker = &link->iface->base.worker;
+    void *owner = worker->events->accepted(worker->worker, &link->base, link->peer_id);
+
+    if (owner == NULL)
+        return false;
+    link->base.owner = owner;
+    link->has_owner = true;
+    return true;
+}
+
+/* False if the rest of the segment must wait for a later poll. */
+static bool deliver(verbs_link_t *link, verbs_segment_t *segment)
+{
+    const uct_worker_t *worker = &link->iface->base.worker;
+
+    if (ucs_unlikely(!link->has_owner) && !link->discards && !adopt(link))
+        return false;
+
+    while (segment->offset < segment->length) {
+        const verbs_record_t *record = (const verbs_record_t *)(segment->data + segment->offset);
+        size_t left = segment->length - segment->offset;
+
+        if (ucs_unlikely(left < sizeof(*record) || record->length > left - sizeof(*record) ||
+                         record->type > VERBS_RECORD_GOODBYE)) {
+            distrust(link, UCS_ERR_IO_ERROR, "the peer sent a damaged message");
+            break;
+        }
+        if (ucs_likely(record->type < UCT_MESSAGE_TYPES && !link->discards)) {
+            ucs_status_t status = worker->events->receive[record->type](
+                link->base.owner, record->word, record->body, record->length);
+            if (ucs_unlikely(status == UCS_ERR_NO_MEMORY))
+                return false;
+            if (ucs_unlikely(status != UCS_OK))
+                distrust(link, status, "a message could not be delivered");
+            ucs_count(worker->counters, UCS_COUNTER_VERBS_RX_BYTES, record->length);
+        } else if (record->type == VERBS_RECORD_GOODBYE) {
+            hear_goodbye(link);
+        }
+        segment->offset += (uint32_t)ucs_round_up(sizeof(*record) + record->length, 8);
+    }
+    return true;
+}
+
+unsigned verbs_deliver_backlog(verbs_link_t *link)
+{
+    verbs_segment_t *segment;
+    unsigned count = 0;
+
+    for (; (segment = ucs_list_first(&link->backlog, verbs_segment_t, node)) != NULL; count++) {
+        if (!segment->is_counted) {
+            verbs_lock(link->iface);
+            owe_credit(link, segment);
+            verbs_unlock(link->iface);
+        }
+        if (!deliver(link, segment))
+            break;
+        ucs_list_remove(&segment->node);
+        release(link->iface, segment);
+    }
+    return count;
+}
+
+/* The iface's lock. Returns whether the segment is one to deliver. */
+static bool admit(verbs_link_t *link, verbs_segment_t *segment, const struct ibv_wc *completion)
+{
+    if (ucs_unlikely(completion->status != IBV_WC_SUCCESS)) {
+        verbs_link_break(link, UCS_ERR_CONNECTION_RESET, "the queue pair on %s failed: %s",
+                         link->base.device, ibv_wc_status_str(completion->status));
+        return false;
+    }
+    if (ucs_unlikely(
+            completion->opcode != IBV_WC_RECV || completion->byte_len < sizeof(verbs_record_t) ||
+            link->credits + ((const verbs_record_t *)segment->data)->credits > VERBS_WINDOW)) {
+        link->discards = true;
+        verbs_link_break(link, UCS_ERR_IO_ERROR, "the peer sent a damaged message");
+        return false;
+    }
+    segment->length = completion->byte_len;
+    segment->offset = 0;
+    segment->is_counted = false;
+    link->credits += ((const verbs_record_t *)segment->data)->credits;
+    link->was_heard = true;
+    link->quiet_until_ns = 0;
+    if (ucs_list_is_empty(&link->backlog))
+        owe_credit(link, segment);
+    return true;
+}
+
+static void handle(verbs_iface_t *iface, const struct ibv_wc *completion)
+{
+    verbs_segment_t *segment = (verbs_segment_t *)(uintptr_t)completion->wr_id;
+
+    verbs_lock(iface);
+    verbs_link_t *link = ucs_map_get(&iface->by_qp, 0, completion->qp_num);
+    bool is_admitted = link != NULL && admit(link, segment, completion);
+    verbs_unlock(iface);
+
+    if (!is_admitted || (ucs_list_is_empty(&link->backlog) && deliver(link, segment))) {
+        release(iface, segment);
+        return;
+    }
+    ucs_list_append(&link->backlog, &segment->node);
+    verbs_lock(iface);
+    verbs_link_call_worker(link);
+    verbs_unlock(iface);
+}
+
+unsigned verbs_receive(verbs_iface_t *iface)
+{
+    struct ibv_wc completions[VERBS_POLL_BATCH];
+    int count = iface->early_count;
+
+    if (ucs_unlikely(count > 0)) {
+        completions[0] = iface->early;
+        iface->early_count = 0;
+    } else {
+        count = ibv_poll_cq(iface->receive_queue.cq, VERBS_POLL_BATCH, completions);
+    }
+    for (int i = 0; i < count; i++)
+        handle(iface, &completions[i]);
+    return count > 0 ? (unsigned)count : 0;
+}

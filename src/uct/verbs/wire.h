@@ -1,0 +1,115 @@
+/* What the verbs transport puts in addresses, keys, datagrams and messages. */
+#ifndef UCT_VERBS_WIRE_H
+#define UCT_VERBS_WIRE_H
+
+#include <uct/api/transport.h>
+
+#include <assert.h>
+
+#define VERBS_MAGIC 0x6276574cu
+#define VERBS_WIRE_VERSION 1
+#define VERBS_QKEY 0x1a4e3a71u
+
+/* The largest send, and how many a link may have at its peer before they are handled there. */
+#define VERBS_SEGMENT_SIZE 8320
+#define VERBS_WINDOW 56
+
+#define VERBS_MAX_RAILS 4
+
+typedef enum {
+    VERBS_INFINIBAND,
+    VERBS_ROCE_V1,
+    VERBS_ROCE_V2_LINK_LOCAL,
+    VERBS_ROCE_V2_IPV6,
+    VERBS_ROCE_V2_IPV4,
+    VERBS_NETWORK_KINDS
+} verbs_network_t;
+
+/* Where a port is in its network. */
+typedef struct {
+    uint8_t gid[16];
+    uint16_t lid;
+    uint8_t network;
+    uint8_t needs_grh;
+} verbs_place_t;
+
+/* The transport's part of a worker's address: its datagram queue pair. */
+typedef struct {
+    verbs_place_t place;
+    uint32_t qp_number;
+} verbs_address_t;
+
+/* One end of a reliable connection. */
+typedef struct {
+    verbs_place_t place;
+    uint32_t qp_number;
+    uint32_t first_psn;
+    uint32_t max_transfer;
+    uint8_t mtu;
+    uint8_t max_reads; /* that it serves at once */
+    uint8_t port;      /* its index in its transport */
+    uint8_t unused;
+} verbs_end_t;
+
+typedef enum {
+    VERBS_REQUEST,
+    VERBS_ACCEPT,
+    VERBS_REFUSE,
+    VERBS_RESET
+} verbs_datagram_kind_t;
+
+typedef struct {
+    uint32_t magic;
+    uint8_t version;
+    uint8_t kind;
+    uint8_t to_opener; /* which end of the link it is for: a worker may have both */
+    uint8_t to_port;   /* of a path */
+    uint64_t to_id;
+    uint64_t from_id;
+    uint64_t secret; /* in the request for a link */
+    uint64_t token;  /* names the link, and only its ends know it */
+    uint32_t path;   /* a serial number, or 0 for the link itself */
+    verbs_address_t reply_to;
+    verbs_end_t end;
+    char why[152]; /* of a refusal */
+} verbs_datagram_t;
+
+/* Records beyond the protocols' types. Each is alone in its segment, and takes no credit. */
+enum {
+    VERBS_RECORD_CREDITS = UCT_MESSAGE_TYPES, /* also the opener's first word */
+    VERBS_RECORD_GOODBYE
+};
+
+/* A segment is one or more records, each starting on a multiple of 8. */
+typedef struct {
+    uint64_t word;
+    uint32_t length;
+    uint16_t type;
+    uint16_t credits; /* returned to the receiver, in a segment's first record */
+    char body[];
+} verbs_record_t;
+
+#define VERBS_MAX_BODY (VERBS_SEGMENT_SIZE - sizeof(verbs_record_t))
+
+typedef struct {
+    uint32_t rkey;
+    uint16_t fabric;
+    uint16_t port;
+} verbs_key_rail_t;
+
+/* Only the rails in use are sent, nearest to the memory first. */
+typedef struct {
+    uint64_t address;
+    uint64_t length;
+    uint8_t access; /* UCT_ACCESS_* */
+    uint8_t on_device;
+    uint16_t rail_count;
+    verbs_key_rail_t rails[VERBS_MAX_RAILS];
+} verbs_key_t;
+
+static_assert(sizeof(verbs_address_t) == 24, "addresses must stay small");
+static_assert(sizeof(verbs_datagram_t) == 256, "a datagram must fit the smallest MTU");
+static_assert(sizeof(verbs_record_t) == 16, "the layout is on the wire");
+static_assert(sizeof(verbs_key_t) <= UCT_MAX_KEY, "a key must fit");
+
+#endif

@@ -1,0 +1,40 @@
+/*
+ * Stands between the transport and libibverbs, by defining some of its functions in the test
+ * program. Calls go on to the real library.
+ */
+#ifndef LANEWAY_TEST_VERBS_SPY_H
+#define LANEWAY_TEST_VERBS_SPY_H
+
+#include <infiniband/verbs.h>
+
+#include <functional>
+#include <vector>
+
+namespace spy
+{
+
+struct Registration {
+    ibv_mr *mr;
+    const void *address;
+    size_t length;
+    unsigned access;
+};
+
+/* The application's memory that is registered now, and the reliable queue pairs that exist. */
+std::vector<Registration> registrations();
+std::vector<ibv_qp *> queue_pairs();
+
+/* The attributes with which the last reliable queue pair was made ready to receive. */
+ibv_qp_attr last_route();
+
+ibv_mr *really_register(ibv_pd *pd, void *address, size_t length, uint64_t iova, unsigned access);
+
+/* When set, these answer in the library's place. */
+extern std::function<ibv_mr *(ibv_pd *, void *address, size_t length, unsigned access)> on_register;
+extern std::function<ibv_mr *(ibv_pd *, uint64_t offset, size_t length, uint64_t iova, int fd,
+                              unsigned access)>
+    on_register_dmabuf;
+
+} // namespace spy
+
+#endif
