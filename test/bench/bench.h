@@ -28,6 +28,7 @@ typedef struct {
     bool peer_errors;
     bool deny_cma;
     bool allocated;
+    bool packets;
     const char *library;
 } bench_options_t;
 

@@ -56,6 +56,7 @@ static void print_usage(void)
          "  --peer-errors      turn on peer error handling\n"
          "  --idle-peers N     connect N more processes, which then sleep\n"
          "  --deny-cma         refuse cross-memory attach, with seccomp\n"
+         "  --packets          print the packets that Soft-RoCE sent for each, not the time\n"
          "  --library DIR      fail unless libucp was loaded from DIR\n"
          "  --timeout SECONDS  give up after this long (120)");
 }
@@ -91,25 +92,17 @@ static void parse_cpus(const char *text, unsigned cpus[2])
 
 static void parse_options(int argc, char **argv, bench_options_t *options)
 {
-    static const struct option known[] = {{"size", 1, NULL, 's'},
-                                          {"time", 1, NULL, 't'},
-                                          {"iterations", 1, NULL, 'n'},
-                                          {"count", 1, NULL, 'N'},
-                                          {"cpus", 1, NULL, 'c'},
-                                          {"one-core", 0, NULL, '1'},
-                                          {"send-offset", 1, NULL, 'S'},
-                                          {"recv-offset", 1, NULL, 'R'},
-                                          {"fresh", 0, NULL, 'f'},
-                                          {"unchanged", 0, NULL, 'u'},
-                                          {"both-ways", 0, NULL, 'b'},
-                                          {"allocated", 0, NULL, 'a'},
-                                          {"peer-errors", 0, NULL, 'e'},
-                                          {"idle-peers", 1, NULL, 'i'},
-                                          {"deny-cma", 0, NULL, 'd'},
-                                          {"library", 1, NULL, 'l'},
-                                          {"timeout", 1, NULL, 'T'},
-                                          {"help", 0, NULL, 'h'},
-                                          {NULL, 0, NULL, 0}};
+    static const struct option known[] = {
+        {"size", 1, NULL, 's'},        {"time", 1, NULL, 't'},
+        {"iterations", 1, NULL, 'n'},  {"count", 1, NULL, 'N'},
+        {"cpus", 1, NULL, 'c'},        {"one-core", 0, NULL, '1'},
+        {"send-offset", 1, NULL, 'S'}, {"recv-offset", 1, NULL, 'R'},
+        {"fresh", 0, NULL, 'f'},       {"unchanged", 0, NULL, 'u'},
+        {"both-ways", 0, NULL, 'b'},   {"allocated", 0, NULL, 'a'},
+        {"peer-errors", 0, NULL, 'e'}, {"idle-peers", 1, NULL, 'i'},
+        {"deny-cma", 0, NULL, 'd'},    {"packets", 0, NULL, 'p'},
+        {"library", 1, NULL, 'l'},     {"timeout", 1, NULL, 'T'},
+        {"help", 0, NULL, 'h'},        {NULL, 0, NULL, 0}};
     bool one_core = false;
     int option;
 
@@ -160,6 +153,9 @@ static void parse_options(int argc, char **argv, bench_options_t *options)
             break;
         case 'd':
             options->deny_cma = true;
+            break;
+        case 'p':
+            options->packets = true;
             break;
         case 'l':
             options->library = optarg;

@@ -1,12 +1,14 @@
 /* The life of one rank: set-up, barriers, timing and the report. */
 #include "bench.h"
 
+#include <glob.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
 
 typedef enum {
@@ -218,6 +220,32 @@ static void plan_next_batch(bench_t *bench, uint64_t count, uint64_t elapsed, ui
     control->batch = count > min_count ? count : min_count;
 }
 
+/* By all Soft-RoCE devices, acknowledgements included. */
+static uint64_t packets_sent(void)
+{
+    /* The kernel repeats a reading for up to 12 ms. */
+    const struct timespec pause = {.tv_nsec = 30000000};
+    uint64_t total = 0;
+    glob_t found;
+    char text[32];
+
+    nanosleep(&pause, NULL);
+    if (glob("/sys/class/infiniband/*/ports/1/hw_counters/sent_pkts", 0, NULL, &found) != 0) {
+        bench_fail("--packets needs Soft-RoCE: run under contrib/with-soft-roce");
+    }
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        FILE *file = fopen(found.gl_pathv[i], "re");
+
+        if (file == NULL || fgets(text, sizeof(text), file) == NULL) {
+            bench_fail("cannot read %s: %m", found.gl_pathv[i]);
+        }
+        total += strtoull(text, NULL, 10);
+        fclose(file);
+    }
+    globfree(&found);
+    return total;
+}
+
 void bench_measure(bench_t *bench, bench_loop_t loop, uint64_t min_count, unsigned steps_each)
 {
     uint64_t count = min_count;
@@ -235,12 +263,16 @@ void bench_measure(bench_t *bench, bench_loop_t loop, uint64_t min_count, unsign
     } while (!bench->control->batch_is_timed);
 
     bench_wipe(&bench->recv);
+    bool counts_packets = bench->options.packets && bench->rank == 0;
+    uint64_t packets = counts_packets ? packets_sent() : 0;
     elapsed = run_batch(bench, loop, count);
+    packets = counts_packets ? packets_sent() - packets : 0;
     bench_check_all(&bench->recv, count);
     /* No figure is printed unless both ranks passed their checks. */
     bench_pair_barrier(bench);
     if (bench->rank == 0) {
-        bench_report(bench, (double)elapsed / (double)(count * steps_each), "ns",
-                     count * steps_each);
+        bench_report(bench,
+                     (double)(counts_packets ? packets : elapsed) / (double)(count * steps_each),
+                     counts_packets ? "packets" : "ns", count * steps_each);
     }
 }

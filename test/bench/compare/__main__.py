@@ -88,7 +88,8 @@ def select(names: list[str]) -> list[Group]:
             row.name
             for group in GROUPS
             for row in group.rows
-            if name in ("all", group.name)
+            if name == group.name
+            or (name == "all" and not group.rdma)
             or (name == "table" and group in TABLE)
             or fnmatchcase(row.name, name)
         ]
@@ -138,7 +139,7 @@ def measure(launcher: Launcher, rows: list[Row], pairs: int, progress: str) -> l
     tolerated = BUSY_SHARE * 2 * (time.monotonic() - start) + 0.04
     disturbed = launcher.foreign_seconds() - foreign > tolerated
     for result in results:
-        result.disturbed = disturbed and result.row.unit != "bytes"
+        result.disturbed = disturbed and result.row.unit not in ("bytes", "packets")
     show_progress("")
     return results
 
@@ -199,12 +200,14 @@ def default_cpus() -> tuple[int, int]:
 
 
 def compare(options: argparse.Namespace) -> int:
-    groups = select(options.names or ["all" if options.docs or options.list else "table"])
+    groups = select(options.names or ["*" if options.list else "all" if options.docs else "table"])
     if options.list:
         for group in groups:
             print(f"{group.name}: {group.title}" + (" (in the table)" if group in TABLE else ""))
             print("".join(f"  {row.name:28}{row.title}\n" for row in group.rows), end="")
         return 0
+    if options.docs and any(group.rdma for group in groups):
+        raise CompareError("docs/performance.md holds no figures of RDMA: drop --docs")
     if not options.isolated:
         for program in sorted({row.subject.program for group in groups for row in group.rows}):
             launch.build_program(program)
@@ -223,7 +226,10 @@ def compare(options: argparse.Namespace) -> int:
     if options.commands:
         print_commands(launcher, groups)
         return 0
-    if not options.isolated:
+    # RDMA devices belong to the machine's own network namespace.
+    if not options.isolated and not all(group.rdma for group in groups):
+        if any(group.rdma for group in groups):
+            raise CompareError("run the groups verbs and packets apart from the others")
         isolate = str(launch.ROOT / "contrib/lib/isolate")
         again = [sys.executable, sys.argv[0], "--isolated", f"--lib={launcher.laneway}"]
         os.execv(isolate, [isolate, "86400", *again, *sys.argv[1:]])

@@ -98,6 +98,8 @@ class Launcher:
         """The whole command line, settings included, as it can be typed."""
         directory = self.laneway if run.library == "laneway" else self.reference
         settings = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"} if run.tcp else {}
+        if run.verbs:
+            settings["UCX_TLS"] = "rc"
         if run.library == "laneway":
             settings |= self.laneway_settings
         elif directory == STOCK_UCX / "lib" and not (

@@ -61,6 +61,8 @@ def digits(value: float) -> str:
 def figure(row: Row, value: float) -> str:
     if row.unit == "bytes":
         return f"{digits(value / MIB)} MiB"
+    if row.unit == "packets":
+        return f"{value:.2f}"
     if row.unit == "rate":
         return f"{digits(1000 / value)} M/s"
     if row.unit == "bandwidth":
@@ -99,7 +101,7 @@ def write_json(path: Path, results: list[Result], origin: str) -> None:
         {
             "name": result.row.name,
             "title": result.row.title,
-            "unit": "bytes" if result.row.unit == "bytes" else "ns",
+            "unit": result.row.unit if result.row.unit in ("bytes", "packets") else "ns",
             "laneway": result.subject,
             "reference": result.reference,
             "ratio": median(result.ratios()) if result.ratios() and not result.error else None,

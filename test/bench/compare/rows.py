@@ -1,7 +1,7 @@
 """Every comparison that contrib/compare can make, with its target."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -9,7 +9,7 @@ KIB, MIB = 1 << 10, 1 << 20
 Program = Literal["ucp", "openmpi", "mpich"]
 # "own" is Open MPI's own shared-memory transport.
 Library = Literal["laneway", "ucx", "own"]
-Unit = Literal["time", "rate", "bandwidth", "bytes"]
+Unit = Literal["time", "rate", "bandwidth", "bytes", "packets"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Run:
     library: Library
     arguments: str
     tcp: bool = False
+    verbs: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class Group:
     reference: str
     rows: list[Row]
     sweep: bool = False
+    # It needs an RDMA device, so it runs only when it is asked for by name.
+    rdma: bool = False
 
 
 def size_name(size: int) -> str:
@@ -224,6 +227,32 @@ def own_transport_rows() -> Iterator[Row]:
             yield Row(row.name, row.title, row.subject, own, 1, row.unit, size)
 
 
+def over_verbs(row: Row) -> Row:
+    subject = replace(row.subject, verbs=True)
+    return replace(row, subject=subject, reference=replace(subject, library="ucx"))
+
+
+def verbs_rows() -> Iterator[Row]:
+    for size in 8, 4 * KIB, 64 * KIB:
+        yield over_verbs(transfer("latency", size, LEVEL, prefix="verbs-"))
+    yield over_verbs(transfer("rate", 8, LEVEL, prefix="verbs-"))
+    yield over_verbs(transfer("stream", MIB, LEVEL, prefix="verbs-"))
+
+
+def packet_rows() -> Iterator[Row]:
+    cases: list[tuple[Literal["latency", "rate", "stream"], int, int]] = [
+        ("latency", 8, 500),
+        ("latency", 4 * KIB, 200),
+        ("latency", 64 * KIB, 20),
+        ("rate", 8, 4000),
+        ("stream", MIB, 8),
+    ]
+    for kind, size, count in cases:
+        options = f"--packets --iterations {count}"
+        row = transfer(kind, size, 0.995, prefix="packets-", options=options)
+        yield over_verbs(replace(row, unit="packets"))
+
+
 TABLE = [
     Group("shm", "Tagged messages over shared memory", "UCX", list(shm_rows())),
     Group("cliffs", "Hard cases", "UCX", list(cliff_rows())),
@@ -240,6 +269,10 @@ GROUPS = [
     Group("scale", "Scale", "Smaller case", list(scale_rows())),
     Group("memory", "Memory", "", list(memory_rows())),
     Group("ob1", "Open MPI 5 on Laneway and on ob1/sm", "ob1/sm", list(own_transport_rows()), True),
+    Group("verbs", "Tagged messages over RDMA", "UCX", list(verbs_rows()), rdma=True),
+    Group(
+        "packets", "Packets for each message on Soft-RoCE", "UCX", list(packet_rows()), rdma=True
+    ),
     sweep("sweep", "Every size"),
     sweep("both-ways", "Both ways at once", "--both-ways"),
     sweep("fresh", "Freshly written send buffers", "--fresh"),
