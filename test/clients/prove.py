@@ -13,6 +13,8 @@ from pathlib import Path
 UCX_LIBRARY = re.compile(r"/.*/libuc[mpst](?:_\w+)?\.so[.\d]*$", re.MULTILINE)
 SHARED_MEMORY = ("shm.tx_bytes", "shm.rx_bytes", "cma.bytes", "mapped.bytes")
 TCP = ("tcp.tx_bytes", "tcp.rx_bytes")
+VERBS = ("rc_verbs.tx_bytes", "rc_verbs.rx_bytes")
+CARRIERS = (*SHARED_MEMORY, *TCP, *VERBS, "rdma.bytes")
 
 
 def read_counters(path: Path) -> Counter[str]:
@@ -37,10 +39,14 @@ def check_transports(network: str, ranks: list[Counter[str]]) -> None:
         right = on_shared_memory == len(ranks) and not any(total[name] for name in TCP)
     elif network == "tcp":
         right = on_tcp == len(ranks) and not total["shm.tx_bytes"] and not total["cma.bytes"]
+    elif network == "rc":
+        on_verbs = sum(all(rank[name] for name in VERBS) for rank in ranks)
+        elsewhere = any(total[name] for name in ("shm.tx_bytes", "cma.bytes", *TCP))
+        right = on_verbs == len(ranks) and total["rdma.bytes"] > 0 and not elsewhere
     else:
         # Ranks that share a host must not have used the network between them.
         right = on_tcp >= 2 and (on_shared_memory >= 2) == (len(ranks) > 2)
-    summary = ", ".join(f"{name} {total[name]}" for name in SHARED_MEMORY + TCP)
+    summary = ", ".join(f"{name} {total[name]}" for name in CARRIERS)
     if not right:
         sys.exit(f"of {len(ranks)} ranks {on_shared_memory} used shm, {on_tcp} tcp: {summary}")
     print(f"Laneway carried the bytes of {len(ranks)} ranks: {summary}")
@@ -50,7 +56,7 @@ def main(folder: Path, prefix: Path, network: str, expected: int) -> None:
     ranks = []
     for path in folder.glob("stats.*"):
         counters = read_counters(path)
-        if any(counters[name] for name in SHARED_MEMORY + TCP):
+        if any(counters[name] for name in CARRIERS):
             check_libraries(path.with_name(f"maps{path.suffix}"), prefix)
             ranks.append(counters)
     if len(ranks) < expected:
