@@ -13,6 +13,8 @@ from . import launch
 PAGE = launch.ROOT / "docs/performance.md"
 SKIP_STATUS = 77
 ALLOCATORS = re.compile(r"(malloc|calloc|realloc|memalign|aligned_alloc|mmap|sbrk)")
+# Outside valgrind, the clock is read with no system call.
+HARMLESS = re.compile(r"_*(mem(cpy|move|set|cmp)|clock_gettime)")
 # The benchmark's functions that make up each side.
 SIDES = {"Send": "counted_send", "Receive": "counted_receive"}
 TOOLCHAIN = re.compile(r"^Counted with (.*)\.$", re.MULTILINE)
@@ -22,7 +24,7 @@ def run_callgrind(folder: Path, library: str, pattern: str) -> tuple[list[str], 
     """Returns the profile of each process, and the number of messages."""
     output = folder / "callgrind"
     command = ["valgrind", "--quiet", "--tool=callgrind", "--trace-children=yes"]
-    command += ["--collect-bus=yes", "--collect-systime=yes", "--collect-atstart=no"]
+    command += ["--collect-bus=yes", "--collect-atstart=no"]
     command += [f"--toggle-collect={pattern}", f"--callgrind-out-file={output}.%p"]
     command += ["--compress-strings=no", str(launch.binary("ucp")), "eager-cost"]
     settings = [f"LD_LIBRARY_PATH={library}", "UCX_MEM_BISTRO_GRACE_DURATION=1us"]
@@ -38,10 +40,17 @@ def add_up(profile: str) -> Counter[str]:
     events = re.findall(r"^events: (.*)", profile, re.MULTILINE)[0].split()
     totals = re.findall(r"^totals: (.*)", profile, re.MULTILINE)[0].split()
     counts = Counter(dict(zip(events, map(int, totals), strict=False)))
-    for block in profile.split("\nfn=")[1:]:
+    library = function = ""
+    # The line after a call gives the cost of the function that was called.
+    for line in re.sub(r"(?m)^calls=.*\n.*", "", profile).splitlines():
+        if line.startswith("ob="):
+            library = line
+        elif line.startswith("fn="):
+            function = line.removeprefix("fn=")
         # Functions that ran outside the count are listed too, with no cost after the position.
-        if ALLOCATORS.search(block.partition("\n")[0]) and re.search(r"\n[-+*\d]+ [1-9]", block):
-            counts["allocators"] += 1
+        elif re.match(r"[-+*\d]+ [1-9]", line) and "/libc.so" in library:
+            if not HARMLESS.match(function):
+                counts[f"libc {function}"] += 1
     return counts
 
 
@@ -91,8 +100,14 @@ def check_instructions(folder: Path) -> int:
 
 
 def forbidden_events(counts: dict[str, float]) -> list[str]:
-    names = {"allocators": "allocation", "sysCount": "system call", "Ge": "atomic"}
-    return [name for event, name in names.items() if counts.get(event, 0) > 0]
+    """Callgrind counts system calls also while it is not collecting, so libc stands for them."""
+    calls = [event for event in counts if event.startswith("libc ")]
+    found = {
+        "allocation": any(ALLOCATORS.search(call) for call in calls),
+        "system call": any(not ALLOCATORS.search(call) for call in calls),
+        "atomic": counts.get("Ge", 0) > 0,
+    }
+    return [name for name, is_found in found.items() if is_found]
 
 
 def main(folder: Path, action: str, *arguments: str) -> int:
