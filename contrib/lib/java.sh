@@ -8,10 +8,11 @@ JAVA_ROOT=$ROOT/bindings/java
 # Sets MAVEN to the command, and BINDING_JAR, SHUFFLE_JAR and JOBS_JAR.
 # shellcheck disable=SC2034 # the results
 need_jars() {
+    local options="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Djansi.noreset=true"
     command -v javac >/dev/null || need_packages default-jdk-headless || return
     command -v mvn >/dev/null || need_packages maven || return
     need_build default || return
-    MAVEN=(env MAVEN_OPTS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC ${MAVEN_OPTS:-}"
+    MAVEN=(env MAVEN_OPTS="$options ${MAVEN_OPTS:-}"
         mvn --batch-mode --file "$JAVA_ROOT/pom.xml" -Dlaneway.build="$BUILD")
     say "Building the jars"
     with_lock "$BUILD.lock" quietly "$BUILDS/maven.log" "${MAVEN[@]}" -DskipTests verify || return
