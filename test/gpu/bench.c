@@ -12,14 +12,14 @@
 
 enum {
     SMALL = 8,
-    LARGE = 64 << 20,
     WINDOW = 4,
     ROUNDS = 9,
-    PING_PONGS = 200,
     SKIPPED = 77
 };
 
 static const gpu_app_t *app;
+static int large = 64 << 20;
+static int ping_pongs = 200;
 static const ucp_request_param_t no_param;
 
 static double now(void)
@@ -68,10 +68,10 @@ static double time_latency(const pair_t *pair, void *buffer)
 
     for (int round = 0; round <= ROUNDS; round++) {
         double start = now();
-        for (int i = 0; i < 2 * PING_PONGS; i++)
+        for (int i = 0; i < 2 * ping_pongs; i++)
             check(wait_for(pair->worker, post(pair, i % 2 == pair->is_parent, buffer, SMALL)),
                   "a small message");
-        times[round] = (now() - start) / (2 * PING_PONGS);
+        times[round] = (now() - start) / (2 * ping_pongs);
     }
     return median(times);
 }
@@ -86,7 +86,7 @@ static double time_stream(const pair_t *pair, void *buffer)
         double start = now();
         check(wait_for(pair->worker, post(pair, pair->is_parent, NULL, 0)), "starting a round");
         for (int i = 0; i < WINDOW; i++)
-            requests[i] = post(pair, !pair->is_parent, buffer, LARGE);
+            requests[i] = post(pair, !pair->is_parent, buffer, large);
         for (int i = 0; i < WINDOW; i++)
             check(wait_for(pair->worker, requests[i]), "a large message");
         times[round] = (now() - start) / WINDOW;
@@ -107,13 +107,13 @@ static bool is_double(void)
 static bool report(bool is_staged, void *buffer, double latency, double stream)
 {
     gpu_kind_t kind = is_staged ? GPU_PINNED : GPU_DEVICE;
-    void *other = app->allocate(kind, LARGE);
-    double there = time_bare_copy(other, buffer, LARGE);
-    double back = time_bare_copy(buffer, other, LARGE);
+    void *other = app->allocate(kind, large);
+    double there = time_bare_copy(other, buffer, large);
+    double back = time_bare_copy(buffer, other, large);
     double bare = there > back ? there : back;
     double bare_small = time_bare_copy(other, buffer, SMALL);
     double target = is_staged ? 90 : 95;
-    app->release(kind, other, LARGE);
+    app->release(kind, other, large);
 
     if (is_double()) {
         printf("this is a double, not hardware, so no speed is shown\n");
@@ -122,7 +122,7 @@ static bool report(bool is_staged, void *buffer, double latency, double stream)
     printf("%s %s, 8 B:    %8.2f us   bare copy %8.2f us\n", app->name,
            is_staged ? "staged" : "ipc", 1e6 * latency, 1e6 * bare_small);
     printf("%s %s, 64 MiB: %8.2f GB/s bare copy %8.2f GB/s  %.1f%%, target %.0f%%\n", app->name,
-           is_staged ? "staged" : "ipc", 1e-9 * LARGE / stream, 1e-9 * LARGE / bare,
+           is_staged ? "staged" : "ipc", 1e-9 * large / stream, 1e-9 * large / bare,
            100 * bare / stream, target);
     return 100 * bare / stream >= target;
 }
@@ -136,14 +136,19 @@ static int measure(bool is_staged)
         return SKIPPED;
     }
 
+    /* A double only shows that this program works. */
+    if (is_double()) {
+        large = 2 << 20;
+        ping_pongs = 2;
+    }
     app->select(0);
-    void *buffer = app->allocate(GPU_DEVICE, LARGE);
+    void *buffer = app->allocate(GPU_DEVICE, large);
     double latency = time_latency(&pair, buffer);
     double stream = time_stream(&pair, buffer);
     bool is_met = !pair.is_parent || report(is_staged, buffer, latency, stream);
 
     int status = finish_pair(&pair);
-    app->release(GPU_DEVICE, buffer, LARGE);
+    app->release(GPU_DEVICE, buffer, large);
     app->stop();
     return is_met ? status : EXIT_FAILURE;
 }

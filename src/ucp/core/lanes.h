@@ -6,10 +6,10 @@
 
 /* The sizes at which a message changes protocol. */
 typedef struct {
-    size_t whole;      /* below this, one message */
-    size_t rendezvous; /* below this, eager fragments */
+    size_t whole;             /* below this, one message */
+    size_t rendezvous;        /* below this, eager fragments */
     size_t device_rendezvous; /* the same, for sends from device memory */
-    size_t bulk_rma;   /* from here, the bulk lane */
+    size_t bulk_rma;          /* from here, the bulk lane */
     size_t min_fragment;
     size_t max_fragment;
 } ucp_thresholds_t;

@@ -112,8 +112,8 @@ bool ucp_device_offer_get(ucp_request_t *request, uint64_t get_id);
 /* Starts a rendezvous whose key is an offer. */
 void ucp_device_accept(ucp_request_t *request, const void *key, size_t length);
 
-ucs_status_t ucp_hear_device_ask(void *conn, uint64_t send_id, const void *body, size_t length);
-ucs_status_t ucp_hear_device_offer(void *conn, uint64_t id, const void *body, size_t length);
+ucs_status_t ucp_hear_device_ask(void *arg, uint64_t send_id, const void *body, size_t length);
+ucs_status_t ucp_hear_device_offer(void *arg, uint64_t id, const void *body, size_t length);
 
 /* atomic.c: these wait for the device */
 ucs_status_t ucp_device_load_operands(ucp_worker_t *worker, ucp_wire_atomic_t *atomic,

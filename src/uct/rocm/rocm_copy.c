@@ -80,7 +80,7 @@ ucs_status_t uct_rocm_copy(void *opaque, uct_md_direction_t direction, void *to,
 {
     queue_t *queue = opaque;
     ucs_status_t status = queue->spare_signals == NULL ? add_signal(queue) : UCS_OK;
-    if (status != UCS_OK)
+    if (queue->spare_signals == NULL)
         return status;
 
     /* An import's owner may be hidden from this process, so the local GPU stands for it. */

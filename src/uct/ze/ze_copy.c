@@ -141,7 +141,7 @@ static ucs_status_t add_event(queue_t *queue)
 {
     if (queue->pools == NULL || queue->pools->used == EVENTS_PER_POOL) {
         ucs_status_t status = add_pool(queue);
-        if (status != UCS_OK)
+        if (status != UCS_OK || queue->pools == NULL)
             return status;
     }
 
@@ -167,7 +167,7 @@ ucs_status_t uct_ze_copy(void *opaque, uct_md_direction_t direction, void *to, c
     ucs_status_t status = queue->lists[direction] == NULL ? add_list(queue, direction) : UCS_OK;
     if (status == UCS_OK && queue->spare_events == NULL)
         status = add_event(queue);
-    if (status != UCS_OK)
+    if (status != UCS_OK || queue->spare_events == NULL)
         return status;
 
     event_t *event = queue->spare_events;
