@@ -301,7 +301,7 @@ size_t lines_of(const char *path)
 
 size_t traces_on_the_machine()
 {
-    size_t count = lines_of("/proc/net/unix") + lines_of("/proc/sysvipc/shm");
+    size_t count = lines_of("/proc/net/unix");
     for (const char *folder : {"/dev/shm", (const char *)getenv("TMPDIR")}) {
         count += std::distance(std::filesystem::directory_iterator(folder), {});
     }

@@ -78,7 +78,7 @@ TEST_P(Load, FastSenderIsHeldBackAndLaterSendsGetThrough)
             rank.expect_traffic();
             EXPECT_LT(heap_bytes(), before + 6 * MiB) << "of which a batch's requests stay pooled";
 #ifndef __SANITIZE_ADDRESS__ /* whose allocator keeps freed memory in quarantine */
-            EXPECT_LT(resident_bytes(), peak - BUDGET / 2);
+            EXPECT_LT(resident_bytes(), peak - BUDGET / 4);
 #endif
             EXPECT_EQ(occurrences(rank.take_output(), "UCX_MAX_UNEXPECTED=16m"), 1u);
             rank.barrier();

@@ -141,7 +141,7 @@ TEST(Descriptors, TwoRanksWorkWithin32)
 TEST(Descriptors, ManyRanksOfThreeWorkersNeedTwoForEachPeer)
 {
     Job job;
-    job.ranks = short_or_full(24, 256);
+    job.ranks = short_or_full(32, 256);
     job.start = Start::process;
     job.time_limit = 600;
     run(job, [](Rank &rank) {
