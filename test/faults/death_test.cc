@@ -244,12 +244,12 @@ TEST_P(DeadPeer, LeavesOthersAndNewcomersAlone)
     });
 }
 
-TEST_P(DeadPeer, ThatWasNeverContactedFailsTheFirstSend)
+TEST_P(DeadPeer, ThatWasNeverContactedFailsASynchronousSend)
 {
     run([&](Rank &rank) {
         rank.barrier();
         rank.kill(1);
-        EXPECT_NE(rank.wait(rank.send(Buffer(8), 1)), UCS_OK);
+        EXPECT_NE(rank.wait(ucp_tag_send_sync_nbx(rank.ep(), "", 0, 1, &NO_PARAM)), UCS_OK);
         EXPECT_TRUE(contains(rank.take_output(), "cannot reach worker"));
     });
 }
