@@ -476,6 +476,40 @@ TEST_P(Rma, ScatterGatherPutReachesSeveralWindows)
     });
 }
 
+TEST_P(Rma, ScatterGatherPutPacksStridedBlocks)
+{
+    run_on_each_memory(100, [](Rank &rank, Window &window) {
+        Buffer out = Buffer::patterned(100, 1);
+        void *start = out.data();
+        size_t length = 7, count = 3, stride = 30;
+        uint64_t address = window.remote + 1;
+        ucp_dt_local_sgl_t local = {
+            UCP_DT_LOCAL_SGL_FIELD_BUFFERS | UCP_DT_LOCAL_SGL_FIELD_LENGTHS |
+                UCP_DT_LOCAL_SGL_FIELD_COUNTS | UCP_DT_LOCAL_SGL_FIELD_STRIDES,
+            &start,
+            &length,
+            nullptr,
+            &count,
+            &stride};
+        ucp_dt_remote_sgl_t remote = {UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS |
+                                          UCP_DT_REMOTE_SGL_FIELD_RKEYS,
+                                      &address, nullptr, &window.rkey};
+        ucp_request_param_t param = with_datatype(ucp_dt_make_sgl());
+
+        param.op_attr_mask |= UCP_OP_ATTR_FIELD_REMOTE_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE;
+        param.remote_datatype = ucp_dt_make_sgl();
+        param.remote = &remote;
+        EXPECT_OK(rank.wait(
+            ucp_put_nbx(rank.ep(), &local, 1, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID, &param)));
+        rank.flush();
+        rank.barrier();
+        for (size_t block = 0; block < count; block++) {
+            EXPECT_TRUE(has_pattern(window.local + 1 + block * length, length, 1, block * stride));
+        }
+        EXPECT_EQ(window.local[0] | window.local[1 + count * length], 0);
+    });
+}
+
 TEST_P(Rma, ScatterGatherPutWithUnequalSidesWritesNothing)
 {
     run_on_each_memory(100, [](Rank &rank, Window &window) {
