@@ -16,13 +16,13 @@
 #define SHM_NOTE_MAX_FDS 2
 
 typedef enum {
-    SHM_HELLO,    /* opens a link; carries its segment and the sender's worker segment */
-    SHM_WELCOME,  /* accepts it; carries the other worker segment */
-    SHM_REFUSE,   /* there is no such worker or link */
-    SHM_WAKE,     /* ends a worker's sleep */
+    SHM_HELLO,      /* opens a link; carries its segment and the sender's worker segment */
+    SHM_WELCOME,    /* accepts it; carries the other worker segment */
+    SHM_REFUSE,     /* there is no such worker or link */
+    SHM_WAKE,       /* ends a worker's sleep */
     SHM_DESCRIPTOR, /* carries one for a link's owner; `secret` is its token */
-    SHM_ASK_HEAP, /* names a region, to prove that its key was given to the sender */
-    SHM_HEAP      /* carries the heap, or nothing if there is no such region */
+    SHM_ASK_HEAP,   /* names a region, to prove that its key was given to the sender */
+    SHM_HEAP        /* carries the heap, or nothing if there is no such region */
 } shm_note_kind_t;
 
 typedef struct {
