@@ -65,7 +65,7 @@ job() {
 # have nothing to complain of.
 run_program() {
     local output=$SCRATCH/output
-    job "$1" "$2" "$3" 120 "$PROGRAMS/$1/$4" "${@:5}" 2>&1 | tee "$output"
+    job "$1" "$2" "$3" "${JOB_SECONDS:-120}" "$PROGRAMS/$1/$4" "${@:5}" 2>&1 | tee "$output"
     (($(grep -o 'rank [0-9]* finalized' "$output" | wc -l) == $3)) || die "a rank did not finalize"
     if grep -qE 'WARN|ERROR' "$output"; then die "the job printed a warning or an error"; fi
 }
