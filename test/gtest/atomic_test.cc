@@ -177,6 +177,13 @@ TEST_P(Atomic, OlderPostAndFetch)
 TEST_P(Atomic, PostLeavesWithoutFurtherProgress)
 {
     run_on_each_memory([](Rank &rank, Window &window) {
+        /* What is posted before an RDMA link is up waits for progress: see docs/verbs.md. */
+        if (rank.job.transport.lane == "rc_verbs") {
+            uint64_t word = 0;
+            EXPECT_OK(
+                rank.wait(ucp_get_nbx(rank.ep(), &word, 8, window.remote, window.rkey, &NO_PARAM)));
+            rank.barrier();
+        }
         rank.barrier_without_progress();
         for (int i = 0; i < 3 && rank.id == 0; i++) {
             EXPECT_OK(ucp_atomic_post(rank.ep(), UCP_ATOMIC_POST_OP_ADD, 1, 8, window.remote,
