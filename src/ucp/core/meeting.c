@@ -338,7 +338,8 @@ static void offer(meeting_t *meeting, const struct ucp_listener *listener)
 
     if (listener->on_request.cb != NULL)
         listener->on_request.cb(meeting, listener->on_request.arg);
-    else if (ucp_meeting_accept(meeting->worker, &params, &ep) == UCS_OK)
+    else if (listener->on_accept.cb != NULL &&
+             ucp_meeting_accept(meeting->worker, &params, &ep) == UCS_OK)
         listener->on_accept.cb(ep, listener->on_accept.arg);
 }
 
