@@ -103,6 +103,7 @@ static UCS_F_ALWAYS_INLINE bool ucp_conn_send_words(ucp_conn_t *conn, ucp_wire_t
 
     if (to == NULL)
         return false;
+#pragma GCC unroll 6
     for (size_t at = 0; at < length; at += sizeof(uint64_t)) {
         uint64_t value;
         memcpy(&value, (const char *)body + at, sizeof(value));

@@ -13,7 +13,7 @@
  */
 #define POLLS_PER_CHECK 32
 #define TIGHT_POLL_NS (2 * UCS_NS_PER_US)
-#define MIN_PATIENCE_NS 500
+#define MIN_PATIENCE_NS (2 * UCS_NS_PER_US)
 #define MAX_PATIENCE_NS (100 * UCS_NS_PER_US)
 #define YIELD_ALONE_NS 1000 /* a quicker yield found nobody else to run */
 #define YIELD_COST_SHARE 16

@@ -93,24 +93,39 @@ ucs_status_t ucp_hear_fetched(void *conn, uint64_t word, const void *body, size_
         if (!(request->flags & UCP_REQUEST_EXPECTS_DATA) ||
             request->expected > sizeof(fetched.former))
             return UCS_ERR_INVALID_PARAM;
-        ucp_receive_data(request, fetched.former, request->expected);
+        if (request->buffer.kind != UCP_BUFFER_CONTIGUOUS || !(request->flags & UCP_REQUEST_RMA) ||
+            request->expected != request->buffer.length) {
+            ucp_receive_data(request, fetched.former, request->expected);
+            continue;
+        }
+        ucs_copy(request->buffer.base, fetched.former, request->expected);
+        ucp_rma_acknowledge(request);
+        ucp_request_complete(request, UCS_OK);
     }
     return UCS_OK;
 }
 
 static void post(ucp_request_t *request, const ucp_wire_atomic_t *atomic, uint64_t region)
 {
+    /* Field by field: see ucp_conn_send_words. */
+    const ucp_wire_atomic_t named = {atomic->address, atomic->operand,   atomic->swap,
+                                     request->id,     atomic->operation, atomic->size};
+
+    request->expected = atomic->size;
+    if (named.id != 0 && request->conn->direct_limit > 0 &&
+        ucp_conn_send_words(request->conn, UCP_WIRE_ATOMIC, region, &named, sizeof(named))) {
+        request->flags |= UCP_REQUEST_EXPECTS_DATA;
+        return;
+    }
     request->word = region;
     request->short_prelude = atomic->address;
     request->rma.operand = atomic->operand;
     request->rma.swap = atomic->swap;
     request->type = (uint8_t)atomic->operation;
-    request->expected = atomic->size;
     ucp_conn_post(request, send_atomic);
 }
 
-/* One that fetches nothing is complete once its operand has been copied, even if it has to queue.
- */
+/* One that fetches nothing is complete once its operand is copied, even if it has to queue. */
 static ucs_status_ptr_t send_unanswered(ucp_ep_t *ep, const ucp_wire_atomic_t *atomic,
                                         uint64_t region, const ucp_request_param_t *param)
 {
@@ -156,7 +171,7 @@ static UCS_F_NOINLINE ucs_status_ptr_t by_message(ucp_ep_t *ep, const ucp_wire_a
                                                   const ucp_request_param_t *param,
                                                   const uct_memory_t *reply_memory)
 {
-    ucs_status_t status = ucp_ep_connect(ep);
+    ucs_status_t status = ep->conn->direct_limit > 0 ? UCS_OK : ucp_ep_connect(ep);
 
     if (status != UCS_OK)
         return UCS_STATUS_PTR(status);

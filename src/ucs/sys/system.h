@@ -20,6 +20,15 @@ static inline uint64_t ucs_now_ns(void)
     return (uint64_t)now.tv_sec * UCS_NS_PER_S + (uint64_t)now.tv_nsec;
 }
 
+static inline void ucs_cpu_relax(void)
+{
+#if defined(__x86_64__)
+    __asm__ volatile("pause");
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
 /* Unpredictable, and never zero. */
 uint64_t ucs_random_id(void);
 

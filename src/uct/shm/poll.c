@@ -260,6 +260,8 @@ static UCS_F_NOINLINE bool has_rested(shm_link_t *link)
 {
     if (ucs_now_ns() >= link->resting_until_ns)
         link->resting_until_ns = 0;
+    else
+        ucs_cpu_relax(); /* the writer may be on this core's other thread */
     return link->resting_until_ns == 0;
 }
 

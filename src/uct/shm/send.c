@@ -55,9 +55,10 @@ static UCS_F_ALWAYS_INLINE void prepare_for_more(shm_link_t *link)
 
     link->burst = link->burst_poll == poll ? link->burst + 1 : 1;
     link->burst_poll = poll;
-    if (link->burst < BURST_RECORDS || link->writer.room <= PREFETCH_LINES)
+    if (link->burst % 4 != BURST_RECORDS || link->writer.room <= PREFETCH_LINES)
         return;
-        /* All of them each time, since the reader's own prefetching takes some back. */
+        /* All of them at every fourth record, since the reader's own prefetching takes some back.
+         */
 #pragma GCC unroll 8
     for (int ahead = 1; ahead <= PREFETCH_LINES; ahead++)
         ucs_prefetch_for_writing(ring_next_line(&link->writer) + ahead);
