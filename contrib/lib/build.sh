@@ -44,8 +44,10 @@ refuse_system_ucx() {
 }
 
 build_tree() {
-    # Installing relinks the libraries, so it cannot share a parallel make with what links to them.
-    configure_tree && quietly "$BUILD/make.log" make -C "$BUILD" -j"$JOBS" all "$@" &&
+    # `all` starts a make of its own, and installing relinks the libraries, so neither can share a
+    # parallel make with what links to them.
+    configure_tree && quietly "$BUILD/make.log" make -C "$BUILD" -j"$JOBS" all &&
+        quietly "$BUILD/make.log" make -C "$BUILD" -j"$JOBS" "${@:-all}" &&
         quietly "$BUILD/install.log" make -C "$BUILD" install &&
         refuse_system_ucx
 }
