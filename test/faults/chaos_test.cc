@@ -8,6 +8,7 @@
 #include <atomic>
 #include <csignal>
 #include <list>
+#include <numeric>
 #include <random>
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -342,8 +343,11 @@ TEST_P(Chaos, EightRanksSurviveKillsAndRestarts)
             }
         };
 
+        /* Or a quick rank would take each slot that is still empty for another way to life 0. */
+        std::iota(std::begin(stage.current), std::end(stage.current), 0);
         for (int slot = 0; slot < RANKS; slot++) {
             start(slot);
+            usleep(20000); /* so that early ranks work while others are missing */
         }
         for (int round = 0; round < kills; round++) {
             int victim = random() % RANKS, status = 0;
