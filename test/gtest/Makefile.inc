@@ -9,7 +9,8 @@ libharness_la_SOURCES = \
     test/gtest/harness/harness.h \
     test/gtest/harness/buffer.cc \
     test/gtest/harness/job.cc \
-    test/gtest/harness/rank.cc
+    test/gtest/harness/rank.cc \
+    test/gtest/harness/sandbox.cc
 
 check_PROGRAMS += laneway_gtest
 laneway_gtest_CPPFLAGS = $(HARNESS_CPPFLAGS)

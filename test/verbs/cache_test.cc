@@ -2,10 +2,7 @@
 #include "fixture.h"
 
 #include <atomic>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <thread>
@@ -30,18 +27,6 @@ void *map_pages(size_t size, void *at = nullptr)
 uint64_t registrations()
 {
     return ucs_counter_read("rdma.registrations");
-}
-
-/* As a container's default profile does. */
-void deny_userfaultfd()
-{
-    sock_filter filter[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-                            BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_userfaultfd, 1, 0),
-                            BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
-                            BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM)};
-    sock_fprog program = {std::size(filter), filter};
-    ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-    ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
 }
 
 /* Each leaves new pages at the same address. */
@@ -117,7 +102,7 @@ TEST_F(Cache, NewPagesDeliverNewBytesWithTheCacheOff)
 
 TEST_F(Cache, NewPagesDeliverNewBytesWithoutUserfaultfd)
 {
-    expect_fresh_bytes(false, deny_userfaultfd);
+    expect_fresh_bytes(false, [] { deny_system_calls({SYS_userfaultfd}); });
 }
 
 TEST_F(Cache, RepeatedSendRegistersOnce)

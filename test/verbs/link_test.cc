@@ -5,6 +5,7 @@
 #include <deque>
 #include <malloc.h>
 #include <poll.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 using namespace verbs_test;
@@ -35,6 +36,13 @@ class Links : public VerbsTest
 void *send_to(Rank &rank, int peer, const Buffer &buffer, ucp_tag_t tag)
 {
     return ucp_tag_send_nbx(rank.eps[peer], buffer.data(), buffer.size(), tag, &NO_PARAM);
+}
+
+/* Leaves a death to be noticed as on another machine: by the adapter's retries. */
+void be_distant(Rank &rank)
+{
+    deny_system_calls({SYS_pidfd_open});
+    rank.barrier();
 }
 
 /* Every rank exchanges a message with every other, among those listed. */
@@ -92,7 +100,58 @@ TEST_F(Links, BurstIsGatheredAndLeavesWithoutProgress)
     });
 }
 
-/* Two senders' windows together exceed the receiver's queue, so the adapters have to retry too. */
+/* Returns how many of these segments the receiver, which is away, has room for. */
+size_t fill_window(Rank &rank, std::vector<void *> &sends, const Buffer &segment)
+{
+    size_t accepted = 0;
+    for (size_t i = 0; i < 64; i++) {
+        sends.push_back(send_to(rank, 0, segment, rank.id));
+        accepted += sends.back() == nullptr;
+    }
+    return accepted;
+}
+
+TEST_F(Links, WindowsFitTheQueueAndFollowTheTraffic)
+{
+    job.ranks = 4;
+    job.settings["UCX_IB_RX_QUEUE_LEN"] = "64";
+    run([](Rank &rank) {
+        Buffer segment(2100);
+        std::vector<void *> sends;
+        auto receive = [&](int from, size_t count) {
+            for (size_t i = 0; rank.id == 0 && i < count; i++) {
+                ASSERT_OK(rank.wait(rank.receive(segment, from)));
+            }
+        };
+        auto windows = [&] {
+            rank.barrier();
+            rank.settle();
+            rank.barrier_without_progress();
+            size_t accepted = rank.id == 0 ? 0 : fill_window(rank, sends, segment);
+            rank.barrier_without_progress();
+            for (int from = 1; from < rank.job.ranks; from++) {
+                receive(from, 64);
+            }
+            rank.wait_all(sends);
+            return rank.gather(accepted);
+        };
+        for (int busy : {1, 2, 3}) {
+            for (size_t i = 0; rank.id == busy && i < 200; i++) {
+                ASSERT_OK(rank.wait(send_to(rank, 0, segment, busy)));
+            }
+            receive(busy, 200);
+            rank.barrier();
+        }
+        /* Up to half of a window may be handled and not yet credited. */
+        std::vector<uint64_t> accepted = windows();
+        EXPECT_LE(accepted[1], 4U);
+        EXPECT_LE(accepted[2], 4U);
+        EXPECT_GT(accepted[3], 18U);
+        accepted = windows();
+        EXPECT_LE(accepted[1] + accepted[2] + accepted[3], 64U);
+    });
+}
+
 TEST_F(Links, ReceiverThatStallsForTenSecondsLosesNothing)
 {
     notice_failures_soon();
@@ -149,6 +208,7 @@ TEST_F(Links, PeerKilledInMidTransferFailsOnlyItsOwnRequests)
     notice_failures_soon();
     job.ranks = 3;
     run([&](Rank &rank) {
+        be_distant(rank);
         exchange(rank, {0, 1, 2}, 256 * KiB);
         Buffer out(8 * MiB), in(8 * MiB), unmatched(8);
         void *send = nullptr, *receive = nullptr, *other = nullptr;
@@ -189,6 +249,7 @@ TEST_F(Links, ReadFromAPeerThatDiedFailsTheReceive)
     notice_failures_soon();
     run([&](Rank &rank) {
         Buffer buffer(256 * KiB);
+        be_distant(rank);
         exchange(rank, {0, 1}, buffer.size());
         if (rank.id == 1) {
             rank.send(buffer, 1);

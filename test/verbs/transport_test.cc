@@ -241,7 +241,11 @@ TEST_F(Interface, WrongSecretReachesNothing)
 
 TEST_F(Interface, DamagedRecordFailsTheLink)
 {
-    const verbs_record_t records[] = {{0, 1, 1, 0}, {0, 0, 999, 0}, {0, 0, 1, VERBS_WINDOW + 1}};
+    const verbs_record_t records[] = {{0, 1, 1, 0, VERBS_MIN_WINDOW},
+                                      {0, 0, 999, 0, VERBS_MIN_WINDOW},
+                                      {0, 0, 1, 1, VERBS_MIN_WINDOW},
+                                      {0, 0, 1, 0, 0},
+                                      {0, 0, 1, 0, VERBS_MAX_WINDOW + 1}};
     for (const verbs_record_t &record : records) {
         with_pair([&](Pair &pair) {
             pair.connect();

@@ -12,6 +12,7 @@ liblaneway_verbs_la_SOURCES = \
     src/uct/verbs/link.c \
     src/uct/verbs/memory.c \
     src/uct/verbs/monitor.c \
+    src/uct/verbs/neighbour.c \
     src/uct/verbs/path.c \
     src/uct/verbs/port.c \
     src/uct/verbs/queue.c \
@@ -20,5 +21,6 @@ liblaneway_verbs_la_SOURCES = \
     src/uct/verbs/send.c \
     src/uct/verbs/setup.c \
     src/uct/verbs/tick.c \
-    src/uct/verbs/verbs.c
+    src/uct/verbs/verbs.c \
+    src/uct/verbs/window.c
 endif

@@ -10,6 +10,7 @@
 #include <errno.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <unistd.h>
 
 /* The adapter leaves room for a routing header in front of what it receives. */
 #define HEADER_ROOM 40
@@ -98,6 +99,8 @@ bool verbs_datagram_send(verbs_iface_t *iface, const verbs_address_t *to,
     datagram->magic = VERBS_MAGIC;
     datagram->version = VERBS_WIRE_VERSION;
     datagram->from_id = iface->base.worker.id;
+    datagram->pid_space = setup->pid_space;
+    datagram->pid = (uint32_t)getpid();
     datagram->reply_to = (verbs_address_t){iface->port->place, setup->qp->qp_num};
     memcpy(setup->buffer.base + slot * SLOT_SIZE, datagram, sizeof(*datagram));
 

@@ -246,17 +246,10 @@ static void free_iface(verbs_iface_t *iface)
 static void initialise(verbs_iface_t *iface, verbs_transport_t *transport,
                        const uct_worker_t *worker)
 {
-    ucs_list_t *lists[] = {&iface->to_repost,
-                           &iface->busy_paths,
-                           &iface->ended_transfers,
-                           &iface->links,
-                           &iface->unposted,
-                           &iface->waiting,
-                           &iface->draining,
-                           &iface->free_segments,
-                           &iface->setup.handshakes,
-                           &iface->attention,
-                           NULL};
+    ucs_list_t *lists[] = {&iface->to_repost, &iface->busy_paths,    &iface->ended_transfers,
+                           &iface->links,     &iface->unposted,      &iface->waiting,
+                           &iface->draining,  &iface->free_segments, &iface->setup.handshakes,
+                           &iface->attention, &iface->senders,       NULL};
 
     uct_iface_init(&iface->base, &transport->base, worker);
     iface->transport = transport;
@@ -266,8 +259,8 @@ static void initialise(verbs_iface_t *iface, verbs_transport_t *transport,
     iface->max_chunks = VERBS_MAX_CHUNKS;
     iface->tick.expired = verbs_tick;
     iface->setup.timer.expired = verbs_handshakes_repeat;
-    for (size_t i = 0; lists[i] != NULL; i++)
-        ucs_list_init(lists[i]);
+    iface->setup.pid_space = verbs_pid_space();
+    ucs_list_init_all(lists);
     pthread_mutex_init(&iface->lock, NULL);
     verbs_cache_init(&iface->cache, transport, worker);
 }
@@ -335,8 +328,8 @@ static uint64_t patience_ns(verbs_iface_t *iface)
     verbs_lock(iface);
     ucs_list_for_each (link, &iface->links, verbs_link_t, links) {
         /* The goodbye is the last request. */
-        bool has_messages = link->credits < VERBS_WINDOW && (link->completed + 1 < link->posted ||
-                                                             !ucs_list_is_empty(&link->to_post));
+        bool has_messages = link->unhandled > 0 && (link->completed + 1 < link->posted ||
+                                                    !ucs_list_is_empty(&link->to_post));
 
         patience = has_messages ? LINGER_NS : GOODBYE_LINGER_NS;
         if (has_messages)

@@ -5,6 +5,7 @@
 #include <uct/verbs/verbs.h>
 
 #include <ucs/log/log.h>
+#include <ucs/sys/arith.h>
 #include <ucs/sys/system.h>
 
 #include <errno.h>
@@ -28,14 +29,22 @@ verbs_link_t *verbs_link_create(verbs_iface_t *iface, uint64_t token, bool is_op
                            .token = token,
                            .is_opener = is_opener,
                            .has_owner = is_opener,
-                           .credits = VERBS_WINDOW};
+                           .granted = VERBS_MIN_WINDOW};
 
-    ucs_list_t *lists[] = {&link->handshake.node, &link->paths,     &link->served_paths,
-                           &link->backlog,        &link->links,     &link->unposted,
-                           &link->waiting,        &link->draining,  &link->attention,
-                           &link->to_post,        &link->in_flight, NULL};
-    for (size_t i = 0; lists[i] != NULL; i++)
-        ucs_list_init(lists[i]);
+    ucs_list_t *lists[] = {&link->handshake.node,
+                           &link->paths,
+                           &link->served_paths,
+                           &link->backlog,
+                           &link->links,
+                           &link->unposted,
+                           &link->waiting,
+                           &link->draining,
+                           &link->attention,
+                           &link->to_post,
+                           &link->in_flight,
+                           &link->senders,
+                           NULL};
+    ucs_list_init_all(lists);
     return link;
 }
 
@@ -58,21 +67,27 @@ bool verbs_link_create_qp(verbs_link_t *link)
     verbs_lock(iface);
     link->qp = qp;
     link->max_inline = attributes.cap.max_inline_data;
+    verbs_window_renew(link);
+    link->told = link->granted;
+    link->end.window = (uint8_t)link->granted;
     bool is_listed = ucs_map_put(&iface->by_qp, 0, qp->qp_num, link);
     verbs_unlock_async(iface);
     errno = ENOMEM;
     return is_listed;
 }
 
-void verbs_link_start(verbs_link_t *link)
+void verbs_link_start(verbs_link_t *link, const verbs_datagram_t *greeting)
 {
     verbs_iface_t *iface = link->iface;
     uint64_t timeout_ns = iface->transport->base.settings->ib_connect_timeout_ns;
     uint64_t now = ucs_now_ns();
 
+    link->peer_port = greeting->end.port;
     verbs_lock(iface);
     if (link->state == VERBS_LINK_CONNECTING) {
         link->state = VERBS_LINK_READY;
+        link->window =
+            (unsigned)ucs_size_clamp(greeting->end.window, VERBS_MIN_WINDOW, VERBS_MAX_WINDOW);
         link->due_ns = now + verbs_probe_interval_ns(iface);
         iface->needs_tick |= ucs_list_is_empty(&iface->links);
         ucs_list_append(&iface->links, &link->links);
@@ -84,6 +99,7 @@ void verbs_link_start(verbs_link_t *link)
         }
     }
     verbs_unlock_async(iface);
+    verbs_neighbour_watch(link, greeting);
 }
 
 void verbs_link_call_worker(verbs_link_t *link)
@@ -125,9 +141,11 @@ static void strip(verbs_link_t *link)
     ucs_map_remove(&iface->setup.links, link->token, link->is_opener);
     ucs_list_for_each_safe (path, &link->served_paths, verbs_path_t, node)
         verbs_path_destroy(path);
+    verbs_neighbour_forget(link);
 
     verbs_lock(iface);
     link->state = VERBS_LINK_DEAD;
+    verbs_window_release(link);
     ucs_list_detach(&link->links);
     ucs_list_detach(&link->unposted);
     ucs_list_detach(&link->waiting);

@@ -64,9 +64,11 @@ static void hear_goodbye(verbs_link_t *link)
 static void owe_credit(verbs_link_t *link, verbs_segment_t *segment)
 {
     segment->is_counted = true;
-    if (segment->length >= sizeof(verbs_record_t) && !link->is_closed &&
-        ((const verbs_record_t *)segment->data)->type < UCT_MESSAGE_TYPES &&
-        ++link->owed_credits >= VERBS_WINDOW / 2)
+    if (link->is_closed || ((const verbs_record_t *)segment->data)->type >= UCT_MESSAGE_TYPES)
+        return;
+    link->owed_credits++;
+    verbs_window_renew(link);
+    if (verbs_credits_are_due(link))
         verbs_link_post_later(link);
 }
 
@@ -137,14 +139,17 @@ unsigned verbs_deliver_backlog(verbs_link_t *link)
 /* The iface's lock. Returns whether the segment is one to deliver. */
 static bool admit(verbs_link_t *link, verbs_segment_t *segment, const struct ibv_wc *completion)
 {
+    const verbs_record_t *first = (const verbs_record_t *)segment->data;
+
     if (ucs_unlikely(completion->status != IBV_WC_SUCCESS)) {
         verbs_link_break(link, UCS_ERR_CONNECTION_RESET, "the queue pair on %s failed: %s",
                          link->base.device, ibv_wc_status_str(completion->status));
         return false;
     }
-    if (ucs_unlikely(
-            completion->opcode != IBV_WC_RECV || completion->byte_len < sizeof(verbs_record_t) ||
-            link->credits + ((const verbs_record_t *)segment->data)->credits > VERBS_WINDOW)) {
+    if (ucs_unlikely(completion->opcode != IBV_WC_RECV ||
+                     completion->byte_len < sizeof(verbs_record_t) ||
+                     first->credits > link->unhandled || first->window < VERBS_MIN_WINDOW ||
+                     first->window > VERBS_MAX_WINDOW)) {
         link->discards = true;
         verbs_link_break(link, UCS_ERR_IO_ERROR, "the peer sent a damaged message");
         return false;
@@ -152,7 +157,8 @@ static bool admit(verbs_link_t *link, verbs_segment_t *segment, const struct ibv
     segment->length = completion->byte_len;
     segment->offset = 0;
     segment->is_counted = false;
-    link->credits += ((const verbs_record_t *)segment->data)->credits;
+    link->unhandled -= first->credits;
+    link->window = first->window;
     link->was_heard = true;
     link->quiet_until_ns = 0;
     if (ucs_list_is_empty(&link->backlog))

@@ -1,7 +1,7 @@
 /*
- * Sending on a link. A message is copied into a segment, which takes one of the link's credits
+ * Sending on a link. A message is copied into a segment, which takes a place in the link's window
  * until the peer's worker has handled it. So a slow receiver holds its senders back before they
- * have used up its shared queue; should many do that together, the adapters retry without end.
+ * have used up its shared queue (window.c).
  *
  * A segment is posted at once, except in a burst: then small messages gather in one, until it is
  * full, the worker polls, or the tick comes.
@@ -103,10 +103,13 @@ static void post_requests(verbs_link_t *link, struct ibv_send_wr *first)
 static void describe(verbs_link_t *link, verbs_segment_t *segment, struct ibv_send_wr *request,
                      struct ibv_sge *part)
 {
+    verbs_record_t *first = (verbs_record_t *)segment->data;
     bool is_inline = segment->length <= link->max_inline;
 
-    ((verbs_record_t *)segment->data)->credits = (uint16_t)link->owed_credits;
-    link->owed_credits = 0;
+    first->credits = (uint8_t)ucs_size_min(link->owed_credits, UINT8_MAX);
+    first->window = (uint8_t)link->granted;
+    link->owed_credits -= first->credits;
+    link->told = link->granted;
     *part = (struct ibv_sge){(uintptr_t)segment->data, segment->length, segment->lkey};
     request->next = NULL;
     request->sg_list = part;
@@ -147,8 +150,8 @@ static void post_batch(verbs_link_t *link)
 
 static bool owes_control(const verbs_link_t *link)
 {
-    return link->owed_control != 0 || (link->owed_credits >= VERBS_WINDOW / 2 && !link->is_closed &&
-                                       ucs_list_is_empty(&link->to_post));
+    return link->owed_control != 0 ||
+           (verbs_credits_are_due(link) && ucs_list_is_empty(&link->to_post));
 }
 
 static void queue_control(verbs_link_t *link)
@@ -286,7 +289,7 @@ static void queue_segment(verbs_link_t *link, verbs_segment_t *segment, size_t l
     bool gathers = ++link->burst > BURST && length <= MAX_GATHERED;
     if (gathers && link->gathering != NULL)
         verbs_link_post(link);
-    link->credits--;
+    link->unhandled++;
     ucs_list_append(&link->to_post, &segment->node);
     link->gathering = gathers ? segment : NULL;
     if (gathers) {
@@ -308,7 +311,7 @@ bool verbs_send(uct_link_t *base, unsigned type, uint64_t word, const void *body
         if (can_gather(link, length)) {
             segment = link->gathering;
             ucs_copy(add_record(segment, type, word, length), body, length);
-        } else if (link->credits > 0 && (segment = take_segment(iface)) != NULL) {
+        } else if (verbs_window_is_open(link) && (segment = take_segment(iface)) != NULL) {
             ucs_copy(add_record(segment, type, word, length), body, length);
             queue_segment(link, segment, length);
         }
@@ -329,7 +332,7 @@ void *verbs_reserve(uct_link_t *base, size_t *length)
     *length = ucs_size_min(*length, VERBS_MAX_BODY);
     verbs_lock(iface);
     bool has_room = link->state == VERBS_LINK_READY &&
-                    (link->credits > 0 || can_gather(link, *length)) &&
+                    (verbs_window_is_open(link) || can_gather(link, *length)) &&
                     (iface->reserved != NULL || (iface->reserved = take_segment(iface)) != NULL);
     if (!has_room)
         verbs_link_await_room(link);
@@ -348,7 +351,7 @@ void verbs_commit(uct_link_t *base, unsigned type, uint64_t word, size_t length)
         ucs_copy(add_record(link->gathering, type, word, length),
                  ((verbs_record_t *)segment->data)->body, length);
     } else if (link->state == VERBS_LINK_READY) {
-        /* If the tick posted what this was to join, the link goes one credit into debt. */
+        /* If the tick posted what this was to join, the window is exceeded by one. */
         iface->reserved = NULL;
         add_record(segment, type, word, length);
         queue_segment(link, segment, length);
@@ -360,7 +363,7 @@ void verbs_commit(uct_link_t *base, unsigned type, uint64_t word, size_t length)
 /* Credits that came back say as much as a completion. */
 static bool has_arrived(const verbs_link_t *link)
 {
-    return link->credits == VERBS_WINDOW || link->peer_left || link->state == VERBS_LINK_DEAD ||
+    return link->unhandled == 0 || link->peer_left || link->state == VERBS_LINK_DEAD ||
            (link->completed == link->posted && ucs_list_is_empty(&link->to_post));
 }
 
@@ -388,7 +391,7 @@ bool verbs_wait_is_over(verbs_iface_t *iface)
     bool is_over = false;
 
     ucs_list_for_each_safe (link, &iface->waiting, verbs_link_t, waiting) {
-        bool has_room = link->wants_room && link->credits > 0 && has_segment;
+        bool has_room = link->wants_room && verbs_window_is_open(link) && has_segment;
         /* With nothing more due to complete, a flush has to ask again to get a probe posted. */
         bool may_be_flushed =
             link->wants_flush && (has_arrived(link) || link->last_signalled <= link->completed);

@@ -165,8 +165,7 @@ static void take_answer(verbs_link_t *link, const verbs_datagram_t *answer)
                                  : answer->end.max_transfer;
         path->state = VERBS_PATH_READY;
     } else {
-        link->peer_port = answer->end.port;
-        verbs_link_start(link);
+        verbs_link_start(link, answer);
     }
     verbs_wake(link->iface);
 }
@@ -220,8 +219,7 @@ static void accept_link(verbs_iface_t *iface, const verbs_datagram_t *request)
     }
     link->peer_id = request->from_id;
     link->peer = request->reply_to;
-    link->peer_port = request->end.port;
-    verbs_link_start(link);
+    verbs_link_start(link, request);
     answer(iface, request, &link->end, NULL);
 }
 

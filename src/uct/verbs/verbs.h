@@ -34,6 +34,7 @@
 
 typedef struct verbs_link verbs_link_t;
 typedef struct verbs_path verbs_path_t;
+typedef struct verbs_neighbour verbs_neighbour_t;
 
 typedef struct {
     ucs_list_t node;
@@ -70,6 +71,7 @@ typedef struct {
     ucs_timer_t timer;
     ucs_list_t handshakes;
     ucs_map_t links; /* by token, and whether this end opened it */
+    uint64_t pid_space;
     bool is_closing;
 } verbs_setup_t;
 
@@ -116,6 +118,10 @@ typedef struct {
     ucs_list_t waiting;   /* links that refused a message, or are being flushed */
     ucs_list_t draining;  /* oldest first */
     ucs_list_t attention; /* links that need the worker */
+    ucs_list_t senders;   /* links that share the lent windows, longest silent first */
+    unsigned sender_count;
+    unsigned lent;
+    uint64_t renewals;
     ucs_list_t free_segments;
     unsigned chunk_count;
     unsigned max_chunks;
@@ -156,6 +162,8 @@ struct verbs_link {
     /* Async lock. The worker alone changes `paths`, and reads it without. */
     ucs_list_t paths;
     ucs_list_t served_paths;
+    verbs_neighbour_t *neighbour; /* or NULL */
+    ucs_list_t in_neighbour;
 
     /* The worker's. */
     bool has_owner;
@@ -170,6 +178,7 @@ struct verbs_link {
     ucs_list_t waiting;
     ucs_list_t draining;
     ucs_list_t attention;
+    ucs_list_t senders;
     ucs_list_t to_post; /* segments */
     ucs_list_t in_flight;
     verbs_segment_t *gathering; /* the last to post, while records may join it */
@@ -178,7 +187,11 @@ struct verbs_link {
     uint64_t completed;
     uint64_t burst_poll;
     unsigned burst;
-    int credits;
+    unsigned unhandled; /* segments for which the peer has returned no credit */
+    unsigned window;    /* that the peer grants */
+    unsigned granted;   /* to the peer */
+    unsigned told;      /* what it last heard of that */
+    uint64_t renewed_at;
     unsigned owed_credits;
     unsigned owed_control; /* a record type, or 0 */
     bool wants_room;
@@ -287,7 +300,7 @@ void verbs_setup_receive(verbs_iface_t *iface, const verbs_datagram_t *datagram)
 /* Async lock. */
 verbs_link_t *verbs_link_create(verbs_iface_t *iface, uint64_t token, bool is_opener);
 bool verbs_link_create_qp(verbs_link_t *link);
-void verbs_link_start(verbs_link_t *link);
+void verbs_link_start(verbs_link_t *link, const verbs_datagram_t *greeting);
 void verbs_link_destroy(verbs_link_t *link);
 
 /* The iface's lock. The first cause is the one that is reported. */
@@ -302,6 +315,31 @@ unsigned verbs_links_attend(verbs_iface_t *iface);
 ucs_status_t verbs_connect(uct_iface_t *base, const uct_peer_t *peer, uct_link_t **result,
                            char why[UCT_MAX_WHY]);
 void verbs_close_link(uct_link_t *base);
+
+/* ---- neighbour.c ---- */
+
+/* Equal among processes that see the same pids; 0 if unknown. */
+uint64_t verbs_pid_space(void);
+
+/* Async lock. If the peer is a process of this machine, its end breaks the link. */
+void verbs_neighbour_watch(verbs_link_t *link, const verbs_datagram_t *greeting);
+void verbs_neighbour_forget(verbs_link_t *link);
+
+/* ---- window.c: the iface's lock ---- */
+
+/* For a link that is new, or has just sent: sets `granted` to its share. */
+void verbs_window_renew(verbs_link_t *link);
+void verbs_window_release(verbs_link_t *link);
+
+static inline bool verbs_window_is_open(const verbs_link_t *link)
+{
+    return link->unhandled < link->window;
+}
+
+static inline bool verbs_credits_are_due(const verbs_link_t *link)
+{
+    return link->owed_credits >= link->told / 2 && !link->is_closed;
+}
 
 /* ---- send.c ---- */
 

@@ -12,7 +12,8 @@
 
 /* The largest send, and how many a link may have at its peer before they are handled there. */
 #define VERBS_SEGMENT_SIZE 8320
-#define VERBS_WINDOW 56
+#define VERBS_MIN_WINDOW 4
+#define VERBS_MAX_WINDOW 56
 
 #define VERBS_MAX_RAILS 4
 
@@ -48,7 +49,7 @@ typedef struct {
     uint8_t mtu;
     uint8_t max_reads; /* that it serves at once */
     uint8_t port;      /* its index in its transport */
-    uint8_t unused;
+    uint8_t window;    /* that it grants at first, on a link */
 } verbs_end_t;
 
 typedef enum {
@@ -71,7 +72,9 @@ typedef struct {
     uint32_t path;   /* a serial number, or 0 for the link itself */
     verbs_address_t reply_to;
     verbs_end_t end;
-    char why[152]; /* of a refusal */
+    uint64_t pid_space; /* see verbs_pid_space */
+    uint32_t pid;
+    char why[140]; /* of a refusal */
 } verbs_datagram_t;
 
 /* Records beyond the protocols' types. Each is alone in its segment, and takes no credit. */
@@ -85,7 +88,8 @@ typedef struct {
     uint64_t word;
     uint32_t length;
     uint16_t type;
-    uint16_t credits; /* returned to the receiver, in a segment's first record */
+    uint8_t credits; /* in a segment's first record: how many more the sender has handled, */
+    uint8_t window;  /* and how many may wait for it from now on */
     char body[];
 } verbs_record_t;
 

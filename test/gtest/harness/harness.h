@@ -75,6 +75,9 @@ void relax();
 /* What a printing function writes to the stream that it is given. */
 std::string printed_by(const std::function<void(FILE *)> &print);
 
+/* Makes these system calls fail with EPERM in every thread, as a container's profile does. */
+void deny_system_calls(const std::vector<long> &numbers);
+
 /* ---- Buffers ---- */
 
 /* Each seed names an endless sequence of bytes; `offset` is the position in it. */
