@@ -202,22 +202,42 @@ class Data
 
 const size_t SIZES[] = {0, 1, 100, 8 * KiB - 9, 33 * KiB, 260 * KiB + 1};
 
+/* A message for each size and each pair of kinds. Message i holds pattern i. */
+struct Pairings {
+    Pairings(size_t extra_size, size_t extra_room)
+    {
+        for (size_t size : SIZES) {
+            for (Kind send_kind : SEND_KINDS) {
+                for (Kind receive_kind : RECEIVE_KINDS) {
+                    out.emplace_back(send_kind, size + extra_size).fill(sizes.size());
+                    in.emplace_back(receive_kind, size + extra_size + extra_room);
+                    sizes.push_back(size + extra_size);
+                }
+            }
+        }
+    }
+
+    void expect_all(Rank &rank)
+    {
+        rank.wait_all(requests);
+        for (size_t i = 0; i < sizes.size(); i++) {
+            SCOPED_TRACE("message " + std::to_string(i));
+            in[i].expect(i, sizes[i]);
+            out[i].expect_finished();
+        }
+    }
+
+    std::deque<Data> out, in;
+    std::vector<size_t> sizes;
+    std::vector<void *> requests;
+};
+
 TEST_P(Datatype, TagsInEveryPairing)
 {
     run([](Rank &rank) {
         for (bool posted_first : {true, false}) {
-            std::deque<Data> out, in;
-            std::vector<size_t> sizes;
-            for (size_t size : SIZES) {
-                for (Kind send_kind : SEND_KINDS) {
-                    for (Kind receive_kind : RECEIVE_KINDS) {
-                        out.emplace_back(send_kind, size).fill(sizes.size());
-                        in.emplace_back(receive_kind, size + (posted_first ? 0 : 11));
-                        sizes.push_back(size);
-                    }
-                }
-            }
-            std::vector<void *> requests;
+            Pairings all(0, posted_first ? 0 : 11);
+            auto &[out, in, sizes, requests] = all;
             for (size_t i = 0; i < sizes.size(); i++) {
                 requests.push_back(posted_first ? in[i].receive(rank, i) : out[i].send(rank, i));
             }
@@ -228,12 +248,7 @@ TEST_P(Datatype, TagsInEveryPairing)
             for (size_t i = 0; i < sizes.size(); i++) {
                 requests.push_back(posted_first ? out[i].send(rank, i) : in[i].receive(rank, i));
             }
-            rank.wait_all(requests);
-            for (size_t i = 0; i < sizes.size(); i++) {
-                SCOPED_TRACE("message " + std::to_string(i));
-                in[i].expect(i, sizes[i]);
-                out[i].expect_finished();
-            }
+            all.expect_all(rank);
         }
     });
 }
@@ -251,53 +266,31 @@ TEST_P(Datatype, ActiveMessagesInEveryPairing)
                        UCP_AM_FLAG_WHOLE_MSG | UCP_AM_FLAG_PERSISTENT_DATA);
         rank.barrier();
 
-        std::deque<Data> out, in;
-        std::vector<size_t> sizes;
-        std::vector<void *> requests;
-        for (size_t size : SIZES) {
-            for (Kind send_kind : SEND_KINDS) {
-                for (Kind receive_kind : RECEIVE_KINDS) {
-                    Data &data = out.emplace_back(send_kind, size).fill(sizes.size());
-                    in.emplace_back(receive_kind, size);
-                    sizes.push_back(size);
-                    ucp_request_param_t param = data.typed();
-                    requests.push_back(
-                        ucp_am_send_nbx(rank.ep(), 0, "head", 4, data.buffer, data.count, &param));
-                }
-            }
+        Pairings all(0, 0);
+        auto &[out, in, sizes, requests] = all;
+        for (Data &data : out) {
+            ucp_request_param_t param = data.typed();
+            requests.push_back(
+                ucp_am_send_nbx(rank.ep(), 0, "head", 4, data.buffer, data.count, &param));
         }
-        rank.progress_until([&] { return descriptors.size() == sizes.size(); });
+        rank.progress_until([&] { return descriptors.size() == all.sizes.size(); });
         for (size_t i = 0; i < sizes.size(); i++) {
             ucp_request_param_t param = in[i].typed();
             requests.push_back(ucp_am_recv_data_nbx(rank.worker, descriptors[i], in[i].buffer,
                                                     in[i].count, &param));
         }
-        rank.wait_all(requests);
-        for (size_t i = 0; i < sizes.size(); i++) {
-            SCOPED_TRACE("message " + std::to_string(i));
-            in[i].expect(i, sizes[i]);
-            out[i].expect_finished();
-        }
+        all.expect_all(rank);
     });
 }
 
 TEST_P(Datatype, StreamsInEveryPairing)
 {
     run([](Rank &rank) {
-        std::deque<Data> out, in;
-        std::vector<size_t> sizes;
-        std::vector<void *> requests;
-        for (size_t size : SIZES) {
-            for (Kind send_kind : SEND_KINDS) {
-                for (Kind receive_kind : RECEIVE_KINDS) {
-                    Data &data = out.emplace_back(send_kind, size + 1).fill(sizes.size());
-                    in.emplace_back(receive_kind, size + 1);
-                    sizes.push_back(size + 1);
-                    ucp_request_param_t param = data.typed();
-                    requests.push_back(
-                        ucp_stream_send_nbx(rank.ep(), data.buffer, data.count, &param));
-                }
-            }
+        Pairings all(1, 0);
+        auto &[out, in, sizes, requests] = all;
+        for (Data &data : out) {
+            ucp_request_param_t param = data.typed();
+            requests.push_back(ucp_stream_send_nbx(rank.ep(), data.buffer, data.count, &param));
         }
         for (Data &data : in) {
             ucp_request_param_t param = with_flags(UCP_STREAM_RECV_FLAG_WAITALL, data.typed());
@@ -305,12 +298,7 @@ TEST_P(Datatype, StreamsInEveryPairing)
             requests.push_back(
                 ucp_stream_recv_nbx(rank.ep(), data.buffer, data.count, &length, &param));
         }
-        rank.wait_all(requests);
-        for (size_t i = 0; i < sizes.size(); i++) {
-            SCOPED_TRACE("message " + std::to_string(i));
-            in[i].expect(i, sizes[i]);
-            out[i].expect_finished();
-        }
+        all.expect_all(rank);
     });
 }
 

@@ -14,7 +14,7 @@ using namespace harness;
 namespace
 {
 
-TEST(Copy, MovesExactlyItsBytesAtEveryLengthAndDistanceWithinAPage)
+void expect_exact_copies(void (*copy)(void *, const void *, size_t))
 {
     alignas(4096) static uint8_t from[48 * KiB];
     alignas(4096) static uint8_t to[48 * KiB];
@@ -28,7 +28,7 @@ TEST(Copy, MovesExactlyItsBytesAtEveryLengthAndDistanceWithinAPage)
         for (size_t source : {0, 3, 4080}) {
             for (size_t target : {4096, 4097, 4112, 4127, 4160, 4095}) {
                 memset(to + target - 64, 0, length + 128);
-                ucs_copy(to + target, from + source, length);
+                copy(to + target, from + source, length);
                 ASSERT_EQ(memcmp(to + target, from + source, length), 0) << length;
                 for (size_t i = 1; i <= 64; i++) {
                     ASSERT_EQ(to[target - i] | to[target + length + i - 1], 0) << length;
@@ -36,6 +36,16 @@ TEST(Copy, MovesExactlyItsBytesAtEveryLengthAndDistanceWithinAPage)
             }
         }
     }
+}
+
+TEST(Copy, MovesExactlyItsBytesAtEveryLengthAndDistanceWithinAPage)
+{
+    expect_exact_copies([](void *to, const void *from, size_t size) { ucs_copy(to, from, size); });
+}
+
+TEST(Copy, WithStreamingStoresDoesToo)
+{
+    expect_exact_copies(ucs_copy_streaming);
 }
 
 TEST(Map, AgreesWithAnOrderedMapOverRandomChanges)

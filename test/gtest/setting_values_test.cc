@@ -58,6 +58,27 @@ TEST(SettingValues, ProtoInfoTakesTheWordsOfUcx)
     EXPECT_FALSE(with("PROTO_INFO", "AUTO")->proto_info);
 }
 
+TEST(SettingValues, PortRanges)
+{
+    const struct {
+        const char *text;
+        unsigned first, last;
+    } cases[] = {{"0", 0, 0}, {"7000", 7000, 7000}, {"7000 - 65535", 7000, 65535}};
+
+    for (const auto &expected : cases) {
+        auto settings = with("TCP_PORT_RANGE", expected.text);
+
+        EXPECT_EQ(settings->tcp_ports[0], expected.first) << expected.text;
+        EXPECT_EQ(settings->tcp_ports[1], expected.last) << expected.text;
+    }
+    for (const char *text : {"", "9-8", "1-65536", "1-2-3", "-5", "5-", "a"}) {
+        auto settings = std::make_unique<ucs_settings_t>();
+
+        EXPECT_EQ(ucs_settings_set(settings.get(), "TCP_PORT_RANGE", text), UCS_ERR_INVALID_PARAM)
+            << text;
+    }
+}
+
 TEST(SettingValues, ListsOfDevices)
 {
     EXPECT_TRUE(ucs_list_setting_allows("eth0, mlx5_[2-11]:1", "mlx5_10:1"));

@@ -228,6 +228,51 @@ TEST(Settings, NoCommonTransportIsUnreachable)
     });
 }
 
+TEST(Settings, WorkersListenWithinThePortRange)
+{
+    if (getenv("LANEWAY_ISOLATED") == nullptr) {
+        GTEST_SKIP() << "outside contrib/lib/isolate, other programs may hold the ports";
+    }
+    Job job;
+    job.settings = {{"UCX_TLS", "tcp"}, {"UCX_TCP_PORT_RANGE", "20000-20001"}};
+    run(job, [](Rank &rank) {
+        rank.expect_traffic();
+        EXPECT_NE(try_to_start(), UCS_OK) << "the two ranks hold both ports";
+        EXPECT_TRUE(contains(rank.take_output(), "UCX_TCP_PORT_RANGE"));
+        rank.barrier();
+    });
+}
+
+TEST(Settings, SharedMemoryThresholdsCanBeSet)
+{
+    for (size_t fragment : {4 * KiB, 12 * KiB}) {
+        Job job;
+        job.settings = {{"UCX_SHM_FRAGMENT_SIZE", std::to_string(fragment)},
+                        {"UCX_BULK_RMA_THRESH", "100"},
+                        {"UCX_NT_BUFFER_TRANSFER_MIN", fragment == 4 * KiB ? "0" : "3k"},
+                        {"UCX_PROTO_INFO", "y"}};
+        run(job, [&](Rank &rank) {
+            for (size_t size : threshold_sizes(256 * KiB)) {
+                Buffer out = Buffer::patterned(size, size), in(size);
+                std::vector<void *> requests = {rank.send(out, 1), rank.receive(in, 1)};
+                rank.wait_all(requests);
+                ASSERT_TRUE(in.holds(size));
+            }
+            std::string table = rank.take_output();
+            EXPECT_TRUE(contains(table, "0.." + std::to_string(fragment / 2) + " "));
+            EXPECT_TRUE(contains(table, "0..99 "));
+
+            Window window(rank, Memory::heap, 100);
+            Buffer out = Buffer::patterned(100, 1), in(100);
+            EXPECT_OK(ucp_put(rank.ep(), out.data(), 100, window.remote, window.rkey));
+            rank.flush();
+            EXPECT_OK(ucp_get(rank.ep(), in.data(), 100, window.remote, window.rkey));
+            EXPECT_TRUE(in.holds(1));
+            rank.take_output();
+        });
+    }
+}
+
 class Explanation : public TransportTest
 {
 };

@@ -350,8 +350,7 @@ static void list_transports(const ucp_ep_t *ep, ucp_transports_t *transports)
 
 static ucs_status_t give_socket(struct sockaddr_storage *to, const ucs_inet_t *address)
 {
-    memset(to, 0, sizeof(*to));
-    memcpy(to, address, sizeof(*address));
+    ucs_inet_get(address, to);
     return address->any.sa_family != AF_UNSPEC ? UCS_OK : UCS_ERR_NOT_CONNECTED;
 }
 

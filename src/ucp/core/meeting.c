@@ -241,23 +241,17 @@ void ucp_listener_destroy(ucp_listener_h listener)
     free(listener);
 }
 
-static void give_socket(struct sockaddr_storage *to, const ucs_inet_t *address)
-{
-    memset(to, 0, sizeof(*to));
-    memcpy(to, address, sizeof(*address));
-}
-
 ucs_status_t ucp_listener_query(ucp_listener_h listener, ucp_listener_attr_t *attr)
 {
     if (attr->field_mask & UCP_LISTENER_ATTR_FIELD_SOCKADDR)
-        give_socket(&attr->sockaddr, &listener->address);
+        ucs_inet_get(&listener->address, &attr->sockaddr);
     return UCS_OK;
 }
 
 ucs_status_t ucp_conn_request_query(ucp_conn_request_h conn_request, ucp_conn_request_attr_t *attr)
 {
     if (attr->field_mask & UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR)
-        give_socket(&attr->client_address, &conn_request->remote);
+        ucs_inet_get(&conn_request->remote, &attr->client_address);
     if (attr->field_mask & UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID)
         attr->client_id = their_introduction(conn_request)->client_id;
     return UCS_OK;

@@ -2,6 +2,7 @@
 #include <ucs/config/sources.h>
 
 #include <ucs/log/log.h>
+#include <ucs/sys/arith.h>
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -404,6 +405,36 @@ static bool parse_mtu(const char *text, void *field)
     return true;
 }
 
+static bool parse_fragment_size(const char *text, void *field)
+{
+    size_t size;
+
+    if (!parse_size_or_auto(text, &size) ||
+        (size != UCS_SIZE_AUTO && (size < 4 * UCS_KIB || size > 32 * UCS_KIB)))
+        return false;
+    *(size_t *)field = size;
+    return true;
+}
+
+static bool parse_port_range(const char *text, void *field)
+{
+    char copy[UCS_SETTING_MAX];
+    char *last = copy;
+    unsigned ports[2];
+
+    parse_text(text, copy);
+    char *first = ucs_unquote(strsep(&last, "-"));
+    if (!parse_number(first, UINT16_MAX, &ports[0]) ||
+        !parse_number(last != NULL ? ucs_unquote(last) : first, UINT16_MAX, &ports[1]) ||
+        ports[0] > ports[1])
+        return false;
+    memcpy(field, ports, sizeof(ports));
+    return true;
+}
+
+const ucs_setting_kind_t ucs_kind_fragment_size = {parse_fragment_size, "4k to 32k, or auto"};
+const ucs_setting_kind_t ucs_kind_port_range = {parse_port_range,
+                                                "a port, a range such as 40000-40999, or 0"};
 const ucs_setting_kind_t ucs_kind_bool_or_try = {parse_bool_or_try, "y, n, or try, which is y"};
 const ucs_setting_kind_t ucs_kind_byte_or_auto = {parse_byte_or_auto, "0 to 255, or auto"};
 const ucs_setting_kind_t ucs_kind_service_level = {parse_service_level, "0 to 15, or auto"};

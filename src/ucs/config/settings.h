@@ -46,6 +46,9 @@ typedef struct {
     char net_devices[UCS_SETTING_MAX];
     size_t rndv_thresh;         /* over shared memory */
     size_t rndv_thresh_network; /* set with the one above, which it must follow */
+    size_t bulk_rma_thresh;     /* these three may be UCS_SIZE_AUTO */
+    size_t shm_fragment_size;
+    size_t streaming_min;
     size_t max_unexpected;
     bool proto_info;
     bool yield;
@@ -54,8 +57,10 @@ typedef struct {
     char shm_dir[UCS_SETTING_MAX];
     int tcp_families[2]; /* in order of preference; 0 where there is no second */
     uint64_t tcp_connect_timeout_ns;
+    unsigned tcp_ports[2]; /* the first and the last; 0 for any */
     size_t gpu_fragment_size;
     size_t gpu_staging_size;
+    size_t gpu_relay_size;
     size_t max_rndv_rails;
     unsigned ib_gid_index; /* these four may be UCS_NUMBER_AUTO */
     unsigned ib_pkey;

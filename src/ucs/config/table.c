@@ -11,6 +11,15 @@ const ucs_setting_t ucs_setting_table[] = {
     {"RNDV_THRESH", "auto", &ucs_kind_size_by_distance, FIELD(rndv_thresh),
      "Messages of this size and more wait for their receive, and then move without being "
      "buffered. With auto, each transport has its own threshold."},
+    {"BULK_RMA_THRESH", "auto", &ucs_kind_size_or_auto, FIELD(bulk_rma_thresh),
+     "Puts and gets of this size and more go by cross-memory attach or RDMA, and smaller ones by "
+     "message. With auto, each transport has its own threshold."},
+    {"SHM_FRAGMENT_SIZE", "auto", &ucs_kind_fragment_size, FIELD(shm_fragment_size),
+     "The pieces in which long messages pass through shared memory. Messages of up to half of it "
+     "go whole. auto is the size of the processor's first-level data cache."},
+    {"NT_BUFFER_TRANSFER_MIN", "auto", &ucs_kind_size_or_auto, FIELD(streaming_min),
+     "Pieces of this size and more, but at least 2k, enter shared memory by streaming stores, on "
+     "x86-64. With auto, each connection takes the kind of store that it measures as quicker."},
     {"MAX_UNEXPECTED", "128m", &ucs_kind_size, FIELD(max_unexpected),
      "The data that a worker buffers for receives that are not yet posted. Past it, sends to that "
      "worker stay incomplete until they are matched."},
@@ -26,6 +35,8 @@ const ucs_setting_t ucs_setting_table[] = {
      "namespaces need one, which they must all see."},
     {"TCP_AF_PRIO", "inet,inet6", &ucs_kind_families, FIELD(tcp_families),
      "The address families for TCP. Each interface uses the first that it has an address in."},
+    {"TCP_PORT_RANGE", "0", &ucs_kind_port_range, FIELD(tcp_ports),
+     "The ports on which workers listen, one each. With 0 the kernel chooses."},
     {"TCP_CONNECT_TIMEOUT", "60s", &ucs_kind_time, FIELD(tcp_connect_timeout_ns),
      "How long to try the addresses of a peer before its endpoints fail."},
     {"MAX_RNDV_RAILS", "2", &ucs_kind_size, FIELD(max_rndv_rails),
@@ -63,6 +74,9 @@ const ucs_setting_t ucs_setting_table[] = {
      "The size of the pieces in which GPU memory is staged through the host, from 16k to 64m."},
     {"GPU_STAGING_SIZE", "16m", &ucs_kind_size, FIELD(gpu_staging_size),
      "The most host memory that a worker pins for each GPU that it uses."},
+    {"GPU_RELAY_SIZE", "64m", &ucs_kind_size, FIELD(gpu_relay_size),
+     "What it may pin besides to stage between the GPUs of local processes with no copy by the "
+     "CPU: 16 fragments for each peer and direction."},
     {"GPU_IPC_CACHE_MAX_REGIONS", "1024", &ucs_kind_size, FIELD(gpu_ipc_cache_max_regions),
      "How many GPU allocations of other processes stay mapped between transfers."},
     {"GPU_IPC_CACHE_MAX_SIZE", "1024g", &ucs_kind_size, FIELD(gpu_ipc_cache_max_size),

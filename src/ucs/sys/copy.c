@@ -1,11 +1,14 @@
 /*
  * Most copies here write lines that another core has just read. A vector loop has to fetch each of
  * them first, while `rep movsb` overwrites whole lines unseen: four times faster between the dies
- * of an EPYC. But before Zen 5, AMD's `rep movsb` is 25 times slower when the destination lies 1 to
- * 31 bytes past the source within a page, as a malloc block does to a ring. The C library's memcpy
- * gets one case or the other wrong.
+ * of a Zen 5. But on Zen 3 it is never the faster, and 25 times slower when the destination lies 1
+ * to 31 bytes past the source within a page, as a malloc block does to a ring. The C library's
+ * memcpy gets one case or the other wrong.
  */
 #include <ucs/sys/copy.h>
+
+#include <ucs/sys/arith.h>
+#include <ucs/sys/topology.h>
 
 static void copy_with_libc(void *to, const void *from, size_t length)
 {
@@ -19,16 +22,19 @@ const char *ucs_copy_method = "memcpy";
 
 #include <cpuid.h>
 #include <immintrin.h>
+#include <stdbool.h>
 
-/* Beyond the caches, the C library's streaming stores win. */
-#define VECTOR_LIMIT (8u << 20)
-
+/* Sanitizers cannot see into assembly. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define STRING_FROM SIZE_MAX
+#else
 #define STRING_FROM 512
-#define CLIFF_WIDTH 63
+#endif
 #define AMD_ZEN_5 0x1a
 
-static size_t string_from = SIZE_MAX;
-static size_t cliff_width;
+/* Past a quarter of the last cache, the C library's streaming stores win. */
+static size_t vector_limit;
+static size_t string_from;
 
 __attribute__((target("avx2"))) static inline void copy_line_avx2(char *to, const char *from)
 {
@@ -50,11 +56,11 @@ static UCS_F_ALWAYS_INLINE void copy_lines(char *to, const char *from, size_t le
 {
     size_t done = 64 - ((uintptr_t)to & 63);
 
-    if (length > VECTOR_LIMIT) {
+    if (length > vector_limit) {
         memcpy(to, from, length);
         return;
     }
-    if (length >= string_from && (((uintptr_t)to - (uintptr_t)from - 1) & 4095) >= cliff_width) {
+    if (length >= string_from) {
         __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(length) : : "memory");
         return;
     }
@@ -81,28 +87,25 @@ __attribute__((target("avx512f"))) static void copy_avx512(void *to, const void 
     copy_lines(to, from, length, copy_line_avx512);
 }
 
-static void choose_string_copy(void)
+static bool has_fast_strings(void)
 {
+    const unsigned erms = 1u << 9;
     unsigned a;
     unsigned b;
     unsigned c;
     unsigned d;
 
-    /* Sanitizers cannot see into assembly. */
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
-    const unsigned fast_strings = 1u << 9; /* ERMS */
-    if (__get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & fast_strings))
-        string_from = STRING_FROM;
-#endif
-    if (!__builtin_cpu_is("intel") && __get_cpuid(1, &a, &b, &c, &d) &&
-        (a >> 8 & 0xf) + (a >> 20 & 0xff) < AMD_ZEN_5)
-        cliff_width = CLIFF_WIDTH;
+    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !(b & erms))
+        return false;
+    return __builtin_cpu_is("intel") ||
+           (__get_cpuid(1, &a, &b, &c, &d) && (a >> 8 & 0xf) + (a >> 20 & 0xff) >= AMD_ZEN_5);
 }
 
 __attribute__((constructor)) static void choose_copy(void)
 {
     __builtin_cpu_init();
-    choose_string_copy();
+    vector_limit = ucs_topology_cache_size(3) / 4;
+    string_from = has_fast_strings() ? STRING_FROM : SIZE_MAX;
     /* VBMI2 marks the processors that keep their clock speed on 512-bit moves. */
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vbmi2")) {
         ucs_copy_long = copy_avx512;
@@ -111,6 +114,30 @@ __attribute__((constructor)) static void choose_copy(void)
         ucs_copy_long = copy_avx2;
         ucs_copy_method = "avx2";
     }
+}
+
+void ucs_copy_streaming(void *to, const void *from, size_t length)
+{
+    size_t done = ucs_size_min(-(uintptr_t)to & 63, length);
+
+    memcpy(to, from, done);
+    for (; done + 64 <= length; done += 64) {
+        const __m128i *source = (const void *)((const char *)from + done);
+        __m128i *target = (void *)((char *)to + done);
+
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; i++)
+            _mm_stream_si128(target + i, _mm_loadu_si128(source + i));
+    }
+    memcpy((char *)to + done, (const char *)from + done, length - done);
+    _mm_sfence();
+}
+
+#else
+
+void ucs_copy_streaming(void *to, const void *from, size_t length)
+{
+    memcpy(to, from, length);
 }
 
 #endif

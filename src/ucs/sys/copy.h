@@ -12,6 +12,15 @@ BEGIN_C_DECLS
 extern void (*ucs_copy_long)(void *to, const void *from, size_t length);
 extern const char *ucs_copy_method;
 
+#ifdef __x86_64__
+#define UCS_HAS_STREAMING_COPY 1
+#else
+#define UCS_HAS_STREAMING_COPY 0
+#endif
+
+/* Writes past the caches, where that can be done, and is ordered before later stores. */
+void ucs_copy_streaming(void *to, const void *from, size_t length);
+
 /* Copies the first and the last `width` bytes, which cover any length up to twice that. */
 static UCS_F_ALWAYS_INLINE void ucs_copy_ends(void *to, const void *from, size_t length,
                                               size_t width)
@@ -22,10 +31,10 @@ static UCS_F_ALWAYS_INLINE void ucs_copy_ends(void *to, const void *from, size_t
 
 static UCS_F_ALWAYS_INLINE void ucs_copy(void *to, const void *from, size_t length)
 {
-    if (length <= 16) {
-        if (ucs_likely(length >= 8))
-            ucs_copy_ends(to, from, length, 8);
-        else if (length >= 4)
+    if (ucs_likely(length - 8 <= 8)) {
+        ucs_copy_ends(to, from, length, 8);
+    } else if (length < 8) {
+        if (length >= 4)
             ucs_copy_ends(to, from, length, 4);
         else if (length >= 2)
             ucs_copy_ends(to, from, length, 2);

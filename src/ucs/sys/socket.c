@@ -12,6 +12,12 @@
 
 #define KEEPALIVE_PROBES 3
 
+void ucs_inet_get(const ucs_inet_t *address, struct sockaddr_storage *to)
+{
+    memset(to, 0, sizeof(*to));
+    memcpy(to, address, sizeof(*address));
+}
+
 socklen_t ucs_inet_length(const ucs_inet_t *address)
 {
     return address->any.sa_family == AF_INET ? sizeof(address->v4) : sizeof(address->v6);

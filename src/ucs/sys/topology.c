@@ -2,10 +2,13 @@
 
 #include <ucs/sys/topology.h>
 
+#include <ucs/sys/arith.h>
+
 #include <limits.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #ifdef HAVE_NUMA
 #include <numa.h>
@@ -53,6 +56,19 @@ int ucs_topology_device_node(const char *sysfs_folder)
         node = (int)strtol(text, NULL, 10);
     fclose(file);
     return node;
+}
+
+size_t ucs_topology_cache_size(unsigned level)
+{
+    static const struct {
+        int name;
+        size_t common;
+    } caches[] = {{_SC_LEVEL1_DCACHE_SIZE, 32 * UCS_KIB},
+                  {_SC_LEVEL2_CACHE_SIZE, 512 * UCS_KIB},
+                  {_SC_LEVEL3_CACHE_SIZE, 32 * UCS_MIB}};
+    long size = sysconf(caches[level - 1].name);
+
+    return size > 0 ? (size_t)size : caches[level - 1].common;
 }
 
 void ucs_topology_prefer_node(void *address, size_t length, int node)

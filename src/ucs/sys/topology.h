@@ -17,6 +17,9 @@ int ucs_topology_node_distance(int from, int to);
 /* The node of a device, from its sysfs folder, such as /sys/class/net/eth0; -1 if unknown. */
 int ucs_topology_device_node(const char *sysfs_folder);
 
+/* The data cache of level 1, 2 or 3, in bytes. Where the processor does not tell, a common size. */
+size_t ucs_topology_cache_size(unsigned level);
+
 /* Asks for the untouched pages of a range to come from a node, whoever touches them first. */
 void ucs_topology_prefer_node(void *address, size_t length, int node);
 

@@ -4,6 +4,8 @@
 
 #include <uct/api/transport.h>
 
+#include <string.h>
+
 extern const uct_transport_ops_t uct_self_transport;
 extern const uct_transport_ops_t uct_shm_transport;
 extern const uct_transport_ops_t uct_tcp_transport;
@@ -13,6 +15,19 @@ int uct_memfd_create(const char *name, size_t size);
 
 /* Maps part of such a file, after checking its seal and size. A forked child does not get it. */
 void *uct_memfd_map(int fd, uint64_t offset, size_t length, int protection);
+
+static inline ucs_status_t uct_key_pack(const void *value, size_t size, uct_key_t *key)
+{
+    key->length = size;
+    memcpy(key->bytes, value, size);
+    return UCS_OK;
+}
+
+static inline bool uct_key_unpack(const uct_key_t *key, void *value, size_t size)
+{
+    memcpy(value, key->bytes, size);
+    return key->length == size;
+}
 
 /* The table of regions is at the start of the heap. Its size suits every page size. */
 #define UCT_REGION_TABLE_SIZE (UCT_MAX_REGIONS * sizeof(uct_region_t))

@@ -125,6 +125,8 @@ ucs_status_t uct_transport_open(const uct_transport_ops_t *ops, const ucs_settin
     }
     (*transport)->ops = *ops;
     (*transport)->settings = settings;
+    if (settings->bulk_rma_thresh != UCS_SIZE_AUTO && (*transport)->bulk_name != NULL)
+        (*transport)->sizes.bulk_rma = settings->bulk_rma_thresh;
     fill_defaults(&(*transport)->ops);
     return UCS_OK;
 }

@@ -141,30 +141,17 @@ static void self_close_link(uct_link_t *link)
     free(link);
 }
 
-static ucs_status_t pack_key(uint64_t value, uct_key_t *key)
-{
-    key->length = sizeof(value);
-    memcpy(key->bytes, &value, sizeof(value));
-    return UCS_OK;
-}
-
-static uint64_t unpack_key(const uct_key_t *key)
-{
-    uint64_t value = 0;
-
-    memcpy(&value, key->bytes, ucs_size_min(key->length, sizeof(value)));
-    return value;
-}
-
 static ucs_status_t self_register(uct_transport_t *transport, const uct_region_t *region,
                                   uct_key_t *key, void **handle)
 {
-    return pack_key(region->id, key);
+    return uct_key_pack(&region->id, sizeof(region->id), key);
 }
 
 static ucs_status_t self_view(uct_link_t *link, const uct_key_t *key, uct_view_t **view)
 {
-    return uct_region_view(unpack_key(key), view);
+    uint64_t id;
+
+    return uct_key_unpack(key, &id, sizeof(id)) ? uct_region_view(id, view) : UCS_ERR_INVALID_PARAM;
 }
 
 static void self_conceal(uct_link_t *link, void *handle, bool abandoned)

@@ -35,19 +35,6 @@ typedef struct {
     ucs_list_t in_idle;
 } shm_view_t;
 
-static ucs_status_t pack_key(const void *value, size_t size, uct_key_t *key)
-{
-    key->length = size;
-    memcpy(key->bytes, value, size);
-    return UCS_OK;
-}
-
-static bool unpack_key(const uct_key_t *key, void *value, size_t size)
-{
-    memcpy(value, key->bytes, size);
-    return key->length == size;
-}
-
 void shm_hear_heap_note(shm_channel_t *channel, const shm_note_t *note, int fds[SHM_NOTE_MAX_FDS])
 {
     uct_region_t region;
@@ -208,7 +195,7 @@ ucs_status_t shm_view(uct_link_t *link, const uct_key_t *key, uct_view_t **view)
 {
     shm_key_t where;
 
-    if (!unpack_key(key, &where, sizeof(where)))
+    if (!uct_key_unpack(key, &where, sizeof(where)))
         return UCS_ERR_INVALID_PARAM;
     return get_link_view((shm_link_t *)link, where.region, view);
 }
@@ -262,7 +249,7 @@ static ucs_status_t transfer(shm_link_t *link, const uct_key_t *key, size_t offs
     char *mapped = NULL;
     shm_key_t where;
 
-    if (!unpack_key(key, &where, sizeof(where)) || type != UCS_MEMORY_TYPE_HOST)
+    if (!uct_key_unpack(key, &where, sizeof(where)) || type != UCS_MEMORY_TYPE_HOST)
         return UCS_ERR_UNSUPPORTED;
     if (where.region != 0)
         status = locate(link, where.region, where.address + offset, length, write, &mapped);
@@ -307,7 +294,7 @@ uct_read_rank_t shm_rank_read(uct_link_t *link, const uct_key_t *key)
 {
     shm_key_t where;
 
-    if (!unpack_key(key, &where, sizeof(where)))
+    if (!uct_key_unpack(key, &where, sizeof(where)))
         return UCT_READ_IMPOSSIBLE;
     if (where.epoch != 0 && where.region != 0)
         return UCT_READ_FASTER;
@@ -327,7 +314,7 @@ ucs_status_t shm_expose(uct_link_t *link, const void *address, size_t length,
     if (type != UCS_MEMORY_TYPE_HOST ||
         (where.region == 0 && !shm_allows_attach(link->iface->transport)))
         return UCS_ERR_UNSUPPORTED;
-    return pack_key(&where, sizeof(where), key);
+    return uct_key_pack(&where, sizeof(where), key);
 }
 
 void shm_conceal(uct_link_t *link, void *handle, bool abandoned)
@@ -348,7 +335,7 @@ ucs_status_t shm_register_region(uct_transport_t *transport, const uct_region_t 
 {
     if (region->memory_type != UCS_MEMORY_TYPE_HOST)
         return UCS_ERR_UNSUPPORTED;
-    return pack_key(&(shm_key_t){region->address, region->id, 0}, sizeof(shm_key_t), key);
+    return uct_key_pack(&(shm_key_t){region->address, region->id, 0}, sizeof(shm_key_t), key);
 }
 
 /* Needs the async lock. A context may export or import without having a worker. */
@@ -371,7 +358,7 @@ ucs_status_t shm_export_region(uct_transport_t *base, const uct_region_t *region
     ucs_status_t status = hold_service(transport);
     export_key_t exported = {ucs_host_id(), transport->address.process, region->id};
     ucs_async_unlock();
-    return status == UCS_OK ? pack_key(&exported, sizeof(exported), key) : status;
+    return status == UCS_OK ? uct_key_pack(&exported, sizeof(exported), key) : status;
 }
 
 ucs_status_t shm_import_region(uct_transport_t *base, const uct_key_t *key, uct_view_t **view)
@@ -380,7 +367,7 @@ ucs_status_t shm_import_region(uct_transport_t *base, const uct_key_t *key, uct_
     export_key_t exported;
     shm_channel_t *channel;
 
-    if (!unpack_key(key, &exported, sizeof(exported)))
+    if (!uct_key_unpack(key, &exported, sizeof(exported)))
         return UCS_ERR_INVALID_PARAM;
     if (uct_region_view(exported.region, view) == UCS_OK)
         return UCS_OK;

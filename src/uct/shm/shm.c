@@ -1,7 +1,31 @@
 /* The shared-memory transport's table of operations, and who it can reach. */
 #include <uct/shm/shm.h>
 
+#include <ucs/sys/topology.h>
+
 #include <stdlib.h>
+
+/*
+ * A fragment should stay in the first cache while it is copied. An eager message may be copied a
+ * third time, which is cheap while it fills no more than a quarter of the second. The bounds are
+ * the pool's, and the shares come from the size sweeps of contrib/compare.
+ */
+static uct_sizes_t choose_sizes(const ucs_settings_t *settings)
+{
+    size_t wanted = settings->shm_fragment_size != UCS_SIZE_AUTO ? settings->shm_fragment_size
+                                                                 : ucs_topology_cache_size(1);
+    size_t fragment =
+        ucs_size_clamp(ucs_round_down(wanted, 4 * UCS_KIB), 4 * UCS_KIB, SHM_MAX_FRAGMENT);
+
+    return (uct_sizes_t){.whole_message = fragment / 2,
+                         .min_fragment = ucs_size_max(fragment / 2, 4 * UCS_KIB),
+                         .max_fragment = fragment,
+                         .rendezvous = ucs_size_clamp(ucs_topology_cache_size(2) / 4,
+                                                      2 * SHM_MAX_FRAGMENT, 4 * SHM_MAX_FRAGMENT),
+                         .bulk_rma = fragment,
+                         .latency_s = 1e-7,
+                         .bytes_per_s = 1.5e10};
+}
 
 static ucs_status_t open_transport(const ucs_settings_t *settings, uct_transport_t **result,
                                    char why[UCT_MAX_WHY])
@@ -10,14 +34,7 @@ static ucs_status_t open_transport(const ucs_settings_t *settings, uct_transport
 
     if (transport == NULL)
         return UCS_ERR_NO_MEMORY;
-    /* Set from the size sweeps of contrib/compare. */
-    transport->base = (uct_transport_t){.sizes = {.whole_message = 16 * UCS_KIB,
-                                                  .min_fragment = 16 * UCS_KIB,
-                                                  .max_fragment = SHM_MAX_FRAGMENT,
-                                                  .rendezvous = 128 * UCS_KIB,
-                                                  .bulk_rma = 32 * UCS_KIB,
-                                                  .latency_s = 1e-7,
-                                                  .bytes_per_s = 1.5e10},
+    transport->base = (uct_transport_t){.sizes = choose_sizes(settings),
                                         .device_count = 1,
                                         .devices = {{"memory", "within this machine"}}};
     transport->base.bulk_name = settings->transports & UCS_TL_CMA ? "cma" : NULL;

@@ -5,6 +5,7 @@
 #include <uct/tcp/tcp.h>
 
 #include <ucs/sys/fd.h>
+#include <ucs/sys/system.h>
 
 #include <errno.h>
 #include <ifaddrs.h>
@@ -154,6 +155,22 @@ static void pack_address(tcp_iface_t *iface, in_port_t port)
     iface->base.address_length = used;
 }
 
+/* From a random place, so that the ranks of a host do not all try the same ports in turn. */
+static int listen_in_range(ucs_inet_t *local, const unsigned ports[2])
+{
+    unsigned count = ports[1] - ports[0] + 1;
+    unsigned start = (unsigned)(ucs_random_id() % count);
+
+    for (unsigned i = 0; i < count; i++) {
+        local->v4.sin_port = htons((uint16_t)(ports[0] + (start + i) % count));
+
+        int fd = ucs_tcp_listen(local);
+        if (fd >= 0 || (errno != EADDRINUSE && errno != EACCES))
+            return fd;
+    }
+    return -1;
+}
+
 /* One socket serves all interfaces. Where there is only one, no other sees the port. */
 int tcp_listen(tcp_iface_t *iface)
 {
@@ -170,7 +187,7 @@ int tcp_listen(tcp_iface_t *iface)
         }
     }
 
-    int fd = ucs_tcp_listen(&local);
+    int fd = listen_in_range(&local, transport->base.settings->tcp_ports);
     if (fd >= 0 && getsockname(fd, &local.any, &length) != 0)
         ucs_fd_close(&fd);
     pack_address(iface, local.v4.sin_port);

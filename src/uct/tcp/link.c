@@ -298,7 +298,10 @@ ucs_status_t tcp_create_iface(uct_transport_t *transport, const uct_worker_t *wo
     ucs_list_init(&iface->news);
     iface->base.event_fd = ucs_fd_keep(epoll_create1(EPOLL_CLOEXEC));
     if (iface->base.event_fd < 0 || (listen_fd = tcp_listen(iface)) < 0) {
-        status = ucs_report_errno("listen for TCP connections");
+        status = ucs_report_errno(
+            transport->settings->tcp_ports[1] == 0
+                ? "listen for TCP connections"
+                : "listen on any port of UCX_TCP_PORT_RANGE, which needs one for each worker");
         goto free_iface;
     }
 
