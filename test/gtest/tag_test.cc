@@ -399,6 +399,51 @@ TEST_P(Tag, BuffersWithAHandleOrAHintAndNullWhenEmpty)
     });
 }
 
+/* As Open MPI does: every receive ends by its callback, and a wait polls until it has. */
+TEST(TagWindow, ReceiverBehindASenderBuffersNoMore)
+{
+    constexpr uint64_t COUNT = 400, WINDOW = 10;
+    for (bool starts_behind : {false, true}) {
+        Job job;
+        job.settings["UCX_TLS"] = "shm";
+        run(job, [&](Rank &rank) {
+            rank.expect_traffic();
+            rank.barrier();
+            rank.barrier_without_progress();
+            for (uint64_t i = 0; rank.id == 0 && i < COUNT; i++) {
+                ASSERT_OK(rank.wait(ucp_tag_send_nbx(rank.ep(), &i, 8, 1, &NO_PARAM)));
+            }
+            rank.barrier_without_progress();
+            if (rank.id == 0) {
+                return;
+            }
+            uint64_t before = ucs_counter_read("unexpected.messages");
+            if (starts_behind) {
+                rank.probe(1);
+            }
+            for (uint64_t next = 0; next < COUNT; next += WINDOW) {
+                Completion done[WINDOW];
+                uint64_t words[WINDOW];
+                for (uint64_t i = 0; i < WINDOW; i++) {
+                    ucp_request_param_t param =
+                        done[i].for_tag_receive(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+                    done[i].posted(
+                        ucp_tag_recv_nbx(rank.worker, &words[i], 8, 1, ALL_BITS, &param));
+                }
+                for (uint64_t i = 0; i < WINDOW; i++) {
+                    ASSERT_OK(done[i].wait(rank));
+                    ASSERT_EQ(words[i], next + i);
+                }
+                if (next == WINDOW) {
+                    EXPECT_LE(ucs_counter_read("unexpected.messages") - before,
+                              starts_behind ? 128U : 0U);
+                }
+            }
+            EXPECT_TRUE(starts_behind || ucs_counter_read("unexpected.messages") == before);
+        });
+    }
+}
+
 TEST_P(Tag, CountersShowWhichLaneCarriedTheBytes)
 {
     run([](Rank &rank) {

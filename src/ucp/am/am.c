@@ -108,8 +108,9 @@ static UCS_F_NOINLINE ucs_status_ptr_t post_send(ucp_ep_t *ep, uint64_t word,
     return ucp_request_return(request, param, UCP_RETURN_ANY);
 }
 
-ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, size_t header_length,
-                                 const void *buffer, size_t count, const ucp_request_param_t *param)
+static UCS_F_NOINLINE ucs_status_ptr_t send_any(ucp_ep_t *ep, unsigned id, const void *header,
+                                                size_t header_length, const void *buffer,
+                                                size_t count, const ucp_request_param_t *param)
 {
     ucp_worker_t *worker = ucp_ep_worker(ep);
     ucs_status_ptr_t result = NULL;
@@ -148,6 +149,19 @@ ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, s
         result = ucp_request_return_done(worker, param);
     ucp_worker_leave(worker);
     return result;
+}
+
+ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, size_t header_length,
+                                 const void *buffer, size_t count, const ucp_request_param_t *param)
+{
+    size_t length;
+
+    if (header_length == 0 && id <= UINT16_MAX &&
+        ucp_call_is_quick(ucp_ep_worker(ep), UCP_FEATURE_AM, buffer, count, param,
+                          UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_FLAGS, &length) &&
+        ucp_conn_send_direct(ep->conn, UCP_WIRE_AM, id, buffer, length))
+        return NULL;
+    return send_any(ep, id, header, header_length, buffer, count, param);
 }
 
 static const handler_t *find_handler(const ucp_worker_t *worker, uint64_t word)

@@ -5,6 +5,7 @@
 #include <ucp/device/device.h>
 
 #include <sched.h>
+#include <sys/resource.h>
 
 /*
  * A worker that spins in vain may be keeping its peer off the processor. It yields after a time in
@@ -15,8 +16,9 @@
 #define TIGHT_POLL_NS (2 * UCS_NS_PER_US)
 #define MIN_PATIENCE_NS (2 * UCS_NS_PER_US)
 #define MAX_PATIENCE_NS (100 * UCS_NS_PER_US)
-#define YIELD_ALONE_NS 1000 /* a quicker yield found nobody else to run */
 #define YIELD_COST_SHARE 16
+
+#define MAX_PUT_OFF 4
 
 /* Whether to yield now. */
 static UCS_F_NOINLINE bool has_spun_enough(ucp_worker_t *worker)
@@ -31,6 +33,17 @@ static UCS_F_NOINLINE bool has_spun_enough(ucp_worker_t *worker)
            worker->context->settings.yield;
 }
 
+/* The kernel's count tells. Time would not: a yield in vain takes from 0.1 to over 1 us. */
+static bool has_shared_its_core(ucp_idle_t *idle)
+{
+    struct rusage usage = {0};
+    long before = idle->switches;
+
+    getrusage(RUSAGE_THREAD, &usage);
+    idle->switches = usage.ru_nivcsw;
+    return idle->switches != before;
+}
+
 static UCS_F_NOINLINE void give_way(ucp_worker_t *worker)
 {
     ucp_idle_t *idle = &worker->idle;
@@ -43,7 +56,7 @@ static UCS_F_NOINLINE void give_way(ucp_worker_t *worker)
     uint64_t now = ucs_now_ns();
     uint64_t cost = now - before;
     idle->patience_ns =
-        ucs_size_clamp(cost < YIELD_ALONE_NS ? idle->patience_ns * 2 : cost / YIELD_COST_SHARE,
+        ucs_size_clamp(has_shared_its_core(idle) ? cost / YIELD_COST_SHARE : idle->patience_ns * 2,
                        MIN_PATIENCE_NS, MAX_PATIENCE_NS);
     idle->since_ns = idle->checked_ns = now;
 }
@@ -61,7 +74,7 @@ static UCS_F_NOINLINE unsigned do_chores(ucp_worker_t *worker)
     return count + ucp_eps_progress(worker);
 }
 
-static UCS_F_ALWAYS_INLINE unsigned progress(ucp_worker_t *worker)
+static UCS_F_ALWAYS_INLINE unsigned poll_lanes(ucp_worker_t *worker)
 {
     unsigned count = 0;
 
@@ -75,6 +88,21 @@ static UCS_F_ALWAYS_INLINE unsigned progress(ucp_worker_t *worker)
     if (!ucs_list_is_empty(&worker->busy_conns))
         count += ucp_conns_progress(worker);
     worker->is_polling = false;
+    return count;
+}
+
+/*
+ * Callbacks that are already due are mostly for receives that found their message waiting. Their
+ * caller is behind, and would never catch up if each wait brought in as many messages again.
+ */
+static UCS_F_ALWAYS_INLINE bool is_behind(ucp_worker_t *worker)
+{
+    return !ucs_list_is_empty(&worker->completed) && ++worker->polls_put_off % MAX_PUT_OFF != 0;
+}
+
+static UCS_F_ALWAYS_INLINE unsigned progress(ucp_worker_t *worker)
+{
+    unsigned count = ucs_unlikely(is_behind(worker)) ? 0 : poll_lanes(worker);
 
     /* Bounded, since callbacks may post operations that complete at once. */
     for (unsigned left = 1024; !ucs_list_is_empty(&worker->completed) && left > 0; left--) {

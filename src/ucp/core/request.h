@@ -58,7 +58,7 @@ struct ucp_request {
     int8_t result;         /* the first error so far */
     uint8_t kind;
     uint32_t since; /* by ucp_coarse_seconds, once it is posted or tied */
-    size_t parts;   /* it ends when the last of these does */
+    uint32_t parts; /* it ends when the last of these does */
     ucp_worker_t *worker;
     union {
         ucp_send_nbx_callback_t send;
@@ -66,13 +66,17 @@ struct ucp_request {
         ucp_stream_recv_nbx_callback_t data;
     } callback;
     void *user_data;
-    ucp_tag_recv_info_t info;
-    ucp_buffer_t buffer;
-
     union {
         struct {
             uint64_t tag;
             uint64_t mask;
+        } wanted; /* until it is matched */
+        ucp_tag_recv_info_t info;
+    };
+    ucp_buffer_t buffer;
+
+    union {
+        struct {
             uint64_t order;
             ucs_list_t same_key;
         } posted;
@@ -111,6 +115,8 @@ struct ucp_request {
     };
 };
 
+_Static_assert(offsetof(ucp_request_t, buffer.iov) <= 2 * UCS_CACHE_LINE,
+               "a short receive touches two lines");
 _Static_assert(sizeof(ucp_request_t) % 16 == 0, "Open MPI puts requests on its stack");
 
 static inline ucp_request_t *ucp_request_of(void *handle)
@@ -129,22 +135,29 @@ static UCS_F_ALWAYS_INLINE void ucp_request_init(ucp_request_t *request, ucp_wor
     request->worker = worker;
 }
 
-/* A request for a user's call, whose buffer the caller sets up; NULL for want of memory. */
-static UCS_F_ALWAYS_INLINE ucp_request_t *
-ucp_request_new(ucp_worker_t *worker, const ucp_request_param_t *param, ucp_request_kind_t kind)
+static UCS_F_ALWAYS_INLINE ucp_request_t *ucp_request_new_with(ucp_worker_t *worker,
+                                                               const ucp_request_param_t *param,
+                                                               ucp_request_kind_t kind,
+                                                               uint32_t flags)
 {
     uint32_t given = param->op_attr_mask;
-    bool user_owned = (given & UCP_OP_ATTR_FIELD_REQUEST) && param->request != NULL;
+    bool user_owned = ucs_unlikely(given & UCP_OP_ATTR_FIELD_REQUEST) && param->request != NULL;
     ucp_request_t *request =
         user_owned ? ucp_request_of(param->request) : ucs_pool_get(&worker->requests);
 
     if (ucs_unlikely(request == NULL))
         return NULL;
-    ucp_request_init(request, worker, kind,
-                     UCP_REQUEST_POSTING | (user_owned ? UCP_REQUEST_USER_OWNED : 0));
+    ucp_request_init(request, worker, kind, flags | (user_owned ? UCP_REQUEST_USER_OWNED : 0));
     request->callback.send = given & UCP_OP_ATTR_FIELD_CALLBACK ? param->cb.send : NULL;
     request->user_data = given & UCP_OP_ATTR_FIELD_USER_DATA ? param->user_data : NULL;
     return request;
+}
+
+/* A request for a user's call, whose buffer the caller sets up; NULL for want of memory. */
+static UCS_F_ALWAYS_INLINE ucp_request_t *
+ucp_request_new(ucp_worker_t *worker, const ucp_request_param_t *param, ucp_request_kind_t kind)
+{
+    return ucp_request_new_with(worker, param, kind, UCP_REQUEST_POSTING);
 }
 
 /* One with an empty buffer, for a flush or a close. */
@@ -212,15 +225,18 @@ static inline bool ucp_param_has(const ucp_request_param_t *param, uint32_t flag
 
 /*
  * Whether a call needs no lock and no question to a driver, and if so its length. The commonest
- * cases are then served by code that calls nothing, and so saves no registers.
+ * cases are then served by code that calls nothing, and so saves no registers. It is not if it has
+ * any of the attributes `unless`.
  */
 static UCS_F_ALWAYS_INLINE bool ucp_call_is_quick(const ucp_worker_t *worker, uint32_t feature,
                                                   const void *address, size_t count,
-                                                  const ucp_request_param_t *param, size_t *length)
+                                                  const ucp_request_param_t *param, uint32_t unless,
+                                                  size_t *length)
 {
-    return ucs_likely(ucp_call_is_valid(worker, param, feature) && !worker->is_shared &&
-                      !ucp_memory_is_in_doubt(param) &&
-                      ucp_buffer_is_contiguous(address, count, param, length));
+    return ucs_likely(
+        worker != NULL && param != NULL && (worker->quick_features & feature) &&
+        !ucp_param_has(param, UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH | unless) &&
+        ucs_likely(address != NULL) && ucp_buffer_is_contiguous(address, count, param, length));
 }
 
 static inline uint32_t ucp_param_flags(const ucp_request_param_t *param)

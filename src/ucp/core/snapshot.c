@@ -148,7 +148,7 @@ static void describe_posted(snapshot_t *snapshot, const void *address)
         say(snapshot,
             "receive\toperation=tag\ttag=0x%" PRIx64 "\tmask=0x%" PRIx64 "\tbytes#%zu"
             "\tage_s#%" PRIu32 "\twaits_for=a message\n",
-            request.posted.tag, request.posted.mask, request.buffer.length,
+            request.wanted.tag, request.wanted.mask, request.buffer.length,
             age(snapshot, request.since));
 }
 

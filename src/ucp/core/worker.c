@@ -38,6 +38,7 @@ static ucs_status_t take_params(ucp_worker_t *worker, const ucp_worker_params_t 
     if ((unsigned)worker->thread_mode > UCS_THREAD_MODE_MULTI)
         return ucp_invalid("ucp_worker_create: %d is no thread mode", (int)worker->thread_mode);
     worker->is_shared = worker->thread_mode == UCS_THREAD_MODE_MULTI;
+    worker->quick_features = worker->is_shared || ucp_detects_devices ? 0 : worker->features;
 
     worker->am_alignment =
         given & UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT ? ucs_size_max(params->am_alignment, 1) : 1;
@@ -53,19 +54,13 @@ static ucs_status_t take_params(ucp_worker_t *worker, const ucp_worker_params_t 
 
 static void init_parts(ucp_worker_t *worker, ucp_context_t *context)
 {
-    ucs_list_t *lists[] = {&worker->busy_conns,
-                           &worker->probed,
-                           &worker->am_waiting,
-                           &worker->conns,
-                           &worker->idle_conns,
-                           &worker->eps,
-                           &worker->ending_eps,
-                           &worker->dirty_eps,
-                           &worker->stream_eps,
-                           &worker->listeners,
-                           &worker->meetings,
-                           &worker->meeting_news,
-                           NULL};
+    ucs_list_t *lists[] = {&worker->busy_conns,   &worker->probed,
+                           &worker->am_waiting,   &worker->conns,
+                           &worker->idle_conns,   &worker->eps,
+                           &worker->ending_eps,   &worker->dirty_eps,
+                           &worker->stream_eps,   &worker->listeners,
+                           &worker->relays,       &worker->meetings,
+                           &worker->meeting_news, NULL};
     pthread_mutexattr_t recursive;
 
     worker->context = context;

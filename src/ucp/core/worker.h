@@ -16,15 +16,18 @@ typedef struct {
     uint64_t since_ns;
     uint64_t checked_ns;
     uint64_t patience_ns;
+    long switches;
 } ucp_idle_t;
 
 struct ucp_worker {
     uint32_t features;
-    bool is_shared; /* between threads, so that every call takes the lock */
+    uint32_t quick_features; /* none if calls need the lock, or a question to a GPU driver */
+    bool is_shared;          /* between threads, so that every call takes the lock */
     bool is_polling;
     bool is_armed;
-    atomic_bool has_chores; /* something rare needs the next progress */
-    unsigned progress_count;
+    atomic_bool has_chores;  /* something rare needs the next progress */
+    unsigned progress_count; /* of calls that polled */
+    unsigned polls_put_off;
     unsigned iface_count;
     uct_iface_t *ifaces[UCP_MAX_LANES];
     ucs_list_t completed;  /* requests whose callbacks are due */
@@ -49,6 +52,7 @@ struct ucp_worker {
     ucs_list_t am_waiting; /* connections whose active messages wait behind one being fetched */
 
     uct_copier_t copier;
+    ucs_list_t relays;
     ucs_pool_t internal_requests;
     ucs_slots_t named; /* requests; an id is a slot here, under a serial number */
     uint32_t last_serial;

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 /* Blocks of this size are kept for reuse, so that short messages need no allocation. */
-#define SMALL_BLOCK 200
+#define SMALL_BLOCK 232
 #define MAX_SPARE_BLOCKS 1024
 
 /* A message up to this size waits for memory. A longer one may never get it, and fails. */
@@ -62,14 +62,19 @@ static ucp_message_t *allocate(ucp_worker_t *worker, const ucp_arrival_t *arriva
     }
 
     uintptr_t data = (uintptr_t)message->tail + envelope->key_length + arrival->prelude_length;
-    *message = (ucp_message_t){.word = arrival->word,
-                               .envelope = *envelope,
-                               .content = (char *)message->tail + envelope->key_length +
-                                          (-data & (alignment - 1)),
-                               .length = length,
-                               .filled = arrival->available,
-                               .since = ucp_coarse_seconds(),
-                               .is_small = is_small};
+    /* Field by field, since clearing the whole would take a slow string instruction. */
+    message->nodes = NULL;
+    message->word = arrival->word;
+    message->envelope = *envelope;
+    message->conn = NULL;
+    message->content = (char *)message->tail + envelope->key_length + (-data & (alignment - 1));
+    message->length = length;
+    message->filled = arrival->available;
+    message->charge = 0;
+    message->since = ucp_coarse_seconds();
+    message->status = UCS_OK;
+    message->is_small = is_small;
+    message->is_active_message = message->in_handler = message->was_taken = false;
     ucs_copy(message->tail, arrival->key, envelope->key_length);
     ucs_copy(message->content, arrival->content, arrival->available);
     return message;

@@ -8,8 +8,9 @@
 #include <ucp/core/conn.h>
 
 struct ucp_recv_desc {
+    ucp_match_node_t first_node; /* here, since most messages need no more than one */
     ucs_list_t link;
-    struct ucp_match_node *nodes; /* its entries in the indexes of unexpected messages */
+    ucp_match_node_t *nodes; /* its entries in the indexes of unexpected messages */
     uint64_t word;
     ucp_envelope_t envelope;
     ucp_conn_t *conn; /* held, if it has to be answered or is not whole; else NULL */

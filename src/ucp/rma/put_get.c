@@ -394,7 +394,7 @@ static UCS_F_ALWAYS_INLINE bool access_quickly(ucp_ep_t *ep, void *buffer, size_
     size_t length;
 
     return ucs_likely(
-        ucp_call_is_quick(ucp_ep_worker(ep), UCP_FEATURE_RMA, buffer, count, param, &length) &&
+        ucp_call_is_quick(ucp_ep_worker(ep), UCP_FEATURE_RMA, buffer, count, param, 0, &length) &&
         length <= UCS_CACHE_LINE && is_simple(ep, length, address, rkey, access, param) &&
         access_directly(ep, buffer, length, address, rkey, access));
 }

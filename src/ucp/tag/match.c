@@ -7,13 +7,6 @@
 /* Up to here, comparing costs less than hashing. */
 #define SCAN_LIMIT 8
 
-typedef struct ucp_match_node {
-    ucs_list_t same_key;
-    struct ucp_match_node *next; /* of the same message */
-    ucp_message_t *message;
-    uint64_t mask;
-} node_t;
-
 /* Entries with one key form a ring, oldest first, and the table points to the oldest. */
 static bool add_to_ring(ucs_map_t *table, uint64_t mask, uint64_t tag, ucs_list_t *entry)
 {
@@ -41,7 +34,7 @@ void ucp_match_init(ucp_match_t *match)
     ucs_list_init(&match->fresh);
     ucs_list_init(&match->indexed);
     ucs_list_init(&match->unexpected);
-    ucs_pool_init(&match->nodes, sizeof(node_t), NULL, NULL);
+    ucs_pool_init(&match->nodes, sizeof(ucp_match_node_t), NULL, NULL);
 }
 
 void ucp_match_cleanup(ucp_match_t *match)
@@ -72,10 +65,10 @@ static ucp_posted_mask_t *posted_mask(ucp_match_t *match, uint64_t mask)
 /* For the oldest fresh receive. */
 static bool index_posted(ucp_match_t *match, ucp_request_t *request)
 {
-    ucp_posted_mask_t *mask = posted_mask(match, request->posted.mask);
+    ucp_posted_mask_t *mask = posted_mask(match, request->wanted.mask);
 
-    if (mask == NULL || !add_to_ring(&match->posted_by_key, request->posted.mask,
-                                     request->posted.tag, &request->posted.same_key))
+    if (mask == NULL || !add_to_ring(&match->posted_by_key, request->wanted.mask,
+                                     request->wanted.tag, &request->posted.same_key))
         return false;
     mask->count++;
     request->flags |= UCP_REQUEST_INDEXED;
@@ -103,7 +96,7 @@ ucp_request_t *ucp_match_find_posted(ucp_match_t *match, uint64_t tag)
         return oldest;
 
     ucs_list_for_each (request, &match->fresh, ucp_request_t, link) {
-        if (ucp_tags_match(tag, request->posted.tag, request->posted.mask)) {
+        if (ucp_tags_match(tag, request->wanted.tag, request->wanted.mask)) {
             oldest = request;
             break;
         }
@@ -119,9 +112,9 @@ void ucp_match_remove_posted(ucp_match_t *match, ucp_request_t *request)
 {
     ucs_list_remove(&request->link);
     if (request->flags & UCP_REQUEST_INDEXED) {
-        ucp_posted_mask_t *mask = posted_mask(match, request->posted.mask);
+        ucp_posted_mask_t *mask = posted_mask(match, request->wanted.mask);
 
-        remove_from_ring(&match->posted_by_key, request->posted.mask, request->posted.tag,
+        remove_from_ring(&match->posted_by_key, request->wanted.mask, request->wanted.tag,
                          &request->posted.same_key);
         if (--mask->count == 0)
             *mask = match->masks[--match->mask_count];
@@ -129,7 +122,7 @@ void ucp_match_remove_posted(ucp_match_t *match, ucp_request_t *request)
     request->flags &= ~(uint32_t)(UCP_REQUEST_INDEXED | UCP_REQUEST_UNMATCHED);
 }
 
-static ucp_match_index_t *index_for(ucp_match_t *match, uint64_t mask)
+static ucp_match_index_t *index_for(ucp_match_t *match, uint64_t tag, uint64_t mask)
 {
     for (size_t i = 0; i < match->index_count; i++) {
         if (match->indexes[i].mask == mask)
@@ -137,46 +130,81 @@ static ucp_match_index_t *index_for(ucp_match_t *match, uint64_t mask)
     }
     if (match->index_count == UCP_MATCH_MAX_INDEXES)
         return NULL;
-    match->indexes[match->index_count] = (ucp_match_index_t){mask, &match->unexpected};
+    match->indexes[match->index_count] =
+        (ucp_match_index_t){mask, tag & mask, &match->unexpected, &match->unexpected};
     return &match->indexes[match->index_count++];
+}
+
+static void free_node(ucp_match_t *match, const ucp_message_t *message, ucp_match_node_t *node)
+{
+    if (node != &message->first_node)
+        ucs_pool_put(&match->nodes, node);
 }
 
 static bool index_message(ucp_match_t *match, ucp_match_index_t *index, ucp_message_t *message)
 {
-    node_t *node = ucs_pool_get(&match->nodes);
+    ucp_match_node_t *node =
+        message->nodes == NULL ? &message->first_node : ucs_pool_get(&match->nodes);
 
     if (node == NULL)
         return false;
     if (!add_to_ring(&match->unexpected_by_key, index->mask, message->word, &node->same_key)) {
-        ucs_pool_put(&match->nodes, node);
+        free_node(match, message, node);
         return false;
     }
     node->next = message->nodes;
     node->message = message;
     node->mask = index->mask;
     message->nodes = node;
-    index->last = &message->link;
+    index->hashed = &message->link;
     return true;
 }
 
-/* An index covers the messages that searches with its mask have passed over. */
-static ucp_message_t *search_unexpected(ucp_match_t *match, uint64_t tag, uint64_t mask)
+static ucp_message_t *look_up(const ucp_match_t *match, uint64_t tag, uint64_t mask)
 {
-    ucp_match_index_t *index = index_for(match, mask);
-    const node_t *node = ucs_map_get(&match->unexpected_by_key, mask, tag & mask);
+    const ucp_match_node_t *node = ucs_map_get(&match->unexpected_by_key, mask, tag & mask);
 
-    if (node != NULL)
-        return node->message;
-    for (ucs_list_t *at = index != NULL ? index->last->next : match->unexpected.next;
-         at != &match->unexpected; at = at->next) {
-        ucp_message_t *message = ucs_container_of(at, ucp_message_t, link);
+    return node != NULL ? node->message : NULL;
+}
+
+/* Moves *passed over the messages behind it that do not match. */
+static ucp_message_t *scan(ucp_match_t *match, ucs_list_t **passed, uint64_t tag, uint64_t mask)
+{
+    for (; (*passed)->next != &match->unexpected; *passed = (*passed)->next) {
+        ucp_message_t *message = ucs_container_of((*passed)->next, ucp_message_t, link);
 
         if (ucp_tags_match(tag, message->word, mask))
             return message;
-        if (index != NULL && !index_message(match, index, message))
-            index = NULL;
     }
     return NULL;
+}
+
+/* False for want of memory. */
+static bool hash_passed(ucp_match_t *match, ucp_match_index_t *index)
+{
+    while (index->hashed != index->passed) {
+        if (!index_message(match, index,
+                           ucs_container_of(index->hashed->next, ucp_message_t, link)))
+            return false;
+    }
+    return true;
+}
+
+static ucp_message_t *search_unexpected(ucp_match_t *match, uint64_t tag, uint64_t mask)
+{
+    ucp_match_index_t *index = index_for(match, tag, mask);
+    ucp_message_t *message;
+
+    if (index != NULL && index->tag == (tag & mask))
+        return scan(match, &index->passed, tag, mask);
+    if ((message = look_up(match, tag, mask)) != NULL)
+        return message;
+    if (index == NULL || !hash_passed(match, index))
+        return scan(match, &(ucs_list_t *){&match->unexpected}, tag, mask);
+    if ((message = look_up(match, tag, mask)) != NULL)
+        return message;
+    index->tag = tag & mask;
+    return scan(match, &index->passed, tag, mask);
 }
 
 ucp_message_t *ucp_match_find_unexpected(ucp_match_t *match, uint64_t tag, uint64_t mask)
@@ -199,14 +227,18 @@ void ucp_match_remove_unexpected(ucp_match_t *match, ucp_message_t *message)
         return;
 
     for (size_t i = 0; i < match->index_count; i++) {
-        if (match->indexes[i].last == &message->link)
-            match->indexes[i].last = message->link.previous;
+        ucp_match_index_t *index = &match->indexes[i];
+
+        if (index->hashed == &message->link)
+            index->hashed = message->link.previous;
+        if (index->passed == &message->link)
+            index->passed = message->link.previous;
     }
     while (message->nodes != NULL) {
-        node_t *node = message->nodes;
+        ucp_match_node_t *node = message->nodes;
         message->nodes = node->next;
         remove_from_ring(&match->unexpected_by_key, node->mask, message->word, &node->same_key);
-        ucs_pool_put(&match->nodes, node);
+        free_node(match, message, node);
     }
     if (ucs_list_is_empty(&match->unexpected)) {
         match->index_count = 0;

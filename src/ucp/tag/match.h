@@ -17,9 +17,22 @@ typedef struct {
     size_t count;
 } ucp_posted_mask_t;
 
+typedef struct ucp_match_node {
+    ucs_list_t same_key;
+    struct ucp_match_node *next; /* of the same message */
+    ucp_message_t *message;
+    uint64_t mask;
+} ucp_match_node_t;
+
+/*
+ * Searches with one mask pass over each message once. It is hashed only when another tag is sought,
+ * so asking for one tag again and again hashes nothing. Both places may be the head of the list.
+ */
 typedef struct {
     uint64_t mask;
-    ucs_list_t *last; /* the newest message in this index, or the head of the list */
+    uint64_t tag;       /* masked; no message up to `passed` has it */
+    ucs_list_t *hashed; /* the newest message that is */
+    ucs_list_t *passed; /* that one, or a newer */
 } ucp_match_index_t;
 
 typedef struct {

@@ -19,8 +19,8 @@ static UCS_F_NOINLINE ucs_status_ptr_t post_send(ucp_ep_t *ep, const void *buffe
     return ucp_send_post(request, ucp_send_step, param);
 }
 
-ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,
-                                  const ucp_request_param_t *param)
+static UCS_F_NOINLINE ucs_status_ptr_t send_any(ucp_ep_t *ep, const void *buffer, size_t count,
+                                                ucp_tag_t tag, const ucp_request_param_t *param)
 {
     ucp_worker_t *worker = ucp_ep_worker(ep);
     ucs_status_ptr_t result = NULL;
@@ -37,6 +37,19 @@ ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep, const void *buffer, size_t count,
         result = ucp_request_return_done(worker, param);
     ucp_worker_leave(worker);
     return result;
+}
+
+ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,
+                                  const ucp_request_param_t *param)
+{
+    size_t length;
+
+    if (ucs_unlikely(!ucp_call_is_quick(ucp_ep_worker(ep), UCP_FEATURE_TAG, buffer, count, param,
+                                        UCP_OP_ATTR_FLAG_NO_IMM_CMPL, &length)))
+        return send_any(ep, buffer, count, tag, param);
+    return ucs_likely(ucp_conn_send_on_credit(ep->conn, UCP_WIRE_TAG, tag, buffer, length))
+               ? NULL
+               : post_send(ep, buffer, count, tag, param, 0);
 }
 
 ucs_status_ptr_t ucp_tag_send_sync_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,
@@ -65,6 +78,9 @@ static UCS_F_NOINLINE ucs_status_t arrive(ucp_conn_t *conn, const ucp_arrival_t 
         ucp_receive_arrival(request, conn, arrival);
         return UCS_OK;
     }
+    /* The caller has news, and may answer it with the very receive that spares us a copy. */
+    if (conn->link->may_defer && ucs_list_is_empty(&worker->match.unexpected))
+        return UCS_ERR_NO_RESOURCE;
 
     ucs_status_t status = ucp_message_create(conn, arrival, 1, &message);
     if (status != UCS_OK)
@@ -103,7 +119,7 @@ ucs_status_t ucp_hear_tag(void *conn, uint64_t tag, const void *body, size_t len
     ucp_request_t *oldest = ucs_list_first(&match->fresh, ucp_request_t, link);
 
     if (ucs_unlikely(oldest == NULL || match->mask_count > 0 ||
-                     !ucp_tags_match(tag, oldest->posted.tag, oldest->posted.mask) ||
+                     !ucp_tags_match(tag, oldest->wanted.tag, oldest->wanted.mask) ||
                      oldest->buffer.kind != UCP_BUFFER_CONTIGUOUS ||
                      length > oldest->buffer.length))
         return arrive_whole(conn, tag, body, length);
@@ -112,7 +128,8 @@ ucs_status_t ucp_hear_tag(void *conn, uint64_t tag, const void *body, size_t len
     oldest->flags &= ~(uint32_t)UCP_REQUEST_UNMATCHED;
     oldest->info = (ucp_tag_recv_info_t){tag, length};
     /* Apart, so that the short case calls nothing. */
-    return length > UCS_CACHE_LINE ? fill_long(oldest, body, length) : fill(oldest, body, length);
+    return ucs_unlikely(length > UCS_CACHE_LINE) ? fill_long(oldest, body, length)
+                                                 : fill(oldest, body, length);
 }
 
 ucs_status_t ucp_hear_tag_begin(void *conn, uint64_t tag, const void *body, size_t length)
@@ -128,7 +145,15 @@ ucs_status_t ucp_hear_tag_begin(void *conn, uint64_t tag, const void *body, size
 static ucs_status_ptr_t receive_held(ucp_request_t *request, ucp_message_t *message,
                                      const ucp_request_param_t *param)
 {
-    ucp_receive_message(request, message);
+    /* One that holds no connection is whole, and needs no answer. */
+    if (ucs_likely(message->conn == NULL && request->buffer.kind == UCP_BUFFER_CONTIGUOUS &&
+                   message->length <= request->buffer.length)) {
+        ucs_copy(request->buffer.base, message->content, message->length);
+        request->info = (ucp_tag_recv_info_t){message->word, message->length};
+        request->parts = 0;
+    } else {
+        ucp_receive_message(request, message);
+    }
     ucp_message_free(request->worker, message);
     if (request->parts == 0 && ucp_param_has(param, UCP_OP_ATTR_FIELD_RECV_INFO) &&
         param->recv_info.tag_info != NULL)
@@ -146,10 +171,9 @@ static UCS_F_ALWAYS_INLINE ucs_status_ptr_t await_message(ucp_request_t *request
                                                           ucp_match_t *match, ucp_tag_t tag,
                                                           ucp_tag_t mask)
 {
-    request->posted.tag = tag;
-    request->posted.mask = mask;
+    request->wanted.tag = tag;
+    request->wanted.mask = mask;
     request->since = ucp_coarse_seconds();
-    request->flags ^= UCP_REQUEST_UNMATCHED | UCP_REQUEST_POSTING;
     ucs_list_append(&match->fresh, &request->link);
     return request + 1;
 }
@@ -176,6 +200,7 @@ static ucs_status_ptr_t post_receive(ucp_worker_t *worker, void *buffer, size_t 
         return receive_held(request, message, param);
     }
 
+    request->flags ^= UCP_REQUEST_UNMATCHED | UCP_REQUEST_POSTING;
     return await_message(request, match, tag, mask);
 }
 
@@ -197,13 +222,14 @@ ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t coun
 {
     size_t length;
 
-    if (ucs_unlikely(!ucp_call_is_quick(worker, UCP_FEATURE_TAG, buffer, count, param, &length) ||
+    if (ucs_unlikely(!ucp_call_is_quick(worker, UCP_FEATURE_TAG, buffer, count, param,
+                                        UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL, &length) ||
                      !ucs_list_is_empty(&worker->match.unexpected) ||
-                     worker->requests.first_free == NULL ||
-                     ucp_param_has(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)))
+                     worker->requests.first_free == NULL))
         return receive_any(worker, buffer, count, tag, tag_mask, param);
 
-    ucp_request_t *request = ucp_request_new(worker, param, UCP_REQUEST_TAG_RECEIVE);
+    ucp_request_t *request =
+        ucp_request_new_with(worker, param, UCP_REQUEST_TAG_RECEIVE, UCP_REQUEST_UNMATCHED);
     ucp_buffer_init_host(&request->buffer, buffer, length);
     return await_message(request, &worker->match, tag, tag_mask);
 }

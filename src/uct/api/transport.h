@@ -40,7 +40,8 @@ typedef struct uct_link uct_link_t;
 
 /*
  * The body is valid only during the call. UCS_ERR_NO_MEMORY asks for the message again in a later
- * poll. Any other error fails the link.
+ * poll, and so does UCS_ERR_NO_RESOURCE if the link says `may_defer`. Any other error fails the
+ * link.
  */
 typedef ucs_status_t (*uct_receive_t)(void *owner, uint64_t word, const void *body, size_t length);
 
@@ -239,6 +240,7 @@ struct uct_link {
     uct_iface_t *iface;
     void *owner;
     const char *device; /* the name of one of the transport's devices */
+    bool may_defer;     /* this message can wait where it is, and is not the first of its poll */
 };
 
 /* Opens a transport, filling in defaults for the operations that it leaves out. */

@@ -1,6 +1,7 @@
 /* Receiving: a few hot rings, the doorbell for all others, and going to sleep. See bell.h. */
 #include <uct/shm/shm.h>
 
+#include <ucs/sys/copy.h>
 #include <ucs/sys/system.h>
 
 /* What one link may deliver in one poll, so that it starves neither others nor the caller. */
@@ -140,41 +141,97 @@ static UCS_F_ALWAYS_INLINE ucs_status_t deliver(shm_link_t *link, const uct_even
     return status;
 }
 
+/*
+ * A link that has sent since it last received will probably answer this too. Claiming the line for
+ * that now lets the two caches settle it while the message is being handled.
+ */
+static UCS_F_ALWAYS_INLINE void prepare_for_reply(shm_link_t *link)
+{
+    if (link->writer.position != link->sent_when_drained)
+        ucs_prefetch_for_writing(ring_next_line(&link->writer));
+    link->sent_when_drained = link->writer.position;
+}
+
+static bool is_one_line(uint64_t header)
+{
+    return (header & ring_label(RING_GROW, 0x100 - UCT_MESSAGE_TYPES, 0)) == 0 &&
+           (uint32_t)header < ring_label(RING_INLINE, 0, RING_FIRST_BODY + 1);
+}
+
+typedef struct {
+    unsigned count;
+    size_t bytes;
+    uint64_t header; /* the last that was delivered */
+} turn_t;
+
+/* As deliver, for as many records of one line as follow each other in this lap. */
+static UCS_F_ALWAYS_INLINE ucs_status_t deliver_run(shm_link_t *link, const uct_events_t *events,
+                                                    uint64_t header, turn_t *turn)
+{
+    ring_reader_t *reader = &link->reader;
+    ring_line_t *first = &reader->lines[reader->index];
+    ring_line_t *end =
+        first + ucs_size_min(RECORDS_PER_TURN - turn->count, reader->size - reader->index);
+    ring_line_t *line = first;
+    ucs_status_t status;
+
+    do {
+        status = events->receive[ring_type(header)](link->base.owner, line->word, line->body,
+                                                    ring_length(header));
+        if (ucs_unlikely(status != UCS_OK))
+            break;
+        link->base.may_defer = true;
+        turn->bytes += ring_length(header);
+        turn->header = header;
+        if (header & RING_IN_BURST)
+            __builtin_prefetch(line + READ_AHEAD_LINES);
+    } while (++line != end && ring_line_holds(line, (uint32_t)(header >> 32) + 2, &header) &&
+             is_one_line(header));
+    turn->count += (unsigned)(line - first);
+    ring_consume(reader, (uint32_t)(line - first));
+    return status;
+}
+
 /* Delivers the record whose header was just seen, and those behind it. */
 static unsigned drain(shm_link_t *link, uint64_t header)
 {
     const uct_worker_t *worker = &link->base.iface->worker;
-    unsigned count = 0;
-    size_t bytes = 0;
+    turn_t turn = {0};
 
+    prepare_for_reply(link);
     if (ucs_unlikely(link->quiet_rounds >= ROUNDS_BEFORE_UNMARKING) && link->is_hot)
         mark(link, true);
     link->quiet_rounds = 0;
+    link->base.may_defer = false;
     /* Each header would be a miss of its own, since the next is not loaded until it is seen. */
     for (uint32_t ahead = 1; (header & RING_IN_BURST) && ahead <= READ_AHEAD_LINES; ahead++)
         __builtin_prefetch(&link->reader.lines[link->reader.index] + ahead);
     for (;;) {
-        ucs_status_t status = deliver(link, worker->events, header);
+        ucs_status_t status;
+        if (ucs_likely(is_one_line(header))) {
+            status = deliver_run(link, worker->events, header, &turn);
+        } else if ((status = deliver(link, worker->events, header)) == UCS_OK) {
+            link->base.may_defer = true;
+            turn = (turn_t){turn.count + 1, turn.bytes + ring_length(header), header};
+        }
+        if (link->reader.position >= link->reader.report_due)
+            report_position(link);
         if (ucs_unlikely(status != UCS_OK)) {
-            if (status != UCS_ERR_NO_MEMORY)
+            if (status != UCS_ERR_NO_MEMORY && status != UCS_ERR_NO_RESOURCE)
                 fail(link, status, "it sent a message that is not valid");
             break;
         }
-        count++;
-        bytes += ring_length(header);
-        if (link->reader.position >= link->reader.report_due)
-            report_position(link);
-        if (count == RECORDS_PER_TURN || bytes >= BYTES_PER_TURN)
+        if (turn.count == RECORDS_PER_TURN || turn.bytes >= BYTES_PER_TURN)
             break;
-
-        bool expects_more = (header & RING_IN_BURST) && ring_length(header) <= READ_AHEAD_BYTES;
         if (!ring_peek(&link->reader, &header)) {
+            bool expects_more =
+                (turn.header & RING_IN_BURST) && ring_length(turn.header) <= READ_AHEAD_BYTES;
             link->resting_until_ns = expects_more ? ucs_now_ns() + REST_NS : 0;
             break;
         }
     }
-    ucs_count(worker->counters, UCS_COUNTER_SHM_RX_BYTES, bytes);
-    return count;
+    ucs_count(worker->counters, UCS_COUNTER_SHM_RX_BYTES, turn.bytes);
+    return turn.count;
 }
 
 /* Looks at all that a link may have to say, hot or not. */
@@ -223,7 +280,7 @@ static UCS_F_NOINLINE unsigned answer_bell(shm_iface_t *iface, unsigned word)
     return count;
 }
 
-static UCS_F_NOINLINE unsigned end_round(shm_iface_t *iface)
+static UCS_F_NOINLINE unsigned end_round(shm_iface_t *iface, bool has_drained)
 {
     shm_link_t *swept = ucs_list_first(&iface->links, shm_link_t, in_iface);
 
@@ -244,7 +301,7 @@ static UCS_F_NOINLINE unsigned end_round(shm_iface_t *iface)
         return 0;
     ucs_list_remove(&swept->in_iface);
     ucs_list_append(&iface->links, &swept->in_iface);
-    return swept->resting_until_ns != 0 && swept->is_hot ? 0 : visit(iface, swept);
+    return swept->is_hot && (has_drained || swept->resting_until_ns != 0) ? 0 : visit(iface, swept);
 }
 
 static UCS_F_NOINLINE void wake_up(shm_iface_t *iface)
@@ -284,7 +341,7 @@ unsigned shm_poll(uct_iface_t *base)
             count += answer_bell(iface, word);
     }
     if (ucs_unlikely(++iface->polls % POLLS_PER_ROUND == 0))
-        count += end_round(iface);
+        count += end_round(iface, count > 0);
     /* An armed worker may poll in vain and then sleep, so only an event ends the arming. */
     if (ucs_unlikely(iface->armed) && !atomic_load(&iface->segment->bell.armed))
         wake_up(iface);

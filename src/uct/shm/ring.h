@@ -198,11 +198,16 @@ static inline void ring_reader_init(ring_reader_t *reader, ring_line_t *lines, u
         (ring_reader_t){.lines = lines, .size = size, .report_due = size / 4, .reported = reported};
 }
 
-/* Whether the next record is there, and its header if so. */
+/* Whether a line holds the record with this stamp, and its header if so. */
+static inline bool ring_line_holds(const ring_line_t *line, uint32_t stamp, uint64_t *header)
+{
+    *header = atomic_load_explicit(&line->header, memory_order_acquire);
+    return *header >> 32 == stamp;
+}
+
 static inline bool ring_peek(const ring_reader_t *reader, uint64_t *header)
 {
-    *header = atomic_load_explicit(&reader->lines[reader->index].header, memory_order_acquire);
-    return *header >> 32 == ring_stamp(reader->position);
+    return ring_line_holds(&reader->lines[reader->index], ring_stamp(reader->position), header);
 }
 
 /* `count` does not pass the end of the lap. */

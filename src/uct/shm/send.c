@@ -258,6 +258,8 @@ static UCS_F_NOINLINE bool send_long(shm_link_t *link, unsigned type, uint64_t w
         /* The reader is polling the first line, so that is written last, in one burst. */
         ucs_copy(to + RING_FIRST_BODY, body + RING_FIRST_BODY, length - RING_FIRST_BODY);
         memcpy(to, body, RING_FIRST_BODY);
+    } else if (length >= SHM_MIN_STREAMED) {
+        shm_copy_to_pool(link, to, body, length);
     } else {
         ucs_copy(to, body, length);
     }

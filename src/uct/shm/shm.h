@@ -17,6 +17,7 @@
 #define SHM_MAX_FRAGMENT (32 * UCS_KIB)
 #define SHM_BLOCK_SIZE (SHM_MAX_FRAGMENT + 256) /* and its envelope */
 #define SHM_BLOCKS 32
+#define SHM_MIN_STREAMED (2 * UCS_KIB)
 #define SHM_MAX_HOT 8
 #define SHM_CACHED_VIEWS 8
 
@@ -78,6 +79,13 @@ typedef struct {
     uint32_t used;
 } shm_block_t;
 
+/* What a link has learned of the two kinds of store (stores.c). */
+typedef struct {
+    uint32_t count;
+    uint32_t cost[2]; /* ns for a MiB, ordinary and streaming; 0 until it is known */
+    bool streams;
+} shm_stores_t;
+
 typedef struct shm_link {
     uct_link_t base;
     shm_way_t *out;
@@ -87,6 +95,7 @@ typedef struct shm_link {
     unsigned burst_poll;
     ring_reader_t reader;
     uint64_t resting_until_ns; /* or 0 */
+    uint64_t sent_when_drained;
     uint32_t quiet_rounds;
     bool is_hot;
     bool has_failed;
@@ -113,7 +122,8 @@ typedef struct shm_link {
     uint64_t blocked_at; /* the reader's position when a send was last refused */
     ucs_list_t blocks;   /* oldest first */
     unsigned block_count;
-    shm_block_t *reserved; /* between reserve and commit; NULL for the ring itself */
+    shm_block_t *reserved;  /* between reserve and commit; NULL for the ring itself */
+    shm_stores_t stores[2]; /* for short and long bodies */
     uct_view_t *views[SHM_CACHED_VIEWS];
     ring_writer_t writer;
 } shm_link_t;
@@ -172,6 +182,9 @@ void *shm_reserve(uct_link_t *link, size_t *length);
 void shm_commit(uct_link_t *link, unsigned type, uint64_t word, size_t length);
 void shm_ring_peer(shm_link_t *link);
 void shm_return_blocks(shm_link_t *link);
+
+/* stores.c, for bodies of SHM_MIN_STREAMED and more */
+void shm_copy_to_pool(shm_link_t *link, void *to, const void *from, size_t length);
 
 /* poll.c */
 unsigned shm_poll(uct_iface_t *iface);
