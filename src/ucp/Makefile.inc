@@ -33,6 +33,7 @@ libucp_la_SOURCES = \
     src/ucp/device/context.c \
     src/ucp/device/device.h \
     src/ucp/device/ipc.c \
+    src/ucp/device/relay.c \
     src/ucp/dt/buffer.c \
     src/ucp/dt/buffer.h \
     src/ucp/proto/events.c \

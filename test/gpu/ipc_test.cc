@@ -452,6 +452,24 @@ TEST_P(Cuda, AResetDeviceWorksAgain)
     }
 }
 
+TEST_P(Cuda, ARelayIsMadeAgainAfterAReset)
+{
+    job.settings["UCX_TLS"] = "shm";
+    run([](Rank &rank, Gpu &gpu) {
+        for (int resetting : {0, 1, -1}) {
+            {
+                Block block(gpu, Kind::device, MiB);
+                pass(rank, block, 2 + resetting);
+            }
+            if (rank.id == resetting) {
+                gpu.app.reset();
+                gpu.app.select(0);
+            }
+        }
+        EXPECT_EQ(ucs_counter_read("gpu.relay_bytes"), MiB * 3 * rank.id);
+    });
+}
+
 TEST_P(Cuda, AnOldDriverSynchronisesVmmMemoryItself)
 {
     variant = "cuda-old";

@@ -120,6 +120,163 @@ TEST_P(Staging, AStalledPeerDoesNotKeepThePoolFromOthers)
     });
 }
 
+class Relay : public GpuTest
+{
+  protected:
+    void SetUp() override
+    {
+        job.settings["UCX_TLS"] = "shm";
+        job.settings["UCX_GPU_FRAGMENT_SIZE"] = "32k";
+    }
+
+    /* Passes a block, and returns to both ranks how much of it the CPU was spared. */
+    static uint64_t relayed(Rank &rank, Block &block, uint64_t seed)
+    {
+        Counters counters;
+        rank.barrier();
+        pass(rank, block, seed);
+        uint64_t bytes = rank.gather(counters["gpu.relay_bytes"])[1];
+        EXPECT_EQ(rank.gather(counters["shm.tx_bytes"])[0]<block.size() / 8, bytes> 0);
+        return bytes;
+    }
+
+    static const char *pin_call(const Gpu &gpu)
+    {
+        return gpu.pick("cuMemHostRegister", "hsa_amd_memory_lock", "");
+    }
+};
+
+std::vector<Setup> setups_that_pin()
+{
+    std::vector<Setup> list = setups({"shm"}, "cuda"), rocm = setups({"shm"}, "rocm");
+    list.insert(list.end(), rocm.begin(), rocm.end());
+    return list;
+}
+
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Relay);
+INSTANTIATE_TEST_SUITE_P(, Relay, testing::ValuesIn(setups_that_pin()), setup_name);
+
+TEST_P(Relay, CarriesLongMessagesAndIsPinnedOnce)
+{
+    run([](Rank &rank, Gpu &gpu) {
+        for (size_t size : {32 * KiB - 1, 32 * KiB, 100 * KiB + 1, MiB, 3 * MiB + 5}) {
+            Block block(gpu, Kind::device, size);
+            EXPECT_EQ(relayed(rank, block, size), size < 32 * KiB ? 0 : size);
+        }
+        if (gpu.is_double()) {
+            EXPECT_EQ(gpu.count(pin_call(gpu)), 1);
+            EXPECT_EQ(gpu.count("copies.pageable"), 0);
+        }
+    });
+}
+
+TEST_P(Relay, CarriesManyMessagesBothWaysAtOnce)
+{
+    run([](Rank &rank, Gpu &gpu) {
+        std::list<Block> out, in;
+        std::vector<void *> requests;
+        uint64_t total = 0;
+        for (uint64_t i = 0; i < 12; i++) {
+            size_t size = 40 * KiB + i * i * 9001;
+            total += size;
+            requests.push_back(send(rank, out.emplace_back(gpu, Kind::device, size).fill(i), i));
+            requests.push_back(receive(rank, in.emplace_back(gpu, Kind::device, size), i));
+        }
+        rank.wait_all(requests);
+        uint64_t seed = 0;
+        for (const Block &block : in) {
+            EXPECT_TRUE(block.holds(seed++));
+        }
+        EXPECT_EQ(ucs_counter_read("gpu.relay_bytes"), total);
+    });
+}
+
+TEST_P(Relay, ThatEitherEndCannotPinIsNotTriedAgain)
+{
+    for (int failing : {0, 1}) {
+        run([&](Rank &rank, Gpu &gpu) {
+            Block block(gpu, Kind::device, MiB);
+            gpu.fail(pin_call(gpu), rank.id == failing);
+            EXPECT_EQ(relayed(rank, block, 1), 0U);
+            EXPECT_EQ(relayed(rank, block, 2), 0U);
+            EXPECT_EQ(gpu.count(pin_call(gpu)), rank.id >= failing);
+        });
+    }
+}
+
+TEST_P(Relay, StaysWithinItsBoundAndWithItsDevice)
+{
+    job.settings["UCX_GPU_RELAY_SIZE"] = "512k";
+    run([](Rank &rank, Gpu &gpu) {
+        Block out(gpu, Kind::device, MiB), in(gpu, Kind::device, MiB);
+        EXPECT_EQ(relayed(rank, out, 1), MiB);
+        exchange(rank, out, in, 2);
+        EXPECT_EQ(ucs_counter_read("gpu.relay_bytes"), rank.id == 1 ? 2 * MiB : 0);
+        for (int mover = 0; mover < 2 && gpu.devices > 1; mover++) {
+            gpu.app.select(rank.id == mover);
+            Block elsewhere(gpu, Kind::device, MiB);
+            EXPECT_EQ(relayed(rank, elsewhere, 3), 0U);
+        }
+    });
+}
+
+TEST_P(Relay, AFailedCopyFailsItsMessageAndNothingElse)
+{
+    run([](Rank &rank, Gpu &gpu) {
+        Block block(gpu, Kind::device, 2 * MiB);
+        for (const char *failure : {gpu.copy_call(), "copy"}) {
+            for (int failing : {0, 1}) {
+                gpu.fail(failure, rank.id == failing, 5);
+                EXPECT_STATUS(rank.wait(rank.id == 0 ? send(rank, block) : receive(rank, block)),
+                              rank.id >= failing ? UCS_ERR_IO_ERROR : UCS_OK);
+                EXPECT_EQ(occurrences(rank.take_output(), "and so does its request"),
+                          rank.id == failing ? 1U : 0U);
+                EXPECT_EQ(relayed(rank, block, failing), block.size());
+            }
+        }
+    });
+}
+
+TEST_P(Relay, ASendAbortedMidwayLeavesItFitForTheNext)
+{
+    run([](Rank &rank, Gpu &gpu) {
+        Block block(gpu, Kind::device, 2 * MiB);
+        if (rank.id == 0) {
+            ucp_ep_h doomed = rank.create_ep(rank.addresses[1]);
+            gpu.set_mode("hold_copies");
+            void *request = ucp_tag_send_nbx(doomed, block.data(), block.size(), 1, &NO_PARAM);
+            rank.progress_until([&] { return gpu.count("copies.most_in_flight") == 4; });
+            ucp_request_param_t force = with_flags(UCP_EP_CLOSE_FLAG_FORCE);
+            void *closing = ucp_ep_close_nbx(doomed, &force);
+            gpu.set_mode("hold_copies", false);
+            EXPECT_STATUS(rank.wait(request), UCS_ERR_CANCELED);
+            EXPECT_OK(rank.wait(closing));
+        } else {
+            EXPECT_STATUS(rank.wait(receive(rank, block)), UCS_ERR_CONNECTION_RESET);
+        }
+        EXPECT_EQ(relayed(rank, block, 2), block.size());
+    });
+}
+
+TEST_P(Relay, APeerKilledMidwayEndsTheRequestAndFreesIt)
+{
+    for (int victim : {0, 1}) {
+        run([&](Rank &rank, Gpu &gpu) {
+            Block block(gpu, Kind::device, 8 * MiB);
+            void *request = rank.id == 0 ? send(rank, block) : receive(rank, block);
+            if (rank.id == victim) {
+                rank.progress_until([&] { return gpu.count(gpu.copy_call()) > 8; });
+                rank.kill(victim);
+            }
+            EXPECT_NE(rank.wait(request), UCS_OK);
+            rank.progress_until([&] {
+                return gpu.count(gpu.pick("cuMemHostUnregister", "hsa_amd_memory_unlock", "")) == 1;
+            });
+            rank.take_output();
+        });
+    }
+}
+
 TEST_P(Failures, AFailedCopyFailsItsRequestAndNothingElse)
 {
     run([&](Rank &rank, Gpu &gpu) {
@@ -216,19 +373,14 @@ TEST_P(Failures, DestroyingAWorkerWaitsForItsCopies)
 std::vector<const char *> fallible_calls(const Gpu &gpu)
 {
     if (gpu.is("cuda")) {
-        return {"cuStreamCreate",
-                "cuEventCreate",
-                "cuEventRecord",
-                "cuMemHostAlloc",
-                "cuMemMap",
-                "cuMemSetAccess",
-                "cuMemAddressReserve",
-                "cuMemExportToShareableHandle",
+        return {"cuStreamCreate",      "cuEventCreate",       "cuEventRecord",
+                "cuMemHostAlloc",      "cuMemHostRegister",   "cuMemMap",
+                "cuMemSetAccess",      "cuMemAddressReserve", "cuMemExportToShareableHandle",
                 "cuMemGetAddressRange"};
     }
     if (gpu.is("rocm")) {
-        return {"hsa_signal_create", "hsa_amd_memory_pool_allocate", "hsa_amd_agents_allow_access",
-                "hsa_amd_register_deallocation_callback"};
+        return {"hsa_signal_create", "hsa_amd_memory_lock", "hsa_amd_memory_pool_allocate",
+                "hsa_amd_agents_allow_access", "hsa_amd_register_deallocation_callback"};
     }
     return {"zeCommandListCreateImmediate",
             "zeEventCreate",

@@ -61,6 +61,8 @@ struct ucp_conn {
     bool has_ended;
     bool refuses_bulk;
     uint64_t imports_from; /* the process that it holds in the import cache, or 0 */
+    ucp_relay_t *relay_in; /* see device/relay.c */
+    ucp_relay_t *relay_out;
 
     /* The message that was begun last goes on into one of these, or is discarded. */
     ucp_request_t *filling_request;

@@ -9,6 +9,7 @@
 #include <ucp/core/conn.h>
 
 #include <ucp/core/ep.h>
+#include <ucp/device/device.h>
 #include <ucp/proto/message.h>
 #include <ucp/proto/transfer.h>
 
@@ -274,6 +275,7 @@ static void end(ucp_conn_t *conn)
     while (!ucs_list_is_empty(&conn->eps))
         ucp_ep_lose_conn(ucs_list_first(&conn->eps, ucp_ep_t, in_conn));
 
+    ucp_relays_close(conn);
     if (conn->imports_from != 0)
         uct_import_peer_release(conn->imports_from);
     conn->worker->throttled_conns -= conn->throttles_peer;

@@ -20,6 +20,7 @@ typedef struct ucp_worker ucp_worker_t;
 typedef struct ucp_lane ucp_lane_t;
 typedef struct ucp_peer ucp_peer_t;
 typedef struct ucp_conn ucp_conn_t;
+typedef struct ucp_relay ucp_relay_t;
 typedef struct ucp_ep ucp_ep_t;
 typedef struct ucp_request ucp_request_t;
 typedef struct ucp_recv_desc ucp_message_t;

@@ -128,6 +128,7 @@ unsigned ucp_devices_progress(ucp_worker_t *worker)
 {
     unsigned count = uct_copier_progress(&worker->copier);
 
+    count += ucp_relays_progress(worker);
     if (uct_copier_is_busy(&worker->copier))
         ucp_worker_add_chore(worker);
     return count;
@@ -137,4 +138,5 @@ void ucp_devices_drain(ucp_worker_t *worker)
 {
     while (uct_copier_is_busy(&worker->copier))
         uct_copier_progress(&worker->copier);
+    ucp_relays_progress(worker);
 }

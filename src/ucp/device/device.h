@@ -2,7 +2,8 @@
  * Device memory in the protocols. A buffer of the kind UCP_BUFFER_DEVICE is packed and unpacked
  * like any other, through pinned memory (buffer.c), except that packing may have nothing ready yet,
  * and that its request ends only when the device has let go of it. Between local workers, a
- * rendezvous is instead one copy from device to device (ipc.c).
+ * rendezvous is instead one copy from device to device (ipc.c), or failing that two through host
+ * memory that both have pinned (relay.c).
  */
 #ifndef UCP_DEVICE_DEVICE_H
 #define UCP_DEVICE_DEVICE_H
@@ -34,6 +35,8 @@ typedef struct ucp_device_buffer {
     bool has_handle;
     bool awaits_descriptor;
     bool wants_reason;
+    bool has_tried_relay;
+    size_t refused_from; /* the first offset that the relay did not bring, or SIZE_MAX */
 
     size_t span_count;
     uct_span_t spans[];
@@ -112,8 +115,27 @@ bool ucp_device_offer_get(ucp_request_t *request, uint64_t get_id);
 /* Starts a rendezvous whose key is an offer. */
 void ucp_device_accept(ucp_request_t *request, const void *key, size_t length);
 
+/* Whether a peer may ask for this range of a send. */
+bool ucp_device_is_on_offer(const ucp_request_t *request, uint64_t offset, uint64_t length);
+
+/* For a receive among the pulls: once its copies have ended, it ends or gets the rest another way.
+ */
+void ucp_device_stop_pulling(ucp_request_t *request);
+
 ucs_status_t ucp_hear_device_ask(void *arg, uint64_t send_id, const void *body, size_t length);
 ucs_status_t ucp_hear_device_offer(void *arg, uint64_t id, const void *body, size_t length);
+
+/* relay.c */
+
+/* For a receive that IPC has left unfinished. False if the rest has to come by message. */
+bool ucp_relay_start(ucp_request_t *request);
+
+/* Progress frees them when their copies have ended. */
+void ucp_relays_close(ucp_conn_t *conn);
+unsigned ucp_relays_progress(ucp_worker_t *worker);
+
+ucs_status_t ucp_hear_relay_fill(void *arg, uint64_t send_id, const void *body, size_t length);
+ucs_status_t ucp_hear_relay_filled(void *arg, uint64_t index, const void *body, size_t length);
 
 /* atomic.c: these wait for the device */
 ucs_status_t ucp_device_load_operands(ucp_worker_t *worker, ucp_wire_atomic_t *atomic,

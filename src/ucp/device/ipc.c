@@ -10,7 +10,8 @@
  *                                         <- DONE, when its copies have ended
  *
  * Either side may refuse at any point. The receiver then says ASK(stage) with how far it came, and
- * READY for the rest. A connection has one question open at a time, which bounds its descriptors.
+ * gets the rest through a relay, or says READY. A connection has one question open at a time, which
+ * bounds its descriptors.
  */
 #include <ucp/device/device.h>
 
@@ -147,6 +148,13 @@ static void add_handle(const ucp_request_t *request, uint64_t receive_id, wire_o
         conn->lane->ops->send_descriptor(conn->link, receive_id, ucs_fd_keep(descriptor));
 }
 
+bool ucp_device_is_on_offer(const ucp_request_t *request, uint64_t offset, uint64_t length)
+{
+    return ucp_is_on_device(request) && (request->flags & UCP_REQUEST_EXPOSED) &&
+           request->conn->lane->ops->abandoned != NULL && request->remote_id == 0 &&
+           ucs_range_contains(0, request->buffer.length, offset, length);
+}
+
 ucs_status_t ucp_hear_device_ask(void *arg, uint64_t send_id, const void *body, size_t length)
 {
     ucp_conn_t *conn = arg;
@@ -156,9 +164,7 @@ ucs_status_t ucp_hear_device_ask(void *arg, uint64_t send_id, const void *body, 
 
     if (!ucp_wire_read(&ask, sizeof(ask), body, length) || ask.question > ASK_STAGE_AND_WARN)
         return UCS_ERR_INVALID_PARAM;
-    if (request != NULL && (!ucp_is_on_device(request) || !(request->flags & UCP_REQUEST_EXPOSED) ||
-                            conn->lane->ops->abandoned == NULL || request->remote_id != 0 ||
-                            ask.offset >= request->buffer.length))
+    if (request != NULL && !ucp_device_is_on_offer(request, ask.offset, 1))
         return UCS_ERR_INVALID_PARAM;
 
     /* A send that was aborted offers nothing, and the READY that follows learns why. */
@@ -315,7 +321,16 @@ static void end_pulling(ucp_request_t *request)
         return;
     }
     send_ask(request, buffer->device->wants_reason ? ASK_STAGE_AND_WARN : ASK_STAGE);
-    ucp_receive_by_message(request);
+    buffer->device->wants_reason = false;
+    if (!ucp_relay_start(request))
+        ucp_receive_by_message(request);
+}
+
+void ucp_device_stop_pulling(ucp_request_t *request)
+{
+    ucs_list_detach(&request->link);
+    if (!ucp_device_wait(request, end_pulling))
+        end_pulling(request);
 }
 
 static bool pull_step(ucp_request_t *request)
@@ -334,9 +349,7 @@ static bool pull_step(ucp_request_t *request)
     }
     if (status == UCS_INPROGRESS)
         return false;
-    ucs_list_detach(&request->link);
-    if (!ucp_device_wait(request, end_pulling))
-        end_pulling(request);
+    ucp_device_stop_pulling(request);
     return true;
 }
 

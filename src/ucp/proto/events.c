@@ -38,6 +38,8 @@ const uct_events_t ucp_events = {
             [UCP_WIRE_RETIRE] = ucp_hear_retire,
             [UCP_WIRE_DEVICE_ASK] = ucp_hear_device_ask,
             [UCP_WIRE_DEVICE_OFFER] = ucp_hear_device_offer,
+            [UCP_WIRE_RELAY_FILL] = ucp_hear_relay_fill,
+            [UCP_WIRE_RELAY_FILLED] = ucp_hear_relay_filled,
             [(UCP_WIRE_TYPES)... UCT_MESSAGE_TYPES - 1] = hear_unknown,
         },
     .place = ucp_place_data,

@@ -45,6 +45,8 @@ typedef enum {
 
     UCP_WIRE_DEVICE_ASK,   /* word: the sender's request. See device/ipc.c */
     UCP_WIRE_DEVICE_OFFER, /* word: the receiver's */
+    UCP_WIRE_RELAY_FILL,   /* word: the sender's request. See device/relay.c */
+    UCP_WIRE_RELAY_FILLED, /* word: the slot. body: a status */
     UCP_WIRE_TYPES
 } ucp_wire_type_t;
 

@@ -164,6 +164,13 @@ typedef struct uct_memory_domain {
      */
     ucs_status_t (*export_dmabuf)(const uct_md_memory_t *memory, const void *address, size_t length,
                                   int *descriptor, uint64_t *offset);
+
+    /*
+     * Pins `staging->length` bytes of shared memory at `staging->host`, which start on a page, and
+     * sets `staging->device`. Default: none, and the CPU copies what is staged between processes.
+     */
+    ucs_status_t (*pin)(void *queue, uct_md_staging_t *staging);
+    void (*unpin)(void *queue, const uct_md_staging_t *staging);
 } uct_memory_domain_t;
 
 /* Each module defines this. */

@@ -80,6 +80,30 @@ void uct_cuda_staging_release(void *opaque, const uct_md_staging_t *staging)
     }
 }
 
+ucs_status_t uct_cuda_pin(void *opaque, uct_md_staging_t *staging)
+{
+    CUstreamCaptureMode mode;
+    ucs_status_t status = uct_cuda_enter(((const queue_t *)opaque)->context->handle, &mode);
+
+    if (status == UCS_OK) {
+        status = uct_cuda_check(uct_cuda.cuMemHostRegister(staging->host, staging->length, 0),
+                                "cuMemHostRegister");
+        uct_cuda_leave(mode);
+    }
+    staging->device = staging->host;
+    return status;
+}
+
+void uct_cuda_unpin(void *opaque, const uct_md_staging_t *staging)
+{
+    CUstreamCaptureMode mode;
+
+    if (enter_if_alive(opaque, &mode)) {
+        uct_cuda.cuMemHostUnregister(staging->host);
+        uct_cuda_leave(mode);
+    }
+}
+
 static ucs_status_t prepare(queue_t *queue, uct_md_direction_t direction)
 {
     if (queue->streams[direction] == NULL) {

@@ -34,6 +34,8 @@ ucs_status_t uct_cuda_load(void)
         UCT_MD_SYMBOL(uct_cuda, cuMemFreeHost, false),
         UCT_MD_SYMBOL(uct_cuda, cuMemGetAddressRange, false),
         UCT_MD_SYMBOL(uct_cuda, cuMemHostAlloc, false),
+        UCT_MD_SYMBOL(uct_cuda, cuMemHostRegister, false),
+        UCT_MD_SYMBOL(uct_cuda, cuMemHostUnregister, false),
         UCT_MD_SYMBOL(uct_cuda, cuPointerGetAttributes, false),
         UCT_MD_SYMBOL(uct_cuda, cuPointerSetAttribute, false),
         UCT_MD_SYMBOL(uct_cuda, cuStreamCreate, false),

@@ -37,6 +37,8 @@ typedef struct {
     UCT_MD_FUNCTION(cuMemFreeHost);
     UCT_MD_FUNCTION(cuMemGetAddressRange);
     UCT_MD_FUNCTION(cuMemHostAlloc);
+    UCT_MD_FUNCTION(cuMemHostRegister);
+    UCT_MD_FUNCTION(cuMemHostUnregister);
     UCT_MD_FUNCTION(cuPointerGetAttributes);
     UCT_MD_FUNCTION(cuPointerSetAttribute);
     UCT_MD_FUNCTION(cuStreamCreate);
@@ -109,6 +111,8 @@ ucs_status_t uct_cuda_queue_create(const uct_md_memory_t *memory, void **queue_p
 void uct_cuda_queue_destroy(void *opaque);
 ucs_status_t uct_cuda_staging_allocate(void *opaque, uct_md_staging_t *staging);
 void uct_cuda_staging_release(void *opaque, const uct_md_staging_t *staging);
+ucs_status_t uct_cuda_pin(void *opaque, uct_md_staging_t *staging);
+void uct_cuda_unpin(void *opaque, const uct_md_staging_t *staging);
 ucs_status_t uct_cuda_copy(void *opaque, uct_md_direction_t direction, void *to, const void *from,
                            size_t length, void **ticket);
 ucs_status_t uct_cuda_copy_test(void *opaque, void *ticket);

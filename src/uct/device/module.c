@@ -158,6 +158,8 @@ static ucs_status_t check_table(const uct_domain_t *domain)
         return uct_md_fail(UCS_ERR_INVALID_PARAM, "its table has only some of the IPC operations");
     if ((ops->staging_allocate == NULL) != (ops->staging_release == NULL))
         return uct_md_fail(UCS_ERR_INVALID_PARAM, "its table has only one staging operation");
+    if ((ops->pin == NULL) != (ops->unpin == NULL))
+        return uct_md_fail(UCS_ERR_INVALID_PARAM, "its table has only one of pin and unpin");
     return UCS_OK;
 }
 

@@ -25,6 +25,7 @@ void uct_copier_init(uct_copier_t *copier, const ucs_settings_t *settings, ucs_c
 {
     *copier = (uct_copier_t){.fragment_size = settings->gpu_fragment_size,
                              .staging_size = settings->gpu_staging_size,
+                             .relay_size = settings->gpu_relay_size,
                              .counters = counters};
     ucs_list_init(&copier->queues);
     ucs_list_init(&copier->active);
@@ -43,19 +44,15 @@ static void fail(uct_mover_t *mover, ucs_status_t status, const uct_domain_t *do
             direction_names[direction], domain->name, uct_md_failure());
 }
 
-static bool is_for(const uct_queue_t *queue, const uct_memory_t *memory)
+static ucs_status_t find_queue(uct_copier_t *copier, const uct_memory_t *memory,
+                               uct_queue_t **result)
 {
-    return queue->domain == memory->domain && queue->context == memory->md.context;
-}
-
-static uct_queue_t *queue_for(uct_mover_t *mover, const uct_memory_t *memory,
-                              uct_md_direction_t direction)
-{
-    uct_copier_t *copier = mover->copier;
-
-    ucs_list_for_each (queue, &copier->queues, uct_queue_t, link)
-        if (is_for(queue, memory))
-            return queue;
+    ucs_list_for_each (queue, &copier->queues, uct_queue_t, link) {
+        if (uct_queue_serves(queue, memory)) {
+            *result = queue;
+            return UCS_OK;
+        }
+    }
 
     /* A new context often replaces one that was reset. */
     ucs_list_for_each_safe (queue, &copier->queues, uct_queue_t, link) {
@@ -65,14 +62,45 @@ static uct_queue_t *queue_for(uct_mover_t *mover, const uct_memory_t *memory,
         }
     }
 
-    uct_queue_t *created = NULL;
     ucs_status_t status =
-        uct_queue_create(memory, copier->fragment_size, copier->staging_size, &created);
+        uct_queue_create(memory, copier->fragment_size, copier->staging_size, result);
     if (status == UCS_OK)
-        ucs_list_append(&copier->queues, &created->link);
-    else
+        ucs_list_append(&copier->queues, &(*result)->link);
+    return status;
+}
+
+static uct_queue_t *queue_for(uct_mover_t *mover, const uct_memory_t *memory,
+                              uct_md_direction_t direction)
+{
+    uct_queue_t *queue = NULL;
+    ucs_status_t status = find_queue(mover->copier, memory, &queue);
+
+    if (status != UCS_OK)
         fail(mover, status, memory->domain, direction);
-    return created;
+    return queue;
+}
+
+ucs_status_t uct_copier_pin(uct_copier_t *copier, const uct_memory_t *memory, void *address,
+                            size_t length, uct_pin_t *pin)
+{
+    uct_queue_t *queue = NULL;
+    ucs_status_t status = find_queue(copier, memory, &queue);
+
+    if (status != UCS_OK)
+        return status;
+    if (memory->domain->ops.pin == NULL)
+        return uct_md_fail(UCS_ERR_UNSUPPORTED, "%s cannot pin shared memory",
+                           memory->domain->name);
+    if (length > copier->relay_size - queue->pinned_bytes)
+        return uct_md_fail(UCS_ERR_EXCEEDS_LIMIT, "UCX_GPU_RELAY_SIZE is used up; raise it");
+
+    pin->staging = (uct_md_staging_t){.host = address, .length = length};
+    status = memory->domain->ops.pin(queue->handle, &pin->staging);
+    if (status == UCS_OK) {
+        pin->queue = queue;
+        queue->pinned_bytes += length;
+    }
+    return status;
 }
 
 static copy_t *submit(uct_mover_t *mover, uct_queue_t *queue, uct_md_direction_t direction,
@@ -138,7 +166,8 @@ static unsigned retire(uct_copier_t *copier, uct_queue_t *queue, uct_md_directio
         uct_mover_t *mover = copy->mover;
         if (status != UCS_OK)
             fail(mover, status, queue->domain, direction);
-        if (copy->stage != NULL && --copy->stage->copies == 0 && direction == UCT_MD_TO_DEVICE)
+        if (copy->stage != NULL && --copy->stage->copies == 0 && direction == UCT_MD_TO_DEVICE &&
+            copy->stage->home != NULL)
             uct_stage_put(copy->stage, direction);
         if (copy->import != NULL)
             uct_import_release(copy->import);
@@ -216,14 +245,15 @@ static size_t run_length(const uct_mover_t *mover, const uct_queue_t *queue, siz
     size_t end = offset;
 
     for (const uct_span_t *span = span_at(mover, offset);
-         end < mover->length && end - offset < queue->fragment_size && is_for(queue, &span->memory);
+         end < mover->length && end - offset < queue->fragment_size &&
+         uct_queue_serves(queue, &span->memory);
          span++)
         end = span_end(mover, span);
     return end - offset;
 }
 
 /* One copy for each span that the stage covers. */
-static void copy_stage(uct_mover_t *mover, uct_stage_t *stage, uct_md_direction_t direction)
+void uct_mover_copy(uct_mover_t *mover, uct_stage_t *stage, uct_md_direction_t direction)
 {
     const uct_span_t *span = span_at(mover, stage->offset);
 
@@ -304,7 +334,7 @@ static bool fetch_one(uct_mover_t *mover)
     ucs_list_append(&mover->fetched, &stage->link);
     mover->fetched_count++;
     mover->fetch_offset += stage->length;
-    copy_stage(mover, stage, UCT_MD_TO_HOST);
+    uct_mover_copy(mover, stage, UCT_MD_TO_HOST);
     return true;
 }
 
@@ -358,7 +388,7 @@ static void send_off(uct_mover_t *mover)
     if (stage == NULL)
         return;
     mover->filling = NULL;
-    copy_stage(mover, stage, UCT_MD_TO_DEVICE);
+    uct_mover_copy(mover, stage, UCT_MD_TO_DEVICE);
     if (stage->copies == 0)
         uct_stage_put(stage, UCT_MD_TO_DEVICE);
 }
@@ -405,7 +435,7 @@ static size_t write_span(uct_mover_t *mover, size_t offset, const char *data, si
 
     uct_stage_t *stage = mover->filling;
     if (stage == NULL || stage->offset + stage->length != offset ||
-        !is_for(stage->queue, &span->memory)) {
+        !uct_queue_serves(stage->queue, &span->memory)) {
         send_off(mover);
         start_filling(mover, span, offset);
         if ((stage = mover->filling) == NULL)

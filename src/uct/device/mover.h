@@ -31,6 +31,7 @@ typedef struct {
     unsigned running; /* copies */
     size_t fragment_size;
     size_t staging_size;
+    size_t relay_size;
     ucs_counters_t *counters;
 } uct_copier_t;
 
@@ -67,6 +68,10 @@ static inline bool uct_copier_is_busy(const uct_copier_t *copier)
     return copier->running > 0 || !ucs_list_is_empty(&copier->finished);
 }
 
+/* Pins host memory for copies with the device of `memory`. A failure is recorded, not logged. */
+ucs_status_t uct_copier_pin(uct_copier_t *copier, const uct_memory_t *memory, void *address,
+                            size_t length, uct_pin_t *pin);
+
 /* Uses the first `length` bytes of the spans, which stay in place until the mover reports. */
 void uct_mover_start(uct_mover_t *mover, uct_copier_t *copier, const uct_span_t *spans,
                      size_t span_count, size_t length);
@@ -83,6 +88,9 @@ void uct_mover_consume(uct_mover_t *mover, size_t length);
 
 /* Takes the bytes at once. It waits only if every staging buffer is on its way to the device. */
 void uct_mover_write(uct_mover_t *mover, size_t offset, const void *data, size_t length);
+
+/* Starts copying the range that a stage names, all on its device. It ends when `copies` is 0. */
+void uct_mover_copy(uct_mover_t *mover, uct_stage_t *stage, uct_md_direction_t direction);
 
 /* Copies inside the device, to one span. `import`, if given, is held meanwhile. */
 void uct_mover_pull(uct_mover_t *mover, size_t offset, const void *from, size_t length,

@@ -76,7 +76,8 @@ void uct_queue_destroy(uct_queue_t *queue)
 
 bool uct_queue_is_idle(const uct_queue_t *queue)
 {
-    return queue->stages_in_use == 0 && ucs_list_is_empty(&queue->running[UCT_MD_INSIDE_DEVICE]);
+    return queue->stages_in_use == 0 && queue->pinned_bytes == 0 &&
+           ucs_list_is_empty(&queue->running[UCT_MD_INSIDE_DEVICE]);
 }
 
 static ucs_status_t add_fragment(uct_queue_t *queue, uct_stage_pool_t *pool, bool is_small)
@@ -149,4 +150,15 @@ void uct_stage_put(uct_stage_t *stage, uct_md_direction_t direction)
     ucs_list_append(stage->home->next, &stage->link);
     pool->large_in_use -= stage->home == &pool->free_large;
     stage->queue->stages_in_use--;
+}
+
+void uct_pin_release(uct_pin_t *pin)
+{
+    uct_queue_t *queue = pin->queue;
+
+    if (queue == NULL)
+        return;
+    queue->domain->ops.unpin(queue->handle, &pin->staging);
+    queue->pinned_bytes -= pin->staging.length;
+    pin->queue = NULL;
 }

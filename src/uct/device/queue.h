@@ -16,7 +16,7 @@ BEGIN_C_DECLS
 typedef struct {
     ucs_list_t link;
     struct uct_queue *queue;
-    ucs_list_t *home; /* the free list */
+    ucs_list_t *home; /* the free list; NULL for a part of a pin */
     char *host;
     char *device;
     size_t capacity;
@@ -45,7 +45,14 @@ typedef struct uct_queue {
     size_t fragment_size;
     unsigned max_fragments; /* in each pool */
     unsigned stages_in_use;
+    size_t pinned_bytes; /* of pins */
 } uct_queue_t;
+
+/* Host memory of the caller's that a queue can copy from and to. */
+typedef struct {
+    uct_queue_t *queue; /* NULL while nothing is pinned */
+    uct_md_staging_t staging;
+} uct_pin_t;
 
 /* Logs what is wrong with the staging settings. */
 ucs_status_t uct_queue_check_settings(const ucs_settings_t *settings);
@@ -60,6 +67,27 @@ bool uct_queue_is_idle(const uct_queue_t *queue);
 ucs_status_t uct_stage_get(uct_queue_t *queue, uct_md_direction_t direction, size_t wanted,
                            uct_stage_t **stage);
 void uct_stage_put(uct_stage_t *stage, uct_md_direction_t direction);
+
+static inline bool uct_queue_serves(const uct_queue_t *queue, const uct_memory_t *memory)
+{
+    return queue->domain == memory->domain && queue->context == memory->md.context;
+}
+
+static inline bool uct_pin_serves(const uct_pin_t *pin, const uct_memory_t *memory)
+{
+    return pin->queue != NULL && uct_queue_serves(pin->queue, memory);
+}
+
+static inline uct_stage_t uct_pin_stage(const uct_pin_t *pin, size_t offset, size_t capacity)
+{
+    return (uct_stage_t){.queue = pin->queue,
+                         .host = (char *)pin->staging.host + offset,
+                         .device = (char *)pin->staging.device + offset,
+                         .capacity = capacity};
+}
+
+/* No copy may be using it. */
+void uct_pin_release(uct_pin_t *pin);
 
 END_C_DECLS
 

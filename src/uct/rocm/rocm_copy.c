@@ -59,6 +59,20 @@ void uct_rocm_staging_release(void *opaque, const uct_md_staging_t *staging)
     uct_rocm.hsa_amd_memory_pool_free(staging->host);
 }
 
+ucs_status_t uct_rocm_pin(void *opaque, uct_md_staging_t *staging)
+{
+    hsa_agent_t agent = ((const queue_t *)opaque)->gpu->agent;
+
+    return uct_rocm_check(
+        uct_rocm.hsa_amd_memory_lock(staging->host, staging->length, &agent, 1, &staging->device),
+        "hsa_amd_memory_lock");
+}
+
+void uct_rocm_unpin(void *opaque, const uct_md_staging_t *staging)
+{
+    uct_rocm.hsa_amd_memory_unlock(staging->host);
+}
+
 static ucs_status_t add_signal(queue_t *queue)
 {
     signal_t *signal = calloc(1, sizeof(*signal));

@@ -19,9 +19,11 @@ typedef struct {
     UCT_MD_FUNCTION(hsa_amd_ipc_memory_create);
     UCT_MD_FUNCTION(hsa_amd_ipc_memory_detach);
     UCT_MD_FUNCTION(hsa_amd_memory_async_copy);
+    UCT_MD_FUNCTION(hsa_amd_memory_lock);
     UCT_MD_FUNCTION(hsa_amd_memory_pool_allocate);
     UCT_MD_FUNCTION(hsa_amd_memory_pool_free);
     UCT_MD_FUNCTION(hsa_amd_memory_pool_get_info);
+    UCT_MD_FUNCTION(hsa_amd_memory_unlock);
     UCT_MD_FUNCTION(hsa_amd_pointer_info);
     UCT_MD_FUNCTION(hsa_amd_register_deallocation_callback);
     UCT_MD_FUNCTION(hsa_init);
@@ -71,6 +73,8 @@ ucs_status_t uct_rocm_queue_create(const uct_md_memory_t *memory, void **queue_p
 void uct_rocm_queue_destroy(void *opaque);
 ucs_status_t uct_rocm_staging_allocate(void *opaque, uct_md_staging_t *staging);
 void uct_rocm_staging_release(void *opaque, const uct_md_staging_t *staging);
+ucs_status_t uct_rocm_pin(void *opaque, uct_md_staging_t *staging);
+void uct_rocm_unpin(void *opaque, const uct_md_staging_t *staging);
 ucs_status_t uct_rocm_copy(void *opaque, uct_md_direction_t direction, void *to, const void *from,
                            size_t length, void **ticket);
 ucs_status_t uct_rocm_copy_test(void *opaque, void *ticket);
