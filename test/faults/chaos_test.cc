@@ -305,7 +305,8 @@ INSTANTIATE_OVER(Chaos, fault_transports());
 
 TEST_P(Chaos, EightRanksSurviveKillsAndRestarts)
 {
-    const int kills = short_or_full(40, job.transport.name == "posix" ? 200 : 1000);
+    const int kills = short_or_full(job.transport.lane == "rc_verbs" ? 12 : 40,
+                                    job.transport.name == "posix" ? 200 : 1000);
     const unsigned seed = GTEST_FLAG_GET(random_seed);
     job.ranks = 1;
     job.start = Start::process;

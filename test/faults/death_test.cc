@@ -169,6 +169,7 @@ ucp_datatype_t fatal_datatype()
 TEST_P(DeadPeer, HalfwayThroughAMessageDeliversOnlyWholeOnes)
 {
     const int count = 50;
+    job.settings["UCX_RNDV_THRESH"] = "inf";
     job.ep_params = failures.params();
     for (size_t size : {size_t{40}, size_t{300}, 6 * KiB, 100 * KiB}) {
         run([&](Rank &rank) {

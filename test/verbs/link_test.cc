@@ -363,6 +363,7 @@ TEST_F(Links, PeerThatIsGoneIsGivenUp)
     job.settings["UCX_IB_CONNECT_TIMEOUT"] = "300ms";
     run([&](Rank &rank) {
         Buffer message(8);
+        be_distant(rank);
         rank.kill(1);
         EXPECT_NE(rank.wait(rank.send(message, 1)), UCS_OK);
         rank.progress_until([&] { return !failed.empty() && spy::queue_pairs().empty(); });

@@ -99,9 +99,7 @@ bool verbs_datagram_send(verbs_iface_t *iface, const verbs_address_t *to,
     datagram->magic = VERBS_MAGIC;
     datagram->version = VERBS_WIRE_VERSION;
     datagram->from_id = iface->base.worker.id;
-    datagram->pid_space = setup->pid_space;
-    datagram->pid = (uint32_t)getpid();
-    datagram->reply_to = (verbs_address_t){iface->port->place, setup->qp->qp_num};
+    datagram->reply_to = setup->address;
     memcpy(setup->buffer.base + slot * SLOT_SIZE, datagram, sizeof(*datagram));
 
     struct ibv_sge part = slot_at(setup, slot, sizeof(*datagram));
@@ -160,6 +158,8 @@ bool verbs_datagrams_open(verbs_iface_t *iface)
     if (setup->qp == NULL || (errno = start_qp(setup, iface->port)) != 0)
         return false;
 
+    setup->address = (verbs_address_t){iface->port->place, setup->qp->qp_num, verbs_pid_space(),
+                                       (uint32_t)getpid()};
     verbs_queue_arm(&setup->queue, false);
     setup->watch = (ucs_watch_t){.ready = serve, .fd = setup->queue.channel->fd};
     return ucs_watch_start(&setup->watch, EPOLLIN) == UCS_OK;

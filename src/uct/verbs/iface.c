@@ -259,7 +259,6 @@ static void initialise(verbs_iface_t *iface, verbs_transport_t *transport,
     iface->max_chunks = VERBS_MAX_CHUNKS;
     iface->tick.expired = verbs_tick;
     iface->setup.timer.expired = verbs_handshakes_repeat;
-    iface->setup.pid_space = verbs_pid_space();
     ucs_list_init_all(lists);
     pthread_mutex_init(&iface->lock, NULL);
     verbs_cache_init(&iface->cache, transport, worker);
@@ -273,9 +272,8 @@ static bool start_listening(verbs_iface_t *iface)
     if (!verbs_datagrams_open(iface))
         return false;
 
-    verbs_address_t address = {iface->port->place, iface->setup.qp->qp_num};
-    iface->base.address_length = sizeof(address);
-    memcpy(iface->base.address, &address, sizeof(address));
+    iface->base.address_length = sizeof(verbs_address_t);
+    memcpy(iface->base.address, &iface->setup.address, sizeof(verbs_address_t));
     return true;
 }
 

@@ -76,18 +76,17 @@ bool verbs_link_create_qp(verbs_link_t *link)
     return is_listed;
 }
 
-void verbs_link_start(verbs_link_t *link, const verbs_datagram_t *greeting)
+void verbs_link_start(verbs_link_t *link, const verbs_end_t *remote)
 {
     verbs_iface_t *iface = link->iface;
     uint64_t timeout_ns = iface->transport->base.settings->ib_connect_timeout_ns;
     uint64_t now = ucs_now_ns();
 
-    link->peer_port = greeting->end.port;
+    link->peer_port = remote->port;
     verbs_lock(iface);
     if (link->state == VERBS_LINK_CONNECTING) {
         link->state = VERBS_LINK_READY;
-        link->window =
-            (unsigned)ucs_size_clamp(greeting->end.window, VERBS_MIN_WINDOW, VERBS_MAX_WINDOW);
+        link->window = (unsigned)ucs_size_clamp(remote->window, VERBS_MIN_WINDOW, VERBS_MAX_WINDOW);
         link->due_ns = now + verbs_probe_interval_ns(iface);
         iface->needs_tick |= ucs_list_is_empty(&iface->links);
         ucs_list_append(&iface->links, &link->links);
@@ -99,7 +98,6 @@ void verbs_link_start(verbs_link_t *link, const verbs_datagram_t *greeting)
         }
     }
     verbs_unlock_async(iface);
-    verbs_neighbour_watch(link, greeting);
 }
 
 void verbs_link_call_worker(verbs_link_t *link)
@@ -244,6 +242,7 @@ ucs_status_t verbs_connect(uct_iface_t *base, const uct_peer_t *peer, uct_link_t
         link->peer_secret = peer->secret;
         memcpy(&link->peer, peer->address, sizeof(link->peer));
         verbs_handshake_start(&link->handshake, link, NULL);
+        verbs_neighbour_watch(link);
         *result = &link->base;
     } else {
         snprintf(why, UCT_MAX_WHY, "cannot make its queues on %s: %s", iface->port->name,

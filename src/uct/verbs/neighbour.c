@@ -26,11 +26,11 @@ struct verbs_neighbour {
 
 static ucs_list_t neighbours = {&neighbours, &neighbours};
 
-uint64_t verbs_pid_space(void)
+uint32_t verbs_pid_space(void)
 {
     struct stat info;
 
-    return stat("/proc/self/ns/pid", &info) == 0 ? ucs_host_id() ^ info.st_ino : 0;
+    return stat("/proc/self/ns/pid", &info) == 0 ? (uint32_t)(ucs_host_id() ^ info.st_ino) : 0;
 }
 
 void verbs_neighbour_forget(verbs_link_t *link)
@@ -51,7 +51,9 @@ void verbs_neighbour_forget(verbs_link_t *link)
 static void mourn(verbs_link_t *link)
 {
     verbs_lock(link->iface);
-    verbs_link_break(link, UCS_ERR_CONNECTION_RESET, "its process has ended");
+    verbs_link_break(
+        link, link->state == VERBS_LINK_CONNECTING ? UCS_ERR_UNREACHABLE : UCS_ERR_CONNECTION_RESET,
+        "its process has ended");
     verbs_unlock_async(link->iface);
 }
 
@@ -60,7 +62,6 @@ static bool has_ended(const verbs_neighbour_t *neighbour)
     return poll(&(struct pollfd){.fd = neighbour->watch.fd, .events = POLLIN}, 1, 0) > 0;
 }
 
-/* The neighbour goes with the last of its links. */
 static void check(ucs_watch_t *watch)
 {
     verbs_neighbour_t *neighbour = ucs_container_of(watch, verbs_neighbour_t, watch);
@@ -104,15 +105,15 @@ static bool is_on_our_port(const verbs_transport_t *transport, const verbs_place
     return false;
 }
 
-void verbs_neighbour_watch(verbs_link_t *link, const verbs_datagram_t *greeting)
+void verbs_neighbour_watch(verbs_link_t *link)
 {
-    const verbs_iface_t *iface = link->iface;
+    const verbs_address_t *ours = &link->iface->setup.address;
+    const verbs_address_t *theirs = &link->peer;
 
-    if (greeting->pid_space == 0 || greeting->pid_space != iface->setup.pid_space ||
-        greeting->pid == (uint32_t)getpid() ||
-        !is_on_our_port(iface->transport, &greeting->reply_to.place))
+    if (theirs->pid_space == 0 || theirs->pid_space != ours->pid_space ||
+        theirs->pid == ours->pid || !is_on_our_port(link->iface->transport, &theirs->place))
         return;
-    link->neighbour = find_neighbour(greeting->pid);
+    link->neighbour = find_neighbour(theirs->pid);
     if (link->neighbour != NULL)
         ucs_list_append(&link->neighbour->links, &link->in_neighbour);
     else if (errno == ESRCH)

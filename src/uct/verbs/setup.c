@@ -165,7 +165,7 @@ static void take_answer(verbs_link_t *link, const verbs_datagram_t *answer)
                                  : answer->end.max_transfer;
         path->state = VERBS_PATH_READY;
     } else {
-        verbs_link_start(link, answer);
+        verbs_link_start(link, &answer->end);
     }
     verbs_wake(link->iface);
 }
@@ -219,7 +219,8 @@ static void accept_link(verbs_iface_t *iface, const verbs_datagram_t *request)
     }
     link->peer_id = request->from_id;
     link->peer = request->reply_to;
-    verbs_link_start(link, request);
+    verbs_link_start(link, &request->end);
+    verbs_neighbour_watch(link);
     answer(iface, request, &link->end, NULL);
 }
 

@@ -71,7 +71,7 @@ typedef struct {
     ucs_timer_t timer;
     ucs_list_t handshakes;
     ucs_map_t links; /* by token, and whether this end opened it */
-    uint64_t pid_space;
+    verbs_address_t address;
     bool is_closing;
 } verbs_setup_t;
 
@@ -300,7 +300,7 @@ void verbs_setup_receive(verbs_iface_t *iface, const verbs_datagram_t *datagram)
 /* Async lock. */
 verbs_link_t *verbs_link_create(verbs_iface_t *iface, uint64_t token, bool is_opener);
 bool verbs_link_create_qp(verbs_link_t *link);
-void verbs_link_start(verbs_link_t *link, const verbs_datagram_t *greeting);
+void verbs_link_start(verbs_link_t *link, const verbs_end_t *remote);
 void verbs_link_destroy(verbs_link_t *link);
 
 /* The iface's lock. The first cause is the one that is reported. */
@@ -319,10 +319,10 @@ void verbs_close_link(uct_link_t *base);
 /* ---- neighbour.c ---- */
 
 /* Equal among processes that see the same pids; 0 if unknown. */
-uint64_t verbs_pid_space(void);
+uint32_t verbs_pid_space(void);
 
 /* Async lock. If the peer is a process of this machine, its end breaks the link. */
-void verbs_neighbour_watch(verbs_link_t *link, const verbs_datagram_t *greeting);
+void verbs_neighbour_watch(verbs_link_t *link);
 void verbs_neighbour_forget(verbs_link_t *link);
 
 /* ---- window.c: the iface's lock ---- */

@@ -38,6 +38,8 @@ typedef struct {
 typedef struct {
     verbs_place_t place;
     uint32_t qp_number;
+    uint32_t pid_space; /* see verbs_pid_space */
+    uint32_t pid;
 } verbs_address_t;
 
 /* One end of a reliable connection. */
@@ -72,9 +74,7 @@ typedef struct {
     uint32_t path;   /* a serial number, or 0 for the link itself */
     verbs_address_t reply_to;
     verbs_end_t end;
-    uint64_t pid_space; /* see verbs_pid_space */
-    uint32_t pid;
-    char why[140]; /* of a refusal */
+    char why[144]; /* of a refusal */
 } verbs_datagram_t;
 
 /* Records beyond the protocols' types. Each is alone in its segment, and takes no credit. */
@@ -111,7 +111,7 @@ typedef struct {
     verbs_key_rail_t rails[VERBS_MAX_RAILS];
 } verbs_key_t;
 
-static_assert(sizeof(verbs_address_t) == 24, "addresses must stay small");
+static_assert(sizeof(verbs_address_t) == 32, "addresses must stay small");
 static_assert(sizeof(verbs_datagram_t) == 256, "a datagram must fit the smallest MTU");
 static_assert(sizeof(verbs_record_t) == 16, "the layout is on the wire");
 static_assert(sizeof(verbs_key_t) <= UCT_MAX_KEY, "a key must fit");
