@@ -34,12 +34,12 @@ public final class ShuffleBenchmark {
 
     private ShuffleBenchmark() {}
 
-    /** Takes the size in MiB, the number of timed jobs, and the number of timed fetches. */
+    /** Takes the size in MiB, the numbers of timed jobs and of timed fetches, and the names. */
     public static void main(String[] arguments) throws Exception {
         long bytes = Long.parseLong(arguments[0]) << 20;
         int jobs = Integer.parseInt(arguments[1]);
         int fetches = Integer.parseInt(arguments[2]);
-        for (String name : List.of("netty", "shm", "tcp")) {
+        for (String name : Arrays.copyOfRange(arguments, 3, arguments.length)) {
             SparkConf conf = Cluster.conf(name)
                 .set("spark.serializer", "org.apache.spark.serializer.KryoSerializer")
                 .set("spark.cleaner.referenceTracking", "false");
