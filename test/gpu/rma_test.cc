@@ -267,5 +267,66 @@ TEST_P(Heaps, AllocatingStartsTheDriverAndImpossibleSizesAreRefused)
     });
 }
 
+class LocalHeaps : public GpuTest
+{
+};
+
+INSTANTIATE_GPU(LocalHeaps, {"shm"});
+
+TEST_P(LocalHeaps, TheTargetHearsOfAGetThatWasAborted)
+{
+    run([](Rank &rank, Gpu &gpu) {
+        Block heap(gpu, Kind::device, HEAP_SIZE), in(gpu, Kind::device, HEAP_SIZE);
+        Window window(rank, map_params(heap.data(), HEAP_SIZE));
+        ucp_ep_h doomed = rank.create_ep(rank.addresses[rank.next]);
+        ucp_rkey_h key = nullptr;
+        void *request = nullptr;
+        ASSERT_OK(ucp_ep_rkey_unpack(doomed, window.packed_keys[rank.next].data(), &key));
+        gpu.set_mode("hold_copies");
+        gpu.reset_count(gpu.copy_call());
+        if (rank.id == 0) {
+            request = ucp_get_nbx(doomed, in.data(), HEAP_SIZE, window.remote, key, &NO_PARAM);
+            rank.progress_until([&] { return gpu.count(gpu.copy_call()) > 0; });
+        }
+        rank.barrier();
+        rank.settle();
+        Counters counters;
+        rank.barrier();
+        ucp_rkey_destroy(key);
+        ucp_request_param_t force = with_flags(UCP_EP_CLOSE_FLAG_FORCE);
+        void *closing = ucp_ep_close_nbx(doomed, &force);
+        gpu.set_mode("hold_copies", false);
+        EXPECT_STATUS(rank.wait(request), rank.id == 0 ? UCS_ERR_CANCELED : UCS_OK);
+        EXPECT_OK(rank.wait(closing));
+        rank.progress_until([&] { return rank.id == 0 || counters["shm.rx_bytes"] > 0; });
+        EXPECT_OK(rank.wait(get(rank, in, window)));
+        rank.barrier();
+    });
+}
+
+TEST_P(LocalHeaps, AStagedGetFromMemoryThatIsUnmappedMidwayFails)
+{
+    job.settings["UCX_TLS"] = "shm";
+    job.settings["UCX_GPU_FRAGMENT_SIZE"] = "16k";
+    run([](Rank &rank, Gpu &gpu) {
+        Block heap(gpu, Kind::device, HEAP_SIZE), in(gpu, Kind::device, HEAP_SIZE);
+        Window window(rank, map_params(heap.data(), HEAP_SIZE));
+        gpu.set_mode("hold_copies", rank.id == 1);
+        gpu.reset_count(gpu.copy_call());
+        rank.barrier();
+        if (rank.id == 0) {
+            EXPECT_STATUS(rank.wait(get(rank, in, window)), UCS_ERR_INVALID_ADDR);
+        } else {
+            rank.progress_until([&] { return gpu.count(gpu.copy_call()) > 0; });
+            ucp_mem_map_params_t elsewhere = map_params(in.data(), 1);
+            ASSERT_OK(ucp_mem_unmap(rank.context, window.memh));
+            ASSERT_OK(ucp_mem_map(rank.context, &elsewhere, &window.memh));
+            gpu.set_mode("hold_copies", false);
+        }
+        rank.barrier();
+        rank.settle(); /* copies that were ahead of the failure still read the heap */
+    });
+}
+
 } // namespace
 } // namespace gpu_test

@@ -54,9 +54,13 @@ static const uct_memory_t *memory_of(const ucp_request_t *request)
     return &request->buffer.device->spans[0].memory;
 }
 
-static bool is_in_one_piece(const ucp_request_t *request)
+/* If the target of a put or get has unmapped its memory, going on by message reports that. */
+static bool suits_relay(const ucp_request_t *request)
 {
-    return ucp_is_on_device(request) && request->buffer.device->span_count == 1;
+    uct_region_t region;
+
+    return ucp_is_on_device(request) && request->buffer.device->span_count == 1 &&
+           (request->region == 0 || uct_region_find(request->region, &region));
 }
 
 static ucp_relay_t *create(ucp_conn_t *conn)
@@ -166,8 +170,7 @@ ucs_status_t ucp_hear_relay_fill(void *arg, uint64_t send_id, const void *body, 
     uct_key_t key = {.length = fill.key_length};
     memcpy(key.bytes, fill.key, key.length);
 
-    ucp_relay_t *relay =
-        request != NULL && is_in_one_piece(request) ? relay_out(request, &key) : NULL;
+    ucp_relay_t *relay = request != NULL && suits_relay(request) ? relay_out(request, &key) : NULL;
     if (relay == NULL || memcmp(&relay->key, &key, sizeof(key)) != 0 ||
         !uct_pin_serves(&relay->pin, memory_of(request))) {
         answer(conn, fill.slot, UCS_ERR_UNSUPPORTED);
@@ -178,6 +181,7 @@ ucs_status_t ucp_hear_relay_fill(void *arg, uint64_t send_id, const void *body, 
     if (slot->request != 0 || fill.length > slot->stage.capacity)
         return UCS_ERR_INVALID_PARAM;
     slot->request = send_id;
+    conn->activity++;
     slot->stage.offset = fill.offset;
     slot->stage.length = fill.length;
     uct_mover_copy(ucp_device_mover(request), &slot->stage, UCT_MD_TO_HOST);
@@ -280,7 +284,7 @@ bool ucp_relay_start(ucp_request_t *request)
     ucp_conn_t *conn = request->conn;
     ucp_device_buffer_t *device = request->buffer.device;
 
-    if (device->has_tried_relay || !is_in_one_piece(request) || device->offer.length == 0 ||
+    if (device->has_tried_relay || !suits_relay(request) || device->offer.length == 0 ||
         device->offer.process == uct_process_id() || memory_of(request)->domain->ops.pin == NULL ||
         request->expected < conn->worker->context->settings.gpu_fragment_size ||
         !ucp_conn_name_request(request))
@@ -306,6 +310,8 @@ ucs_status_t ucp_hear_relay_filled(void *arg, uint64_t index, const void *body, 
         return UCS_OK;
 
     ucp_device_buffer_t *device = request->buffer.device;
+    if (status == UCS_OK && !suits_relay(request))
+        status = UCS_ERR_UNSUPPORTED;
     if (status == UCS_OK) {
         uct_mover_copy(ucp_device_mover(request), &slot->stage, UCT_MD_TO_DEVICE);
         ucs_count(&conn->worker->counters, UCS_COUNTER_GPU_RELAY_BYTES, slot->stage.length);

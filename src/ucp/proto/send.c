@@ -119,6 +119,9 @@ void ucp_transfer_abort(ucp_request_t *request, ucs_status_t status)
 
     if (is_midway)
         ucp_conn_send_status(request->conn, UCP_WIRE_ABORT, request->remote_id, status);
+    /* The target of a get that copies for itself waits to hear that it has ended. */
+    if (request->type == UCP_WIRE_GET && request->remote_id != 0)
+        ucp_conn_send_status(request->conn, UCP_WIRE_DONE, request->remote_id, UCS_OK);
     ucp_request_complete(request, status);
 }
 
