@@ -11,6 +11,7 @@ libucp_la_SOURCES = \
     src/ucp/core/context.c \
     src/ucp/core/context.h \
     src/ucp/core/deprecated.c \
+    src/ucp/core/dial.c \
     src/ucp/core/ep.c \
     src/ucp/core/ep.h \
     src/ucp/core/ep_close.c \
@@ -18,8 +19,10 @@ libucp_la_SOURCES = \
     src/ucp/core/inspect.h \
     src/ucp/core/lanes.c \
     src/ucp/core/lanes.h \
+    src/ucp/core/listener.c \
     src/ucp/core/meeting.c \
     src/ucp/core/meeting.h \
+    src/ucp/core/meeting_state.h \
     src/ucp/core/progress.c \
     src/ucp/core/request.c \
     src/ucp/core/request.h \

@@ -16,6 +16,7 @@ libuct_la_SOURCES = \
     src/uct/shm/shm.c \
     src/uct/shm/shm.h \
     src/uct/shm/stores.c \
+    src/uct/shm/view.c \
     src/uct/tcp/device.c \
     src/uct/tcp/dial.c \
     src/uct/tcp/keepalive.c \

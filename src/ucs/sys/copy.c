@@ -16,7 +16,6 @@ static void copy_with_libc(void *to, const void *from, size_t length)
 }
 
 void (*ucs_copy_long)(void *to, const void *from, size_t length) = copy_with_libc;
-const char *ucs_copy_method = "memcpy";
 
 #ifdef __x86_64__
 
@@ -107,13 +106,10 @@ __attribute__((constructor)) static void choose_copy(void)
     vector_limit = ucs_topology_cache_size(3) / 4;
     string_from = has_fast_strings() ? STRING_FROM : SIZE_MAX;
     /* VBMI2 marks the processors that keep their clock speed on 512-bit moves. */
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vbmi2")) {
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vbmi2"))
         ucs_copy_long = copy_avx512;
-        ucs_copy_method = "avx512";
-    } else if (__builtin_cpu_supports("avx2")) {
+    else if (__builtin_cpu_supports("avx2"))
         ucs_copy_long = copy_avx2;
-        ucs_copy_method = "avx2";
-    }
 }
 
 void ucs_copy_streaming(void *to, const void *from, size_t length)

@@ -10,7 +10,6 @@ BEGIN_C_DECLS
 
 /* For more than 64 bytes. Chosen for the processor when the library loads. */
 extern void (*ucs_copy_long)(void *to, const void *from, size_t length);
-extern const char *ucs_copy_method;
 
 #ifdef __x86_64__
 #define UCS_HAS_STREAMING_COPY 1

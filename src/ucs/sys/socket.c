@@ -18,7 +18,7 @@ void ucs_inet_get(const ucs_inet_t *address, struct sockaddr_storage *to)
     memcpy(to, address, sizeof(*address));
 }
 
-socklen_t ucs_inet_length(const ucs_inet_t *address)
+static socklen_t length_of(const ucs_inet_t *address)
 {
     return address->any.sa_family == AF_INET ? sizeof(address->v4) : sizeof(address->v6);
 }
@@ -31,9 +31,9 @@ bool ucs_inet_set(ucs_inet_t *address, const struct sockaddr *from, size_t lengt
 
     memset(address, 0, sizeof(*address));
     address->any.sa_family = from->sa_family;
-    if (length < ucs_inet_length(address))
+    if (length < length_of(address))
         return false;
-    memcpy(address, from, ucs_inet_length(address));
+    memcpy(address, from, length_of(address));
     return true;
 }
 
@@ -77,7 +77,7 @@ int ucs_tcp_listen(const ucs_inet_t *address)
         set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
     if (address->any.sa_family == AF_INET6)
         set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    if (bind(fd, &address->any, ucs_inet_length(address)) != 0 || listen(fd, SOMAXCONN) != 0)
+    if (bind(fd, &address->any, length_of(address)) != 0 || listen(fd, SOMAXCONN) != 0)
         ucs_fd_close(&fd);
     return fd;
 }
@@ -88,8 +88,8 @@ int ucs_tcp_connect(const ucs_inet_t *address, const ucs_inet_t *local)
 
     if (fd < 0)
         return -1;
-    if ((local != NULL && bind(fd, &local->any, ucs_inet_length(local)) != 0) ||
-        (connect(fd, &address->any, ucs_inet_length(address)) != 0 && errno != EINPROGRESS))
+    if ((local != NULL && bind(fd, &local->any, length_of(local)) != 0) ||
+        (connect(fd, &address->any, length_of(address)) != 0 && errno != EINPROGRESS))
         ucs_fd_close(&fd);
     return fd;
 }

@@ -22,7 +22,6 @@ typedef struct {
 /* False unless `from` is a whole IPv4 or IPv6 address. */
 bool ucs_inet_set(ucs_inet_t *address, const struct sockaddr *from, size_t length);
 void ucs_inet_get(const ucs_inet_t *address, struct sockaddr_storage *to);
-socklen_t ucs_inet_length(const ucs_inet_t *address);
 ucs_inet_text_t ucs_inet_text(const ucs_inet_t *address);
 
 /* Both return a kept descriptor (ucs/sys/fd.h). `local` may be NULL. */

@@ -62,7 +62,7 @@ typedef struct shm_channel {
     ucs_list_t outbox;
     ucs_list_t links;
 
-    /* Access to the peer's memory (bulk.c) */
+    /* Access to the peer's memory (view.c, attach.c) */
     atomic_bool cma_refused;
     _Atomic(const uct_region_t *) table;
     ucs_map_t views;

@@ -203,9 +203,6 @@ void shm_take_offer(shm_link_t *link);
 /* bulk.c */
 ucs_status_t shm_register_region(uct_transport_t *transport, const uct_region_t *region,
                                  uct_key_t *key, void **handle);
-ucs_status_t shm_export_region(uct_transport_t *transport, const uct_region_t *region,
-                               uct_key_t *key);
-ucs_status_t shm_import_region(uct_transport_t *transport, const uct_key_t *key, uct_view_t **view);
 ucs_status_t shm_expose(uct_link_t *link, const void *address, size_t length,
                         ucs_memory_type_t type, uct_key_t *key, void **handle);
 void shm_conceal(uct_link_t *link, void *handle, bool abandoned);
@@ -216,6 +213,13 @@ ucs_status_t shm_read(uct_link_t *link, const uct_key_t *key, size_t offset, voi
 ucs_status_t shm_write(uct_link_t *link, const uct_key_t *key, size_t offset, const void *from,
                        size_t length, ucs_memory_type_t type, uct_completion_t *completion);
 ucs_status_t shm_view(uct_link_t *link, const uct_key_t *key, uct_view_t **view);
+
+/* view.c */
+ucs_status_t shm_link_view(shm_link_t *link, uint64_t id, uct_view_t **view);
+uct_view_t *shm_cached_view(shm_link_t *link, uint64_t id);
 void shm_release_views(shm_link_t *link);
+ucs_status_t shm_export_region(uct_transport_t *transport, const uct_region_t *region,
+                               uct_key_t *key);
+ucs_status_t shm_import_region(uct_transport_t *transport, const uct_key_t *key, uct_view_t **view);
 
 #endif
