@@ -79,6 +79,16 @@ TEST(SettingValues, PortRanges)
     }
 }
 
+TEST(SettingValues, CountsTakeNoUnit)
+{
+    auto settings = with("MAX_RNDV_RAILS", "16");
+
+    EXPECT_EQ(ucs_settings_set(settings.get(), "MAX_RNDV_RAILS", "8k"), UCS_ERR_INVALID_PARAM);
+    EXPECT_EQ(ucs_settings_set(settings.get(), "MAX_RNDV_RAILS", "1.5"), UCS_ERR_INVALID_PARAM);
+    EXPECT_EQ(settings->max_rndv_rails, 16U);
+    EXPECT_EQ(with("RCACHE_MAX_REGIONS", "INF")->rcache_max_regions, UCS_SIZE_INF);
+}
+
 TEST(SettingValues, ListsOfDevices)
 {
     EXPECT_TRUE(ucs_list_setting_allows("eth0, mlx5_[2-11]:1", "mlx5_10:1"));

@@ -44,7 +44,7 @@ static bool parse_quantity(const char *text, const word_t *units, uint64_t *resu
     uint64_t unit;
 
     if (strcasecmp(text, "inf") == 0) {
-        *result = UINT64_MAX;
+        *result = UCS_SIZE_INF;
         return true;
     }
     if (!isdigit((unsigned char)*text))
@@ -405,6 +405,21 @@ static bool parse_mtu(const char *text, void *field)
     return true;
 }
 
+static bool parse_count(const char *text, void *field)
+{
+    bool is_whole = text[strspn(text, "0123456789")] == '\0';
+
+    return (is_whole || strcasecmp(text, "inf") == 0) && parse_size(text, field);
+}
+
+static bool parse_gpu_fragment_size(const char *text, void *field)
+{
+    size_t size;
+
+    return parse_size(text, &size) && size >= 16 * UCS_KIB && size <= 64 * UCS_MIB &&
+           parse_size(text, field);
+}
+
 static bool parse_fragment_size(const char *text, void *field)
 {
     size_t size;
@@ -432,6 +447,11 @@ static bool parse_port_range(const char *text, void *field)
     return true;
 }
 
+const ucs_setting_kind_t ucs_kind_count = {parse_count, "a whole number, or inf"};
+const ucs_setting_kind_t ucs_kind_domains = {
+    parse_names,
+    "auto, all, none, or a comma-separated list of names, with ^ in front to exclude them"};
+const ucs_setting_kind_t ucs_kind_gpu_fragment_size = {parse_gpu_fragment_size, "16k to 64m"};
 const ucs_setting_kind_t ucs_kind_fragment_size = {parse_fragment_size, "4k to 32k, or auto"};
 const ucs_setting_kind_t ucs_kind_port_range = {parse_port_range,
                                                 "a port, a range such as 40000-40999, or 0"};

@@ -5,7 +5,6 @@
 
 #include <stdlib.h>
 
-#define MAX_FRAGMENT_SIZE (64 * UCS_MIB)
 #define MAX_FRAGMENTS 65536
 
 /* One small and one large fragment for each direction. */
@@ -19,14 +18,7 @@ typedef struct {
 
 ucs_status_t uct_queue_check_settings(const ucs_settings_t *settings)
 {
-    size_t fragment = settings->gpu_fragment_size;
-
-    if (fragment < UCT_SMALL_STAGE_SIZE || fragment > MAX_FRAGMENT_SIZE) {
-        ucs_log(UCS_LOG_LEVEL_ERROR, "UCX_GPU_FRAGMENT_SIZE='%s' is not valid; allowed: 16k to 64m",
-                ucs_settings_text(settings, "GPU_FRAGMENT_SIZE"));
-        return UCS_ERR_INVALID_PARAM;
-    }
-    if (settings->gpu_staging_size < MIN_FRAGMENTS * fragment) {
+    if (settings->gpu_staging_size < MIN_FRAGMENTS * settings->gpu_fragment_size) {
         ucs_log(UCS_LOG_LEVEL_ERROR,
                 "UCX_GPU_STAGING_SIZE='%s' is not valid; allowed: at least %d times "
                 "UCX_GPU_FRAGMENT_SIZE",
