@@ -50,6 +50,13 @@ log_of() {
     echo "$LOGS/${1//[^A-Za-z0-9_.,=-]/_}.log"
 }
 
+# code_block FILE LANGUAGE [NUMBER]: prints a code block of a Markdown file in the checkout.
+code_block() {
+    awk -v start="\`\`\`$2" -v number="${3:-1}" \
+        '/^```$/ { inside = 0 } inside { print } $0 == start && ++seen == number { inside = 1 }' \
+        "$ROOT/$1"
+}
+
 describe_status() {
     if (($1 == 124)); then echo "ran out of time"; else echo "status $1"; fi
 }

@@ -108,7 +108,7 @@ TEST_P(DeadPeer, EndsThemWithoutErrorHandlingToo)
     expect_all_pending_to_fail(false);
 }
 
-/* A busy machine can delay any one observation, so the best of several counts. */
+/* A busy machine can delay any one observation, so the median of several counts. */
 TEST_P(DeadPeer, IsNoticedWithin100Milliseconds)
 {
     job.ranks = 9;
@@ -127,14 +127,15 @@ TEST_P(DeadPeer, IsNoticedWithin100Milliseconds)
             EXPECT_OK(rank.wait(send_on(rank.eps[other], buffer, 1)));
         }
         rank.barrier();
-        double best = 1e9;
+        std::vector<double> delays;
         for (int victim = 1; victim < job.ranks; victim++) {
             rank.kill(victim);
             double start = now();
             rank.progress_until([&] { return failures.calls == victim; });
-            best = std::min(best, now() - start);
+            delays.push_back(now() - start);
         }
-        EXPECT_LT(best, 0.1);
+        std::sort(delays.begin(), delays.end());
+        EXPECT_LT(delays[delays.size() / 2], 0.1);
     });
 }
 

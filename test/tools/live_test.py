@@ -16,9 +16,9 @@ UCX_INFO = Path(os.environ["PREFIX"]) / "bin/ucx_info"
 
 
 class Case(unittest.TestCase):
-    def start(self, mode: str, **settings: str) -> "subprocess.Popen[str]":
+    def start(self, mode: str, *wrapper: str, **settings: str) -> "subprocess.Popen[str]":
         process = subprocess.Popen(
-            [os.environ["STUCK"], mode],
+            [*wrapper, os.environ["STUCK"], mode],
             env=os.environ | settings,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -77,6 +77,18 @@ class Live(Case):
             text = subprocess.check_output([UCX_INFO, "--pid", str(process.pid)], text=True)
             self.assertRegex(text, r"\n  send +operation=tag tag=0xa2 bytes=1048576 ")
             self.assert_ends_well(process)
+
+    def test_shows_a_fallback(self) -> None:
+        process = self.start("stalled", os.environ["DENY_ATTACH"], UCX_TLS="shm")
+        workers = self.look(process.pid)["workers"]
+        fallbacks = [worker["peers"][0]["fallback"] for worker in workers]
+        self.assertEqual(fallbacks, ["none", "the bulk lane refused"])
+        self.assert_ends_well(process)
+
+    def test_counters_are_written_at_exit_as_json(self) -> None:
+        process = self.start("idle", UCX_STATS_DEST="stdout:json")
+        report = json.loads(process.communicate(timeout=20)[0])
+        self.assertEqual((report["pid"], report["counters"]["rendezvous.sends"]), (process.pid, 1))
 
     def test_cannot_harm_a_busy_process(self) -> None:
         process = self.start("busy")

@@ -186,6 +186,14 @@ class Settings(Case):
         ucp.ucp_config_release(config)
 
 
+class LogFile(Case):
+    def test_takes_the_messages_and_the_host_name(self) -> None:
+        result = self.info("-c", UCX_LOG_FILE="log.%h", UCX_RNDV_TRESH="1k")
+        self.assertEqual((result.returncode, result.stderr), (0, ""))
+        log = self.root / "current" / f"log.{os.uname().nodename}"
+        self.assertIn("UCX_RNDV_THRESH", log.read_text())
+
+
 class StockFiles(Case):
     def test_files_of_stock_ucx(self) -> None:
         stock, defaults = Path(os.environ["STOCK_UCX"]), self.values()

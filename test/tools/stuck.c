@@ -1,6 +1,6 @@
 /*
- * stuck idle|busy: a process for ucx_info --pid to look at, with two workers that talk to each
- * other. It prints a line once it is ready, and ends well when its input does.
+ * stuck idle|stalled|busy: a process for ucx_info --pid to look at, with two workers that talk to
+ * each other. It prints a line once it is ready, and ends well when its input does.
  */
 #include <ucp/api/ucp.h>
 
@@ -89,6 +89,21 @@ static void get_stuck(void)
         ucp_worker_progress(sender);
 }
 
+/* Only the receiver progresses, so it tries to read a long message for itself. */
+static void stall(void)
+{
+    ucp_ep_h ep = connect_workers();
+
+    finish(ucp_tag_send_nbx(ep, out, 8, 1, &plain));
+    ucp_tag_send_nbx(ep, out, LARGE, 2, &plain);
+    ucp_tag_recv_nbx(receiver, in, LARGE, 2, UINT64_MAX, &plain);
+    for (int i = 0; i < 200 && !input_has_ended(1); i++)
+        ucp_worker_progress(receiver);
+    puts("ready");
+    fflush(stdout);
+    input_has_ended(-1);
+}
+
 /* Makes and frees, as fast as it can, all that a snapshot reads. */
 static void churn(ucp_context_h context)
 {
@@ -120,6 +135,8 @@ int main(int argc, char **argv)
     receiver = make_worker(context, "the\t\"receiver\"");
     if (strcmp(argv[1], "idle") == 0)
         get_stuck();
+    else if (strcmp(argv[1], "stalled") == 0)
+        stall();
     else
         churn(context);
     ucp_worker_destroy(sender);

@@ -34,7 +34,7 @@ static const char help[] =
     "Shows what Laneway finds on this machine, and how it is set.\n"
     "\n"
     "Reports:\n"
-    "  -v               the version, and which library is loaded\n"
+    "  -v, --version    the version, and which library is loaded\n"
     "  -d               transports and devices, and why any is inactive\n"
     "  -c               the settings in force, in the form of a ucx.conf file\n"
     "  --doctor         check the machine, move data over each lane, and give remedies\n"
@@ -43,6 +43,7 @@ static const char help[] =
     "Options:\n"
     "  -t NAME          with -d, only this transport\n"
     "  -f               the settings with their documentation; implies -c\n"
+    "  -a               accepted as in UCX; Laneway has no hidden settings\n"
     "  -C               with -c, comment out the values that are defaults\n"
     "  -F TEXT          with -c, only the settings whose name has TEXT\n"
     "  --prefix PREFIX  also read PREFIX_UCX_NAME, as a client does (Open MPI's is MPI)\n"
@@ -77,7 +78,6 @@ static options_t parse_options(int argc, char **argv)
     options_t options = {.print_flags = UCS_CONFIG_PRINT_CONFIG};
     int option;
 
-    /* UCX's -a adds hidden settings, of which there are none. */
     while ((option = getopt_long(argc, argv, "vdcfCaF:t:h", long_options, NULL)) != -1) {
         if (option == '?')
             refuse("of UCX's reports, -v, -d and -c are offered");
