@@ -14,6 +14,8 @@
  */
 #define REST_NS 1000
 
+#define MAX_REPLY_LINES 18
+#define MAX_WATCHED_LINES 5
 #define READ_AHEAD_LINES 16
 #define READ_AHEAD_RECORDS 3
 #define READ_AHEAD_BYTES (2 * UCS_KIB)
@@ -142,13 +144,18 @@ static UCS_F_ALWAYS_INLINE ucs_status_t deliver(shm_link_t *link, const uct_even
 }
 
 /*
- * A link that has sent since it last received will probably answer this too. Claiming the line for
- * that now lets the two caches settle it while the message is being handled.
+ * A link that has sent since it last received will probably answer this too, at about that length.
+ * Claiming the lines for that now lets the two caches settle it while the message is being handled.
  */
 static UCS_F_ALWAYS_INLINE void prepare_for_reply(shm_link_t *link)
 {
-    if (link->writer.position != link->sent_when_drained)
+    uint64_t lines = link->writer.position - link->sent_when_drained;
+
+    if (lines > 0)
         ucs_prefetch_for_writing(ring_next_line(&link->writer));
+    for (uint64_t line = 1; line < lines && lines <= MAX_REPLY_LINES && line < link->writer.room;
+         line++)
+        ucs_prefetch_for_writing(ring_next_line(&link->writer) + line);
     link->sent_when_drained = link->writer.position;
 }
 
@@ -226,7 +233,9 @@ static unsigned drain(shm_link_t *link, uint64_t header)
         if (!ring_peek(&link->reader, &header)) {
             bool expects_more =
                 (turn.header & RING_IN_BURST) && ring_length(turn.header) <= READ_AHEAD_BYTES;
+            uint32_t lines = ring_lines_for(ring_length(turn.header));
             link->resting_until_ns = expects_more ? ucs_now_ns() + REST_NS : 0;
+            link->further_lines = lines <= MAX_WATCHED_LINES ? lines - 1 : 0;
             break;
         }
     }
@@ -322,6 +331,17 @@ static UCS_F_NOINLINE bool has_rested(shm_link_t *link)
     return link->resting_until_ns == 0;
 }
 
+/*
+ * The next record is probably as long as the last. Asking for its other lines along with the first
+ * lets their misses overlap, where they would else begin only when the header is seen.
+ */
+static UCS_F_ALWAYS_INLINE bool watch(const shm_link_t *link, uint64_t *header)
+{
+    for (uint32_t line = 1; line <= link->further_lines; line++)
+        __builtin_prefetch(&link->reader.lines[link->reader.index] + line);
+    return ring_peek(&link->reader, header);
+}
+
 unsigned shm_poll(uct_iface_t *base)
 {
     shm_iface_t *iface = (shm_iface_t *)base;
@@ -330,8 +350,7 @@ unsigned shm_poll(uct_iface_t *base)
 
     for (unsigned i = 0; i < iface->hot_count; i++) {
         shm_link_t *link = iface->hot[i];
-        if (ucs_likely(link->resting_until_ns == 0 || has_rested(link)) &&
-            ring_peek(&link->reader, &header))
+        if (ucs_likely(link->resting_until_ns == 0 || has_rested(link)) && watch(link, &header))
             count += drain(link, header);
     }
     if (ucs_unlikely(atomic_load_explicit(&iface->has_arrivals, memory_order_relaxed)))

@@ -97,6 +97,7 @@ typedef struct shm_link {
     uint64_t resting_until_ns; /* or 0 */
     uint64_t sent_when_drained;
     uint32_t quiet_rounds;
+    uint32_t further_lines; /* that the last record had */
     bool is_hot;
     bool has_failed;
     bool gets_no_help;
