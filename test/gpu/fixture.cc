@@ -13,11 +13,6 @@ namespace
 constexpr size_t GUARD = 67;
 constexpr uint8_t UNWRITTEN = 0xe7;
 
-bool on_hardware()
-{
-    return getenv("LANEWAY_GPU_HARDWARE") != nullptr;
-}
-
 std::string vendor_of(const std::string &variant)
 {
     return variant.substr(0, variant.find('-'));
@@ -55,6 +50,11 @@ void load_double(const std::string &variant, const gpu_app_t &app,
 }
 
 } // namespace
+
+bool on_hardware()
+{
+    return getenv("LANEWAY_GPU_HARDWARE") != nullptr;
+}
 
 Gpu::Gpu(const std::string &variant) : app(find_app(variant))
 {

@@ -16,6 +16,8 @@ namespace gpu_test
 
 using namespace harness;
 
+bool on_hardware();
+
 /* One vendor's runtime in this process. Making it loads a double, but starts nothing. */
 class Gpu
 {

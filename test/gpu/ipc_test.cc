@@ -449,6 +449,9 @@ TEST_P(Cuda, AResetDeviceWorksAgain)
             }
             EXPECT_EQ(ucs_counter_read("gpu.ipc_bytes"), 6 * MiB);
         });
+        if (on_hardware()) {
+            break; /* it has only the one driver */
+        }
     }
 }
 

@@ -390,6 +390,17 @@ std::vector<const char *> fallible_calls(const Gpu &gpu)
             "zeMemGetAddressRange"};
 }
 
+void arrange_failures(const Gpu &gpu)
+{
+    for (const char *call : fallible_calls(gpu)) {
+        gpu.fail_randomly(call, 20);
+    }
+    for (const char *call : {gpu.copy_call(), gpu.export_call(), "copy"}) {
+        gpu.fail_randomly(call, 15);
+    }
+    gpu.fail_randomly(gpu.import_call(), 5);
+}
+
 /* Both ranks draw the same numbers. A receive either fails, or holds exactly what was sent. */
 TEST_P(Failures, SeededStressLeaksNothing)
 {
@@ -405,27 +416,28 @@ TEST_P(Failures, SeededStressLeaksNothing)
             if (gpu.is("cuda")) {
                 kinds.insert(kinds.end(), {Kind::vmm, Kind::pool});
             }
-            for (const char *call : fallible_calls(gpu)) {
-                gpu.fail_randomly(call, 20);
+            if (gpu.is_double()) {
+                arrange_failures(gpu);
             }
-            for (const char *call : {gpu.copy_call(), gpu.export_call(), "copy"}) {
-                gpu.fail_randomly(call, 15);
-            }
-            gpu.fail_randomly(gpu.import_call(), 5);
+            auto allow_failures = [&](bool are_allowed) {
+                if (gpu.is_double()) {
+                    gpu.set_mode("no_failures", !are_allowed);
+                }
+            };
 
             int arrived = 0, failed = 0;
             std::list<Block> kept;
             for (uint64_t round = 0; round < 25; round++) {
-                gpu.set_mode("no_failures");
+                allow_failures(false);
                 std::list<Block> out, in;
                 for (uint64_t i = 0; i < 4; i++) {
                     size_t size = 1 + random() % (size_t{16} << (random() % 18));
-                    gpu.app.select(static_cast<int>(random() % 2));
+                    gpu.app.select(static_cast<int>(random() % gpu.devices));
                     out.emplace_back(gpu, kinds[random() % kinds.size()], size).fill(4 * round + i);
                     in.emplace_back(gpu, kinds[random() % kinds.size()], size);
                 }
 
-                gpu.set_mode("no_failures", false);
+                allow_failures(true);
                 std::vector<void *> sends, receives;
                 for (const Block &block : in) {
                     void *request = nullptr;
@@ -443,7 +455,7 @@ TEST_P(Failures, SeededStressLeaksNothing)
                 rank.flush();
                 rank.barrier();
 
-                gpu.set_mode("no_failures");
+                allow_failures(false);
                 uint64_t expected = 4 * round;
                 for (const Block &block : in) {
                     void *request = receives[expected % 4];
@@ -460,7 +472,11 @@ TEST_P(Failures, SeededStressLeaksNothing)
                 }
                 rank.barrier();
             }
-            EXPECT_GT(gpu.count("failures"), 0);
+            if (gpu.is_double()) {
+                EXPECT_GT(gpu.count("failures"), 0);
+            } else {
+                EXPECT_EQ(failed, 0);
+            }
             EXPECT_GT(arrived, failed);
             EXPECT_EQ(ucs_counter_read("links.failed"), 0U);
             rank.take_output();
