@@ -94,6 +94,27 @@ static double time_stream(const pair_t *pair, void *buffer)
     return median(times);
 }
 
+/* Both processes copy at once, one each way. On one GPU, staging cannot be faster than this. */
+static double time_bare_copies_both_ways(const pair_t *pair)
+{
+    void *device = app->allocate(GPU_DEVICE, large);
+    void *host = app->allocate(GPU_PINNED, large);
+    double times[ROUNDS + 1];
+
+    for (int round = 0; round <= ROUNDS; round++) {
+        double start = now();
+        check(wait_for(pair->worker, post(pair, pair->is_parent, NULL, 0)), "starting a round");
+        for (int i = 0; i < WINDOW; i++)
+            app->copy(pair->is_parent ? device : host, pair->is_parent ? host : device, large);
+        app->synchronize();
+        check(wait_for(pair->worker, post(pair, !pair->is_parent, NULL, 0)), "ending a round");
+        times[round] = (now() - start) / WINDOW;
+    }
+    app->release(GPU_PINNED, host, large);
+    app->release(GPU_DEVICE, device, large);
+    return median(times);
+}
+
 static bool is_double(void)
 {
     void *library = dlopen(app->library, RTLD_NOW);
@@ -104,8 +125,10 @@ static bool is_double(void)
 }
 
 /* Returns whether the target was met. */
-static bool report(bool is_staged, void *buffer, double latency, double stream)
+static bool report(bool is_staged, double latency, double stream, double both_ways)
 {
+    /* A buffer that Laneway has seen would slow the bare copies, since it has SYNC_MEMOPS. */
+    void *buffer = app->allocate(GPU_DEVICE, large);
     gpu_kind_t kind = is_staged ? GPU_PINNED : GPU_DEVICE;
     void *other = app->allocate(kind, large);
     double there = time_bare_copy(other, buffer, large);
@@ -114,6 +137,7 @@ static bool report(bool is_staged, void *buffer, double latency, double stream)
     double bare_small = time_bare_copy(other, buffer, SMALL);
     double target = is_staged ? 90 : 95;
     app->release(kind, other, large);
+    app->release(GPU_DEVICE, buffer, large);
 
     if (is_double()) {
         printf("this is a double, not hardware, so no speed is shown\n");
@@ -124,6 +148,10 @@ static bool report(bool is_staged, void *buffer, double latency, double stream)
     printf("%s %s, 64 MiB: %8.2f GB/s bare copy %8.2f GB/s  %.1f%%, target %.0f%%\n", app->name,
            is_staged ? "staged" : "ipc", 1e-9 * large / stream, 1e-9 * large / bare,
            100 * bare / stream, target);
+    if (is_staged) {
+        printf("%s bare copies, both ways at once: %.2f GB/s each, of which staging has %.1f%%\n",
+               app->name, 1e-9 * large / both_ways, 100 * both_ways / stream);
+    }
     return 100 * bare / stream >= target;
 }
 
@@ -145,7 +173,8 @@ static int measure(bool is_staged)
     void *buffer = app->allocate(GPU_DEVICE, large);
     double latency = time_latency(&pair, buffer);
     double stream = time_stream(&pair, buffer);
-    bool is_met = !pair.is_parent || report(is_staged, buffer, latency, stream);
+    double both_ways = is_staged ? time_bare_copies_both_ways(&pair) : 0;
+    bool is_met = !pair.is_parent || report(is_staged, latency, stream, both_ways);
 
     int status = finish_pair(&pair);
     app->release(GPU_DEVICE, buffer, large);
