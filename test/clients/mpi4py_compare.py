@@ -12,7 +12,8 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-SECONDS_PER_TEST = 30
+# Ranks that share a core and spin on a window's lock take tens of seconds, on stock UCX too.
+SECONDS_PER_TEST = 120
 SECONDS_PER_JOB = 600
 MOST_RESTARTS = 10
 # From best to worst. A test's verdict is its worst on any rank.

@@ -10,12 +10,15 @@ import faulthandler
 import json
 import re
 import sys
+import time
 import unittest
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
 from mpi4py import MPI
+
+SLOW_SECONDS = 10
 
 
 def flatten(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
@@ -32,6 +35,7 @@ class Recorder(unittest.TestResult):
         self.records = records
         self.seconds = seconds
         self.skips_before = 0
+        self.start = 0.0
 
     def report_problems(self) -> bool:
         problems = self.errors + self.failures
@@ -45,6 +49,7 @@ class Recorder(unittest.TestResult):
         super().startTest(test)
         self.skips_before = len(self.skipped)
         print("started", test.id(), file=self.records, flush=True)
+        self.start = time.monotonic()
         faulthandler.dump_traceback_later(self.seconds, exit=True)
 
     def stopTest(self, test: unittest.TestCase) -> None:
@@ -54,6 +59,9 @@ class Recorder(unittest.TestResult):
         # Keeps the ranks in step, so that a hang is blamed on the test that caused it.
         MPI.COMM_WORLD.Barrier()
         print(verdict, test.id(), file=self.records, flush=True)
+        elapsed = time.monotonic() - self.start
+        if elapsed > SLOW_SECONDS and MPI.COMM_WORLD.rank == 0:
+            print(f"{test.id()} took {elapsed:.0f} s", file=sys.stderr)
 
 
 def main(tests: str, plan_file: str, records_folder: str) -> None:
