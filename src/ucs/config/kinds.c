@@ -412,23 +412,26 @@ static bool parse_count(const char *text, void *field)
     return (is_whole || strcasecmp(text, "inf") == 0) && parse_size(text, field);
 }
 
-static bool parse_gpu_fragment_size(const char *text, void *field)
+static bool parse_size_between(const char *text, size_t least, size_t most, void *field)
 {
     size_t size;
 
-    return parse_size(text, &size) && size >= 16 * UCS_KIB && size <= 64 * UCS_MIB &&
-           parse_size(text, field);
+    if (!parse_size(text, &size) || size < least || size > most)
+        return false;
+    *(size_t *)field = size;
+    return true;
+}
+
+static bool parse_gpu_fragment_size(const char *text, void *field)
+{
+    return parse_size_between(text, 16 * UCS_KIB, 64 * UCS_MIB, field);
 }
 
 static bool parse_fragment_size(const char *text, void *field)
 {
-    size_t size;
-
-    if (!parse_size_or_auto(text, &size) ||
-        (size != UCS_SIZE_AUTO && (size < 4 * UCS_KIB || size > 32 * UCS_KIB)))
-        return false;
-    *(size_t *)field = size;
-    return true;
+    return strcasecmp(text, "auto") == 0
+               ? parse_size_or_auto(text, field)
+               : parse_size_between(text, 4 * UCS_KIB, 32 * UCS_KIB, field);
 }
 
 static bool parse_port_range(const char *text, void *field)
