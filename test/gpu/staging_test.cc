@@ -136,7 +136,8 @@ class Relay : public GpuTest
         rank.barrier();
         pass(rank, block, seed);
         uint64_t bytes = rank.gather(counters["gpu.relay_bytes"])[1];
-        EXPECT_EQ(rank.gather(counters["shm.tx_bytes"])[0]<block.size() / 8, bytes> 0);
+        bool spared_the_ring = rank.gather(counters["shm.tx_bytes"])[0] < block.size() / 8;
+        EXPECT_EQ(spared_the_ring, bytes > 0);
         return bytes;
     }
 
