@@ -2,6 +2,7 @@
 #include "ze_md.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #define DIRECTIONS (UCT_MD_INSIDE_DEVICE + 1)
 #define EVENTS_PER_POOL 32
@@ -24,6 +25,11 @@ typedef struct {
     ze_command_list_handle_t lists[DIRECTIONS];
     pool_t *pools; /* Only the first has room */
     event_t *spare_events;
+
+    /* Intel's extension for pinning, once it has been found. */
+    void *own_driver;
+    ze_result_t (*import_pointer)(void *driver, void *address, size_t length);
+    ze_result_t (*release_pointer)(void *driver, void *address);
 } queue_t;
 
 ucs_status_t uct_ze_queue_create(const uct_md_memory_t *memory, void **queue_p)
@@ -69,6 +75,44 @@ ucs_status_t uct_ze_staging_allocate(void *opaque, uct_md_staging_t *staging)
 void uct_ze_staging_release(void *opaque, const uct_md_staging_t *staging)
 {
     uct_ze.zeMemFree(((const queue_t *)opaque)->device->context, staging->host);
+}
+
+static bool find_extension(const queue_t *queue, const char *name, void *function)
+{
+    void *address = NULL;
+
+    if (uct_ze.zeDriverGetExtensionFunctionAddress == NULL ||
+        uct_ze.zeDriverGetExtensionFunctionAddress(queue->device->driver, name, &address) !=
+            ZE_RESULT_SUCCESS ||
+        address == NULL)
+        return false;
+    memcpy(function, &address, sizeof(address));
+    return true;
+}
+
+ucs_status_t uct_ze_pin(void *opaque, uct_md_staging_t *staging)
+{
+    queue_t *queue = opaque;
+
+    /* An extension is called past the loader, so it needs the handle that the loader may wrap. */
+    if (!find_extension(queue, "zexDriverImportExternalPointer", &queue->import_pointer) ||
+        !find_extension(queue, "zexDriverReleaseImportedPointer", &queue->release_pointer) ||
+        uct_ze.zelLoaderTranslateHandle == NULL ||
+        uct_ze.zelLoaderTranslateHandle(ZEL_HANDLE_DRIVER, queue->device->driver,
+                                        &queue->own_driver) != ZE_RESULT_SUCCESS)
+        return uct_md_fail(UCS_ERR_UNSUPPORTED,
+                           "zexDriverImportExternalPointer is not offered, so shared memory cannot "
+                           "be pinned; use a newer Level Zero loader and Intel compute runtime");
+    staging->device = staging->host;
+    return uct_ze_check(queue->import_pointer(queue->own_driver, staging->host, staging->length),
+                        "zexDriverImportExternalPointer");
+}
+
+void uct_ze_unpin(void *opaque, const uct_md_staging_t *staging)
+{
+    const queue_t *queue = opaque;
+
+    queue->release_pointer(queue->own_driver, staging->host);
 }
 
 /* A copy engine leaves the application's kernels alone. Without one, any engine that copies. */

@@ -25,6 +25,7 @@ ucs_status_t uct_ze_load(void)
         UCT_MD_SYMBOL(uct_ze, zeDeviceGetSubDevices, false),
         UCT_MD_SYMBOL(uct_ze, zeDevicePciGetPropertiesExt, true),
         UCT_MD_SYMBOL(uct_ze, zeDriverGet, false),
+        UCT_MD_SYMBOL(uct_ze, zeDriverGetExtensionFunctionAddress, true),
         UCT_MD_SYMBOL(uct_ze, zeEventCreate, false),
         UCT_MD_SYMBOL(uct_ze, zeEventDestroy, false),
         UCT_MD_SYMBOL(uct_ze, zeEventHostReset, false),
@@ -42,6 +43,7 @@ ucs_status_t uct_ze_load(void)
         UCT_MD_SYMBOL(uct_ze, zeMemGetAllocProperties, false),
         UCT_MD_SYMBOL(uct_ze, zeMemGetIpcHandle, false),
         UCT_MD_SYMBOL(uct_ze, zeMemOpenIpcHandle, false),
+        UCT_MD_SYMBOL(uct_ze, zelLoaderTranslateHandle, true),
     };
 
     pthread_mutex_init(&lock, NULL);
@@ -125,8 +127,10 @@ static ucs_status_t add_driver(ze_driver_handle_t driver)
         uct_ze_check(uct_ze.zeContextCreate(driver, &description, &context), "zeContextCreate");
     if (status == UCS_OK) {
         uct_ze_state.contexts[uct_ze_state.context_count++] = context;
-        for (int index = first; index < uct_ze_state.device_count; index++)
+        for (int index = first; index < uct_ze_state.device_count; index++) {
+            uct_ze_state.devices[index].driver = driver;
             uct_ze_state.devices[index].context = context;
+        }
     }
     return status;
 }

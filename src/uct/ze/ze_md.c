@@ -135,4 +135,6 @@ const uct_memory_domain_t uct_memory_domain = {
     .import_extent = uct_ze_import_extent,
     .close_import = uct_ze_close_import,
     .export_dmabuf = uct_ze_export_dmabuf,
+    .pin = uct_ze_pin,
+    .unpin = uct_ze_unpin,
 };

@@ -4,6 +4,7 @@
 
 #include <uct/api/memory_domain.h>
 
+#include <level_zero/loader/ze_loader.h>
 #include <level_zero/ze_api.h>
 #include <level_zero/ze_ddi.h>
 #include <stdatomic.h>
@@ -24,6 +25,7 @@ typedef struct {
     UCT_MD_FUNCTION(zeDeviceGetSubDevices);
     UCT_MD_FUNCTION(zeDevicePciGetPropertiesExt);
     UCT_MD_FUNCTION(zeDriverGet);
+    UCT_MD_FUNCTION(zeDriverGetExtensionFunctionAddress);
     UCT_MD_FUNCTION(zeEventCreate);
     UCT_MD_FUNCTION(zeEventDestroy);
     UCT_MD_FUNCTION(zeEventHostReset);
@@ -41,10 +43,12 @@ typedef struct {
     UCT_MD_FUNCTION(zeMemGetAllocProperties);
     UCT_MD_FUNCTION(zeMemGetIpcHandle);
     UCT_MD_FUNCTION(zeMemOpenIpcHandle);
+    UCT_MD_FUNCTION(zelLoaderTranslateHandle);
 } uct_ze_loader_t;
 
 /* A GPU, or one tile of it. */
 typedef struct {
+    ze_driver_handle_t driver;
     ze_context_handle_t context; /* The domain's own, one for each driver */
     ze_device_handle_t handle;
     ze_device_uuid_t uuid;
@@ -81,6 +85,8 @@ ucs_status_t uct_ze_queue_create(const uct_md_memory_t *memory, void **queue_p);
 void uct_ze_queue_destroy(void *opaque);
 ucs_status_t uct_ze_staging_allocate(void *opaque, uct_md_staging_t *staging);
 void uct_ze_staging_release(void *opaque, const uct_md_staging_t *staging);
+ucs_status_t uct_ze_pin(void *opaque, uct_md_staging_t *staging);
+void uct_ze_unpin(void *opaque, const uct_md_staging_t *staging);
 ucs_status_t uct_ze_copy(void *opaque, uct_md_direction_t direction, void *to, const void *from,
                          size_t length, void **ticket);
 ucs_status_t uct_ze_copy_test(void *opaque, void *ticket);

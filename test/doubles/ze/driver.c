@@ -70,6 +70,59 @@ static ze_result_t double_zeDriverGet(uint32_t *count, ze_driver_handle_t *drive
     return result;
 }
 
+/* The loader does not unwrap the handles that an extension is given. */
+static ze_result_t begin_extension(bool must_fail, ze_driver_handle_t driver)
+{
+    double_require(driver == (ze_driver_handle_t)&the_driver, "an extension got a wrapped handle");
+    return ze_begin(must_fail);
+}
+
+static ze_result_t double_zexDriverImportExternalPointer(ze_driver_handle_t driver, void *host,
+                                                         size_t size)
+{
+    DOUBLE_CALL;
+    uintptr_t address = (uintptr_t)host;
+    ze_result_t result = begin_extension(must_fail, driver);
+    if (result != ZE_RESULT_SUCCESS)
+        return result;
+    if (host == NULL || size == 0)
+        return ZE_RESULT_ERROR_INVALID_ARGUMENT;
+    for (const double_region_t *other = double_regions(); other != NULL; other = other->next)
+        if (address < other->base + other->size && other->base < address + size)
+            return ZE_RESULT_ERROR_OVERLAPPING_REGIONS;
+    double_add_region(DOUBLE_REGISTERED, address, size, host);
+    return ZE_RESULT_SUCCESS;
+}
+
+static ze_result_t double_zexDriverReleaseImportedPointer(ze_driver_handle_t driver, void *host)
+{
+    DOUBLE_CALL;
+    double_region_t *region = double_find((uintptr_t)host);
+    ze_result_t result = begin_extension(must_fail, driver);
+    if (result != ZE_RESULT_SUCCESS)
+        return result;
+    if (region == NULL || region->kind != DOUBLE_REGISTERED)
+        return ZE_RESULT_ERROR_INVALID_ARGUMENT;
+    double_free(region);
+    return ZE_RESULT_SUCCESS;
+}
+
+static ze_result_t double_zeDriverGetExtensionFunctionAddress(ze_driver_handle_t driver,
+                                                              const char *name, void **function)
+{
+    DOUBLE_CALL;
+    ze_result_t result = ze_begin(must_fail);
+    if (result != ZE_RESULT_SUCCESS)
+        return result;
+    if (strcmp(name, "zexDriverImportExternalPointer") == 0)
+        *function = (void *)double_zexDriverImportExternalPointer;
+    else if (strcmp(name, "zexDriverReleaseImportedPointer") == 0)
+        *function = (void *)double_zexDriverReleaseImportedPointer;
+    else
+        return ZE_RESULT_ERROR_INVALID_ARGUMENT;
+    return ZE_RESULT_SUCCESS;
+}
+
 static ze_result_t double_zeDeviceGet(ze_driver_handle_t driver, uint32_t *count,
                                       ze_device_handle_t *handles)
 {
@@ -179,6 +232,7 @@ ze_result_t zeGetGlobalProcAddrTable(ze_api_version_t version, ze_global_dditabl
 ze_result_t zeGetDriverProcAddrTable(ze_api_version_t version, ze_driver_dditable_t *table)
 {
     table->pfnGet = double_zeDriverGet;
+    table->pfnGetExtensionFunctionAddress = double_zeDriverGetExtensionFunctionAddress;
     return ZE_RESULT_SUCCESS;
 }
 

@@ -130,7 +130,7 @@ static ze_result_t double_zeMemGetAllocProperties(ze_context_handle_t context, c
         return result;
 
     double_add("queries", 1);
-    if (region == NULL) {
+    if (region == NULL || region->kind == DOUBLE_REGISTERED) {
         properties->type = ZE_MEMORY_TYPE_UNKNOWN;
         return ZE_RESULT_SUCCESS;
     }
