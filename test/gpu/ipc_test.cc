@@ -562,6 +562,20 @@ TEST_P(LevelZero, BothDriversWorkDirectInterceptedAndValidated)
     }
 }
 
+TEST_P(LevelZero, ARelayWorksUnderAnInterceptingLoaderAndIsOptional)
+{
+    job.settings["UCX_TLS"] = "shm";
+    job.settings["ZE_ENABLE_LOADER_INTERCEPT"] = "1";
+    for (bool has_extension : {true, false}) {
+        run([&](Rank &rank, Gpu &gpu) {
+            Block block(gpu, Kind::device, MiB);
+            gpu.fail("zeDriverGetExtensionFunctionAddress", has_extension ? 0 : GPU_DOUBLE_FOREVER);
+            pass(rank, block, 1);
+            EXPECT_EQ(ucs_counter_read("gpu.relay_bytes"), has_extension ? MiB * rank.id : 0);
+        });
+    }
+}
+
 TEST_P(LevelZero, ManagedMemoryIsStaged)
 {
     run([](Rank &rank, Gpu &gpu) {

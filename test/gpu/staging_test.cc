@@ -143,19 +143,12 @@ class Relay : public GpuTest
 
     static const char *pin_call(const Gpu &gpu)
     {
-        return gpu.pick("cuMemHostRegister", "hsa_amd_memory_lock", "");
+        return gpu.pick("cuMemHostRegister", "hsa_amd_memory_lock",
+                        "zexDriverImportExternalPointer");
     }
 };
 
-std::vector<Setup> setups_that_pin()
-{
-    std::vector<Setup> list = setups({"shm"}, "cuda"), rocm = setups({"shm"}, "rocm");
-    list.insert(list.end(), rocm.begin(), rocm.end());
-    return list;
-}
-
-GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(Relay);
-INSTANTIATE_TEST_SUITE_P(, Relay, testing::ValuesIn(setups_that_pin()), setup_name);
+INSTANTIATE_GPU(Relay, {"shm"});
 
 TEST_P(Relay, CarriesLongMessagesAndIsPinnedOnce)
 {
@@ -189,6 +182,61 @@ TEST_P(Relay, CarriesManyMessagesBothWaysAtOnce)
             EXPECT_TRUE(block.holds(seed++));
         }
         EXPECT_EQ(ucs_counter_read("gpu.relay_bytes"), total);
+    });
+}
+
+/* Five pieces each, so the second message has to get three slots while the first has no answer. */
+TEST_P(Relay, TheNextMessageStartsBeforeThisOneHasLeftItsDevice)
+{
+    job.settings["UCX_GPU_FRAGMENT_SIZE"] = "64k";
+    run([](Rank &rank, Gpu &gpu) {
+        std::list<Block> blocks;
+        std::vector<void *> requests;
+        gpu.set_mode("hold_copies", rank.id == 0);
+        for (uint64_t i = 0; i < 3; i++) {
+            Block &block = blocks.emplace_back(gpu, Kind::device, 80 * KiB);
+            requests.push_back(rank.id == 0 ? send(rank, block.fill(i), i)
+                                            : receive(rank, block, i));
+        }
+        if (rank.id == 0) {
+            rank.progress_until([&] { return gpu.count("copies.to_host") >= 8; });
+            EXPECT_EQ(ucs_counter_read("gpu.to_host_bytes"), 128 * KiB);
+        }
+        gpu.set_mode("hold_copies", false);
+        rank.wait_all(requests);
+        uint64_t seed = 0;
+        for (const Block &block : blocks) {
+            EXPECT_TRUE(block.holds(seed++));
+        }
+    });
+}
+
+/* A copy that fails must not be charged to the messages that share the relay with it. */
+TEST_P(Relay, AFailedCopyLeavesTheMessagesAroundItWhole)
+{
+    job.settings["UCX_GPU_FRAGMENT_SIZE"] = "64k";
+    run([](Rank &rank, Gpu &gpu) {
+        for (int failing : {0, 1}) {
+            std::list<Block> blocks;
+            std::vector<void *> requests;
+            for (uint64_t i = 0; i < 3; i++) {
+                blocks.emplace_back(gpu, Kind::device, 80 * KiB).fill(rank.id == 0 ? i : 9);
+            }
+            gpu.fail("copy", rank.id == failing, 6);
+            for (const Block &block : blocks) {
+                requests.push_back(rank.id == 0 ? send(rank, block, requests.size())
+                                                : receive(rank, block, requests.size()));
+            }
+            uint64_t index = 0, failures = 0;
+            for (const Block &block : blocks) {
+                bool is_ok = rank.wait(requests[index]) == UCS_OK;
+                EXPECT_TRUE(!is_ok || block.holds(index)) << "message " << index;
+                failures += is_ok ? 0 : 1;
+                index++;
+            }
+            EXPECT_EQ(failures, rank.id >= failing ? 1U : 0U);
+            rank.take_output();
+        }
     });
 }
 
@@ -246,7 +294,7 @@ TEST_P(Relay, ASendAbortedMidwayLeavesItFitForTheNext)
             ucp_ep_h doomed = rank.create_ep(rank.addresses[1]);
             gpu.set_mode("hold_copies");
             void *request = ucp_tag_send_nbx(doomed, block.data(), block.size(), 1, &NO_PARAM);
-            rank.progress_until([&] { return gpu.count("copies.most_in_flight") == 4; });
+            rank.progress_until([&] { return gpu.count("copies.most_in_flight") == 8; });
             ucp_request_param_t force = with_flags(UCP_EP_CLOSE_FLAG_FORCE);
             void *closing = ucp_ep_close_nbx(doomed, &force);
             gpu.set_mode("hold_copies", false);
@@ -271,7 +319,8 @@ TEST_P(Relay, APeerKilledMidwayEndsTheRequestAndFreesIt)
             }
             EXPECT_NE(rank.wait(request), UCS_OK);
             rank.progress_until([&] {
-                return gpu.count(gpu.pick("cuMemHostUnregister", "hsa_amd_memory_unlock", "")) == 1;
+                return gpu.count(gpu.pick("cuMemHostUnregister", "hsa_amd_memory_unlock",
+                                          "zexDriverReleaseImportedPointer")) == 1;
             });
             rank.take_output();
         });

@@ -1,6 +1,6 @@
 #include <ucp/core/blob.h>
 
-#define VERSION 1
+#define VERSION 2
 
 static const uint8_t magic[2] = {0xfe, 'L'};
 

@@ -36,6 +36,7 @@ typedef struct ucp_device_buffer {
     bool awaits_descriptor;
     bool wants_reason;
     bool has_tried_relay;
+    unsigned unanswered_fills;
     size_t refused_from; /* the first offset that the relay did not bring, or SIZE_MAX */
 
     size_t span_count;

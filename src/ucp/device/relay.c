@@ -9,7 +9,8 @@
  *                                  <- DONE, when its copies have ended
  *
  * Each FILL is answered once, whatever became of the two requests, and a slot is not used again
- * before that. After a refusal the rest goes as fragments on the message lane.
+ * before that. A receive that has asked for its last range lets the next one ask, so the devices do
+ * not pause between messages. After a refusal the rest goes as fragments on the message lane.
  */
 #include <ucp/device/device.h>
 
@@ -18,8 +19,16 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#define SLOTS 4
-#define FRAGMENTS_PER_SLOT 4
+/*
+ * A slot's round is two copies and the delays of starting and noticing them, which came to 163 us
+ * between two processes on an H100. At PCIe 5's 55 GB/s, that takes 13 MB in flight.
+ */
+#define SLOTS 8
+#define MIN_FRAGMENTS_PER_SLOT 2
+#define MAX_FRAGMENTS_PER_SLOT 4
+
+/* Slots are small unless UCX_GPU_RELAY_SIZE has room for this many relays of large ones. */
+#define WANTED_RELAYS 8
 
 /* A message is cut into about this many pieces, so that its two copies overlap. */
 #define PIECES 8
@@ -212,11 +221,19 @@ static unsigned answer_filled(ucp_relay_t *relay)
 
 /* The receiver's side. */
 
+static size_t relay_length(const ucs_settings_t *settings)
+{
+    size_t row = settings->gpu_fragment_size * SLOTS;
+
+    return row * ucs_size_clamp(settings->gpu_relay_size / WANTED_RELAYS / row,
+                                MIN_FRAGMENTS_PER_SLOT, MAX_FRAGMENTS_PER_SLOT);
+}
+
 static ucp_relay_t *relay_in(const ucp_request_t *request)
 {
     ucp_conn_t *conn = request->conn;
     const ucs_settings_t *settings = &conn->worker->context->settings;
-    size_t length = settings->gpu_fragment_size * FRAGMENTS_PER_SLOT * SLOTS;
+    size_t length = relay_length(settings);
     ucp_relay_t *relay;
     void *unused;
 
@@ -252,12 +269,24 @@ static void ask(ucp_request_t *request, ucp_relay_t *relay, size_t index)
     slot->stage.offset = fill.offset;
     slot->stage.length = fill.length;
     buffer->offset += fill.length;
+    buffer->device->unanswered_fills++;
     request->conn->activity++;
     ucp_conn_send_control(request->conn, UCP_WIRE_RELAY_FILL, request->remote_id, &fill,
                           sizeof(fill));
 }
 
-/* At the head of the pulls, so one receive has the relay at a time. */
+/* For a receive that has left the pulls. */
+static void stop_if_answered(ucp_request_t *request)
+{
+    ucp_buffer_t *buffer = &request->buffer;
+
+    if (buffer->device->unanswered_fills > 0)
+        return;
+    buffer->offset = ucs_size_min(buffer->offset, buffer->device->refused_from);
+    ucp_device_stop_pulling(request);
+}
+
+/* At the head of the pulls, so receives take the slots in their order. */
 static bool relay_step(ucp_request_t *request)
 {
     ucp_buffer_t *buffer = &request->buffer;
@@ -271,11 +300,10 @@ static bool relay_step(ucp_request_t *request)
         if (slot->request == 0 && slot->stage.copies == 0 && ucp_buffer_left(buffer) > 0)
             ask(request, relay, i);
     }
-    if ((relay != NULL && is_unanswered(relay)) ||
-        (device->refused_from == SIZE_MAX && ucp_buffer_left(buffer) > 0))
+    if (device->refused_from == SIZE_MAX && ucp_buffer_left(buffer) > 0)
         return false;
-    buffer->offset = ucs_size_min(buffer->offset, device->refused_from);
-    ucp_device_stop_pulling(request);
+    ucs_list_detach(&request->link);
+    stop_if_answered(request);
     return true;
 }
 
@@ -321,6 +349,9 @@ ucs_status_t ucp_hear_relay_filled(void *arg, uint64_t index, const void *body, 
         device->refused_from = ucs_size_min(device->refused_from, slot->stage.offset);
     if (status != UCS_OK && status != UCS_ERR_UNSUPPORTED)
         ucp_request_note(request, UCS_ERR_IO_ERROR);
+    device->unanswered_fills--;
+    if (ucs_list_is_empty(&request->link))
+        stop_if_answered(request);
     return UCS_OK;
 }
 

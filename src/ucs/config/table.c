@@ -75,9 +75,9 @@ const ucs_setting_t ucs_setting_table[] = {
      "The size of the pieces in which GPU memory is staged through the host."},
     {"GPU_STAGING_SIZE", "16m", &ucs_kind_size, FIELD(gpu_staging_size),
      "The most host memory that a worker pins for each GPU that it uses."},
-    {"GPU_RELAY_SIZE", "64m", &ucs_kind_size, FIELD(gpu_relay_size),
+    {"GPU_RELAY_SIZE", "128m", &ucs_kind_size, FIELD(gpu_relay_size),
      "What it may pin besides to stage between the GPUs of local processes with no copy by the "
-     "CPU: 16 fragments for each peer and direction."},
+     "CPU: an eighth of this for each peer and direction, but 16 to 32 fragments."},
     {"GPU_IPC_CACHE_MAX_REGIONS", "1024", &ucs_kind_count, FIELD(gpu_ipc_cache_max_regions),
      "How many GPU allocations of other processes stay mapped between transfers."},
     {"GPU_IPC_CACHE_MAX_SIZE", "1024g", &ucs_kind_size, FIELD(gpu_ipc_cache_max_size),
