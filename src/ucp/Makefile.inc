@@ -39,6 +39,8 @@ libucp_la_SOURCES = \
     src/ucp/device/relay.c \
     src/ucp/dt/buffer.c \
     src/ucp/dt/buffer.h \
+    src/ucp/dt/segments.c \
+    src/ucp/dt/segments.h \
     src/ucp/proto/events.c \
     src/ucp/proto/message.c \
     src/ucp/proto/message.h \

@@ -24,6 +24,7 @@ libucs_la_SOURCES = \
     src/ucs/stats/inspect_wire.h \
     src/ucs/sys/copy.c \
     src/ucs/sys/fd.c \
+    src/ucs/sys/file.c \
     src/ucs/sys/module.c \
     src/ucs/sys/socket.c \
     src/ucs/sys/system.c \
@@ -52,6 +53,7 @@ PUBLIC_HEADERS_LIST += \
     src/ucs/sys/arith.h \
     src/ucs/sys/copy.h \
     src/ucs/sys/fd.h \
+    src/ucs/sys/file.h \
     src/ucs/sys/module.h \
     src/ucs/sys/socket.h \
     src/ucs/sys/system.h \

@@ -12,6 +12,7 @@ libuct_la_SOURCES = \
     src/uct/shm/link.c \
     src/uct/shm/poll.c \
     src/uct/shm/ring.h \
+    src/uct/shm/segments.c \
     src/uct/shm/send.c \
     src/uct/shm/shm.c \
     src/uct/shm/shm.h \

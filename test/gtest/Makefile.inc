@@ -29,6 +29,7 @@ laneway_gtest_SOURCES = \
     test/gtest/memory_test.cc \
     test/gtest/request_test.cc \
     test/gtest/rma_test.cc \
+    test/gtest/segments_test.cc \
     test/gtest/services_test.cc \
     test/gtest/setting_values_test.cc \
     test/gtest/settings_test.cc \

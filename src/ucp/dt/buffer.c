@@ -163,6 +163,8 @@ ucs_status_t ucp_buffer_init_any(ucp_buffer_t *buffer, const void *address, size
     }
     if ((datatype & UCP_DATATYPE_CLASS_MASK) == UCP_DATATYPE_GENERIC)
         return init_generic(buffer, generic_type_of(datatype), address, count, for_sending);
+    if (datatype == UCP_DATATYPE_SEGMENTS && for_sending)
+        return ucp_segments_init(buffer, address, count, memh_of(param));
     return ucp_invalid("this call takes contiguous, IOV and generic datatypes, not class %u",
                        (unsigned)(datatype & UCP_DATATYPE_CLASS_MASK));
 }
@@ -228,6 +230,8 @@ ucs_status_t ucp_buffer_pack(ucp_buffer_t *buffer, void *to, size_t *length)
 {
     if (ucs_unlikely(buffer->kind == UCP_BUFFER_DEVICE))
         return ucp_device_pack(buffer, to, length);
+    if (ucs_unlikely(buffer->kind == UCP_BUFFER_SEGMENTS))
+        return ucp_segments_pack(buffer, to, length);
     if (buffer->kind != UCP_BUFFER_GENERIC)
         return copy_spans(buffer, to, *length, false);
     if (*length == 0)

@@ -3,11 +3,13 @@
 #define UCP_DT_BUFFER_H
 
 #include <ucp/core/types.h>
+#include <ucp/dt/segments.h>
 #include <ucs/sys/copy.h>
 
 typedef enum {
     UCP_BUFFER_CONTIGUOUS,
     UCP_BUFFER_IOV,
+    UCP_BUFFER_SEGMENTS, /* see ucp/dt/segments.h */
     UCP_BUFFER_GENERIC,
     UCP_BUFFER_DEVICE,  /* see ucp/device/device.h */
     UCP_BUFFER_IMPORTED /* another process's memory, which could not be mapped */
@@ -24,6 +26,10 @@ typedef struct {
             const ucp_dt_iov_t *entry;
             size_t entry_offset;
         } iov;
+        struct {
+            size_t count; /* of the array at `base` */
+            uint64_t region;
+        } segments;
         struct {
             const struct ucp_generic_type *type;
             void *state;
@@ -104,7 +110,7 @@ static inline size_t ucp_buffer_left(const ucp_buffer_t *buffer)
 void *ucp_buffer_span(ucp_buffer_t *buffer, size_t *length);
 void ucp_buffer_skip(ucp_buffer_t *buffer, size_t length);
 
-/* *length is at most what is left. A generic datatype or a device may lower it. */
+/* *length is at most what is left. Segments, a generic datatype or a device may lower it. */
 ucs_status_t ucp_buffer_pack(ucp_buffer_t *buffer, void *to, size_t *length);
 
 /* `length` is at most what is left. `from` may be the span itself, already filled. */
@@ -112,5 +118,13 @@ ucs_status_t ucp_buffer_unpack(ucp_buffer_t *buffer, const void *from, size_t le
 
 /* The size of the elements that a stream receive must not split. */
 size_t ucp_element_size(const ucp_request_param_t *param);
+
+/* segments.c */
+ucs_status_t ucp_segments_init(ucp_buffer_t *buffer, const uct_segment_t *segments, size_t count,
+                               const struct ucp_mem *memh);
+ucs_status_t ucp_segments_pack(ucp_buffer_t *buffer, void *to, size_t *length);
+
+/* The next bytes that lie in one segment, and at most `limit`. Some must be left. */
+uct_segment_t ucp_segments_next(const ucp_buffer_t *buffer, size_t limit);
 
 #endif

@@ -78,9 +78,32 @@ static ucs_status_t pack(ucp_request_t *request, char *to, size_t *length)
     return status;
 }
 
+/* Sends from where the next segment lies, on a lane that takes files. */
+static ucs_status_t send_segment(ucp_request_t *request, uint64_t word)
+{
+    ucp_conn_t *conn = request->conn;
+    const uct_transport_ops_t *ops = conn->lane->ops;
+    uct_segment_t next = ucp_segments_next(
+        &request->buffer, ucs_size_min(data_left(request), conn->lane->thresholds.max_fragment));
+    size_t length = next.length;
+
+    if (!(next.fd >= 0 ? ops->send_file(conn->link, word, next.fd, next.start, &length)
+                       : conn->send(conn->link, UCP_WIRE_DATA, word,
+                                    (const void *)(uintptr_t)next.start, length)))
+        return UCS_ERR_NO_RESOURCE;
+    ucp_buffer_skip(&request->buffer, length);
+    conn->activity++;
+    return UCS_OK;
+}
+
 ucs_status_t ucp_send_fragment(ucp_request_t *request, ucp_wire_type_t type, uint64_t word)
 {
     ucp_conn_t *conn = request->conn;
+
+    if (ucs_unlikely(request->buffer.kind == UCP_BUFFER_SEGMENTS) && type == UCP_WIRE_DATA &&
+        conn->lane->ops->send_file != NULL && prelude_left(request) == 0)
+        return send_segment(request, word);
+
     size_t wanted =
         ucs_size_min(prelude_left(request) + data_left(request), fragment_size(request));
     size_t length = wanted;
@@ -190,16 +213,28 @@ static bool wants_rendezvous(const ucp_request_t *request)
            (conn->is_throttled || length > conn->worker->context->settings.max_unexpected);
 }
 
+static ucs_status_t make_key(ucp_request_t *request, uct_key_t *key)
+{
+    const ucp_conn_t *conn = request->conn;
+    const uct_transport_ops_t *ops = conn->lane->ops;
+    const ucp_buffer_t *buffer = &request->buffer;
+
+    if (ucp_suits_bulk_lane(request))
+        return ops->expose(conn->link, buffer->base, buffer->length, buffer->memory_type, key,
+                           &request->exposure);
+    if (buffer->kind != UCP_BUFFER_SEGMENTS || ops->expose_segments == NULL)
+        return UCS_ERR_UNSUPPORTED;
+    request->exposure = NULL;
+    return ops->expose_segments(conn->link, (const uct_segment_t *)buffer->base,
+                                buffer->segments.count, buffer->segments.region, key);
+}
+
 /* Returns the length of the key, which is 0 if the peer cannot read the buffer. */
 static size_t expose(ucp_request_t *request, void *to)
 {
-    const ucp_conn_t *conn = request->conn;
-    const ucp_buffer_t *buffer = &request->buffer;
     uct_key_t key;
 
-    if (!ucp_suits_bulk_lane(request) || buffer->length == 0 ||
-        conn->lane->ops->expose(conn->link, buffer->base, buffer->length, buffer->memory_type, &key,
-                                &request->exposure) != UCS_OK)
+    if (request->buffer.length == 0 || make_key(request, &key) != UCS_OK)
         return 0;
     request->flags |= UCP_REQUEST_EXPOSED;
     memcpy(to, key.bytes, key.length);

@@ -6,6 +6,7 @@
 
 #include <arpa/inet.h>
 #include <errno.h>
+#include <linux/sock_diag.h>
 #include <netinet/tcp.h>
 #include <stdio.h>
 #include <string.h>
@@ -113,6 +114,17 @@ int ucs_socket_error(int fd)
     socklen_t length = sizeof(error);
 
     return getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &length) == 0 ? error : errno;
+}
+
+size_t ucs_socket_room(int fd)
+{
+    uint32_t memory[SK_MEMINFO_VARS];
+    socklen_t length = sizeof(memory);
+
+    if (getsockopt(fd, SOL_SOCKET, SO_MEMINFO, memory, &length) != 0)
+        return SIZE_MAX;
+    return memory[SK_MEMINFO_SNDBUF] -
+           ucs_size_min(memory[SK_MEMINFO_WMEM_QUEUED], memory[SK_MEMINFO_SNDBUF]);
 }
 
 bool ucs_socket_would_block(void)

@@ -34,6 +34,9 @@ void ucs_tcp_keep_alive(int fd, uint64_t timeout_ns);
 /* The outcome of a connection attempt: 0 or an errno value. */
 int ucs_socket_error(int fd);
 
+/* About how many bytes a write would take now; SIZE_MAX if the kernel does not say. */
+size_t ucs_socket_room(int fd);
+
 /* Whether errno only says to try again later. */
 bool ucs_socket_would_block(void);
 

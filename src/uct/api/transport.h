@@ -18,7 +18,7 @@
 
 BEGIN_C_DECLS
 
-#define UCT_TRANSPORT_VERSION 1
+#define UCT_TRANSPORT_VERSION 2
 
 /* A message is a type below this, a 64-bit word, and a body. */
 #define UCT_MESSAGE_TYPES 32
@@ -33,6 +33,7 @@ BEGIN_C_DECLS
 #define UCT_MAX_KEY 128
 #define UCT_MAX_DEVICES 16
 #define UCT_MAX_WHY 256
+#define UCT_MAX_SEGMENTS 32
 
 typedef struct uct_transport uct_transport_t;
 typedef struct uct_iface uct_iface_t;
@@ -100,6 +101,15 @@ typedef struct {
     size_t length;
     uint8_t bytes[UCT_MAX_KEY];
 } uct_key_t;
+
+/* A range of a regular file or, with a negative `fd`, of host memory. Local peers read these. */
+typedef struct {
+    uint64_t start; /* an offset in the file, or an address */
+    uint64_t length;
+    uint64_t device; /* the file's st_dev and st_ino */
+    uint64_t inode;
+    int32_t fd;
+} uct_segment_t;
 
 /* Ends a read or write that returned UCS_INPROGRESS: exactly once, and before failed(). */
 typedef struct uct_completion {
@@ -209,6 +219,19 @@ typedef struct uct_transport_ops {
      */
     void (*send_descriptor)(uct_link_t *link, uint64_t token, int fd);
     int (*take_descriptor)(uct_link_t *link, uint64_t token);
+
+    /*
+     * Optional, and left NULL. Like send() of UCT_MESSAGE_DATA, with a range of a file as the body.
+     * It may lower *length. If the file cannot be read, the link fails.
+     */
+    bool (*send_file)(uct_link_t *link, uint64_t word, int fd, uint64_t offset, size_t *length);
+
+    /*
+     * Optional, likewise. Like expose(), with a NULL handle, for the bytes of some segments.
+     * `region` holds the array and the memory that it names, or is 0.
+     */
+    ucs_status_t (*expose_segments)(uct_link_t *link, const uct_segment_t *segments, size_t count,
+                                    uint64_t region, uct_key_t *key);
 } uct_transport_ops_t;
 
 typedef struct {

@@ -6,12 +6,6 @@
 
 #include <ucs/sys/copy.h>
 
-typedef struct {
-    uint64_t address;
-    uint64_t region; /* 0 for a buffer outside the heap */
-    uint64_t epoch;  /* of an exposed buffer: 1 + the link's `abandoned`. 0 for a whole region */
-} shm_key_t;
-
 ucs_status_t shm_view(uct_link_t *link, const uct_key_t *key, uct_view_t **view)
 {
     shm_key_t where;
@@ -41,17 +35,14 @@ static ucs_status_t locate(shm_link_t *link, uint64_t id, uint64_t address, size
     return UCS_OK;
 }
 
-static ucs_status_t transfer(shm_link_t *link, const uct_key_t *key, size_t offset, void *local,
-                             size_t length, ucs_memory_type_t type, bool write)
+ucs_status_t shm_copy(shm_link_t *link, const shm_key_t *where, void *local, size_t length,
+                      bool write)
 {
     ucs_status_t status = UCS_OK;
     char *mapped = NULL;
-    shm_key_t where;
 
-    if (!uct_key_unpack(key, &where, sizeof(where)) || type != UCS_MEMORY_TYPE_HOST)
-        return UCS_ERR_UNSUPPORTED;
-    if (where.region != 0)
-        status = locate(link, where.region, where.address + offset, length, write, &mapped);
+    if (where->region != 0)
+        status = locate(link, where->region, where->address, length, write, &mapped);
     if (status != UCS_OK)
         return status;
 
@@ -59,26 +50,37 @@ static ucs_status_t transfer(shm_link_t *link, const uct_key_t *key, size_t offs
         ucs_copy(write ? mapped : local, write ? local : mapped, length);
     else if (!shm_allows_attach(link->base.iface->transport))
         status = UCS_ERR_UNSUPPORTED;
-    else if (where.epoch == 0)
-        status =
-            shm_copy_with_help(link, where.region, where.address + offset, local, length, write);
+    else if (where->epoch == 0)
+        status = shm_copy_with_help(link, where->region, where->address, local, length, write);
     else
-        status = shm_copy_by_attach(link->channel, where.address + offset, local, length, write);
+        status = shm_copy_by_attach(link->channel, where->address, local, length, write);
     if (status != UCS_OK)
         return status;
-
-    /* If the sender took a buffer back meanwhile, these bytes may be anything. */
-    atomic_thread_fence(memory_order_acquire);
-    if (where.epoch != 0 && where.epoch != link->in->abandoned + 1)
+    if (shm_is_withdrawn(link, where))
         return UCS_ERR_CANCELED;
     ucs_count(link->base.iface->worker.counters,
               mapped != NULL ? UCS_COUNTER_MAPPED_BYTES : UCS_COUNTER_CMA_BYTES, length);
     return UCS_OK;
 }
 
+static ucs_status_t transfer(shm_link_t *link, const uct_key_t *key, size_t offset, void *local,
+                             size_t length, ucs_memory_type_t type, bool write)
+{
+    shm_key_t where;
+
+    if (!uct_key_unpack(key, &where, sizeof(where)) || type != UCS_MEMORY_TYPE_HOST)
+        return UCS_ERR_UNSUPPORTED;
+    where.address += offset;
+    return shm_copy(link, &where, local, length, write);
+}
+
 ucs_status_t shm_read(uct_link_t *link, const uct_key_t *key, size_t offset, void *to,
                       size_t length, ucs_memory_type_t type, uct_completion_t *completion)
 {
+    shm_segments_key_t list;
+
+    if (uct_key_unpack(key, &list, sizeof(list)) && offset == 0 && type == UCS_MEMORY_TYPE_HOST)
+        return shm_read_segments((shm_link_t *)link, &list, to, length);
     return transfer((shm_link_t *)link, key, offset, to, length, type, false);
 }
 
@@ -93,6 +95,10 @@ uct_read_rank_t shm_rank_read(uct_link_t *link, const uct_key_t *key)
 {
     shm_key_t where;
 
+    if (key->length == sizeof(shm_segments_key_t))
+        return shm_allows_attach(link->iface->transport) && ((shm_link_t *)link)->channel->pid != 0
+                   ? UCT_READ_FASTER
+                   : UCT_READ_IMPOSSIBLE;
     if (!uct_key_unpack(key, &where, sizeof(where)))
         return UCT_READ_IMPOSSIBLE;
     if (where.epoch != 0 && where.region != 0)

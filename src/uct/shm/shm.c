@@ -97,4 +97,5 @@ const uct_transport_ops_t uct_shm_transport = {
     .abandoned = shm_abandoned,
     .send_descriptor = shm_send_descriptor,
     .take_descriptor = shm_take_descriptor,
+    .expose_segments = shm_expose_segments,
 };

@@ -160,6 +160,25 @@ typedef struct {
     shm_address_t address;
 } shm_transport_t;
 
+typedef struct {
+    uint64_t address;
+    uint64_t region; /* 0 for a buffer outside the heap */
+    uint64_t epoch;  /* of an exposed buffer: 1 + the link's `abandoned`. 0 for a whole region */
+} shm_key_t;
+
+/* Its length tells it from the other kind of key. */
+typedef struct {
+    shm_key_t table;
+    uint64_t count;
+} shm_segments_key_t;
+
+/* Whether the peer has taken a buffer back, so that what was just read may be anything. */
+static inline bool shm_is_withdrawn(const shm_link_t *link, const shm_key_t *where)
+{
+    atomic_thread_fence(memory_order_acquire);
+    return where->epoch != 0 && where->epoch != link->in->abandoned + 1;
+}
+
 static inline shm_iface_t *shm_iface_of(const shm_link_t *link)
 {
     return (shm_iface_t *)link->base.iface;
@@ -202,6 +221,8 @@ ucs_status_t shm_copy_with_help(shm_link_t *link, uint64_t region, uint64_t addr
 void shm_take_offer(shm_link_t *link);
 
 /* bulk.c */
+ucs_status_t shm_copy(shm_link_t *link, const shm_key_t *where, void *local, size_t length,
+                      bool write);
 ucs_status_t shm_register_region(uct_transport_t *transport, const uct_region_t *region,
                                  uct_key_t *key, void **handle);
 ucs_status_t shm_expose(uct_link_t *link, const void *address, size_t length,
@@ -214,6 +235,12 @@ ucs_status_t shm_read(uct_link_t *link, const uct_key_t *key, size_t offset, voi
 ucs_status_t shm_write(uct_link_t *link, const uct_key_t *key, size_t offset, const void *from,
                        size_t length, ucs_memory_type_t type, uct_completion_t *completion);
 ucs_status_t shm_view(uct_link_t *link, const uct_key_t *key, uct_view_t **view);
+
+/* segments.c */
+ucs_status_t shm_expose_segments(uct_link_t *link, const uct_segment_t *segments, size_t count,
+                                 uint64_t region, uct_key_t *key);
+ucs_status_t shm_read_segments(shm_link_t *link, const shm_segments_key_t *list, char *to,
+                               size_t length);
 
 /* view.c */
 ucs_status_t shm_link_view(shm_link_t *link, uint64_t id, uct_view_t **view);

@@ -1,13 +1,17 @@
 /*
  * Writing. Short messages pass through the link's outbox. Long bodies go to the kernel straight
- * from the caller's buffer, and only a part that the kernel refuses is copied, so a send never has
- * to be waited for.
+ * from the caller's buffer or file, and only a part that the kernel refuses is copied, so a send
+ * never has to be waited for.
  */
 #include <uct/tcp/tcp.h>
 
+#include <ucs/log/log.h>
 #include <ucs/sys/copy.h>
+#include <ucs/sys/fd.h>
+#include <ucs/sys/file.h>
 #include <ucs/sys/system.h>
 
+#include <errno.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/uio.h>
@@ -46,7 +50,7 @@ static void unclaim(tcp_outbox_t *outbox)
  * With the outbox claimed, writes it and then the parts after parts[0]. Returns how much of those
  * the kernel took.
  */
-static size_t write_out(tcp_outbox_t *outbox, int fd, struct iovec *parts, size_t count)
+static size_t write_out(tcp_outbox_t *outbox, int fd, struct iovec *parts, size_t count, int flags)
 {
     size_t head = outbox->head;
     size_t backlog = outbox->tail - head;
@@ -59,7 +63,7 @@ static size_t write_out(tcp_outbox_t *outbox, int fd, struct iovec *parts, size_
     if (count == 1)
         written = send(fd, parts[0].iov_base, backlog, MSG_NOSIGNAL | MSG_DONTWAIT);
     else
-        written = sendmsg(fd, &message, MSG_NOSIGNAL | MSG_DONTWAIT);
+        written = sendmsg(fd, &message, MSG_NOSIGNAL | MSG_DONTWAIT | flags);
     if (written < 0) {
         outbox->broken = !ucs_socket_would_block();
         return 0;
@@ -79,7 +83,7 @@ void tcp_flush_from_async(tcp_link_t *link)
         ucs_watch_stop(&link->watch);
         return;
     }
-    write_out(outbox, link->watch.fd, &part, 1);
+    write_out(outbox, link->watch.fd, &part, 1, 0);
     bool is_full = !tcp_outbox_is_empty(outbox) && !outbox->broken;
     unclaim(outbox);
 
@@ -121,6 +125,13 @@ static void flush_later(tcp_link_t *link)
     ucs_async_unlock();
 }
 
+static void note_written(tcp_link_t *link, bool was_refused)
+{
+    link->is_full = !tcp_outbox_is_empty(&link->outbox) || was_refused;
+    if (link->is_full && !link->outbox.broken)
+        flush_later(link);
+}
+
 /* The worker's write, of the outbox and perhaps one more message. False if that was not taken. */
 static bool write_now(tcp_link_t *link, const tcp_frame_t *frame, const char *body)
 {
@@ -131,7 +142,7 @@ static bool write_now(tcp_link_t *link, const tcp_frame_t *frame, const char *bo
         struct iovec parts[] = {
             {0}, {(void *)frame, sizeof(*frame)}, {(void *)body, frame ? frame->length : 0}};
 
-        taken = write_out(outbox, link->fd, parts, frame == NULL ? 1 : 3);
+        taken = write_out(outbox, link->fd, parts, frame == NULL ? 1 : 3, 0);
         ucs_count(link->base.iface->worker.counters, UCS_COUNTER_TCP_TX_CALLS, 1);
         if (tcp_outbox_is_empty(outbox)) {
             size_t tail = 0;
@@ -147,9 +158,7 @@ static bool write_now(tcp_link_t *link, const tcp_frame_t *frame, const char *bo
         }
         unclaim(outbox);
     }
-    link->is_full = !tcp_outbox_is_empty(outbox) || (frame != NULL && taken == 0);
-    if (link->is_full && !outbox->broken)
-        flush_later(link);
+    note_written(link, frame != NULL && taken == 0);
     return taken > 0;
 }
 
@@ -238,4 +247,54 @@ bool tcp_send(uct_link_t *base, unsigned type, uint64_t word, const void *body, 
     ucs_copy(to, body, length);
     tcp_commit(base, type, word, length);
     return true;
+}
+
+/* With the outbox claimed and empty, ends a frame of whose header the kernel has taken `taken`. */
+static bool write_file_body(tcp_link_t *link, const tcp_frame_t *frame, size_t taken, int fd,
+                            uint64_t offset)
+{
+    tcp_outbox_t *outbox = &link->outbox;
+    size_t header_left = sizeof(*frame) - taken;
+    ssize_t result = header_left == 0 ? ucs_file_send(fd, offset, link->fd, frame->length) : 0;
+    size_t sent = result > 0 ? (size_t)result : 0;
+
+    ucs_count(link->base.iface->worker.counters, UCS_COUNTER_TCP_FILE_BYTES, sent);
+    memcpy(outbox->bytes, (const char *)frame + taken, header_left);
+    if (!ucs_file_read(fd, offset + sent, outbox->bytes + header_left, frame->length - sent)) {
+        /* The header has promised bytes that do not exist, and cannot be taken back. */
+        ucs_log(UCS_LOG_LEVEL_ERROR,
+                "cannot read a file that is being sent, so its connection ends: %s",
+                ucs_errno_text(errno));
+        outbox->broken = true;
+        shutdown(link->fd, SHUT_RDWR);
+        return false;
+    }
+    atomic_store_explicit(&outbox->head, 0, memory_order_relaxed);
+    atomic_store_explicit(&outbox->tail, header_left + frame->length - sent, memory_order_relaxed);
+    return true;
+}
+
+bool tcp_send_file(uct_link_t *base, uint64_t word, int fd, uint64_t offset, size_t *length)
+{
+    tcp_link_t *link = (tcp_link_t *)base;
+    tcp_outbox_t *outbox = &link->outbox;
+    bool is_taken = false;
+
+    if (link->is_full)
+        return false;
+    if (link->fd >= 0 && claim(outbox)) {
+        /* A frame that fits leaves nothing to be copied. */
+        *length = ucs_size_min(*length, ucs_size_max(ucs_socket_room(link->fd), DIRECT_BODY));
+
+        tcp_frame_t frame = {(uint32_t)*length, UCT_MESSAGE_DATA, word};
+        struct iovec parts[] = {{0}, {&frame, sizeof(frame)}};
+        size_t taken = write_out(outbox, link->fd, parts, 2, MSG_MORE);
+
+        is_taken = taken > 0 && write_file_body(link, &frame, taken, fd, offset);
+        unclaim(outbox);
+        ucs_count(base->iface->worker.counters, UCS_COUNTER_TCP_TX_CALLS, 1);
+        ucs_count(base->iface->worker.counters, UCS_COUNTER_TCP_TX_BYTES, is_taken ? *length : 0);
+    }
+    note_written(link, !is_taken);
+    return is_taken;
 }

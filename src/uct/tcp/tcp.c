@@ -29,6 +29,7 @@ const uct_transport_ops_t uct_tcp_transport = {
     .connect = tcp_connect,
     .close_link = tcp_close_link,
     .send = tcp_send,
+    .send_file = tcp_send_file,
     .reserve = tcp_reserve,
     .commit = tcp_commit,
     .is_flushed = tcp_is_flushed,

@@ -1,6 +1,8 @@
 /* Workers: progress, events, sleep, active-message handlers and operations. */
 #include "binding.h"
 
+#include <ucp/dt/segments.h>
+
 #include <errno.h>
 #include <poll.h>
 #include <stdlib.h>
@@ -19,6 +21,12 @@ typedef enum {
     OP_WORKER_FLUSH,
     OP_ENDPOINT_CLOSE
 } operation_t;
+
+typedef enum {
+    LAYOUT_CONTIGUOUS,
+    LAYOUT_IOV,
+    LAYOUT_SEGMENTS
+} layout_t;
 
 JNIEXPORT jlong JNICALL Java_org_laneway_jni_Native_workerCreate(
     JNIEnv *env, jclass cls, jlong context, jlong fields, jint events, jint event_fd,
@@ -285,7 +293,7 @@ static void on_matched(void *request, ucs_status_t status, const ucp_tag_recv_in
 /* Returns a request, or a status with the length and the tag in the mailbox. */
 JNIEXPORT jlong JNICALL Java_org_laneway_jni_Native_post(JNIEnv *env, jclass cls, jlong handle,
                                                          jint operation, jlong endpoint,
-                                                         jlong address, jlong size, jboolean iov,
+                                                         jlong address, jlong size, jint layout,
                                                          jlong first, jlong second, jint third,
                                                          jint flags, jint memory_type, jlong memory,
                                                          jint slot)
@@ -299,12 +307,13 @@ JNIEXPORT jlong JNICALL Java_org_laneway_jni_Native_post(JNIEnv *env, jclass cls
     ucp_request_param_t param = {
         .op_attr_mask =
             UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
-            (flags != 0 ? UCP_OP_ATTR_FIELD_FLAGS : 0) | (iov ? UCP_OP_ATTR_FIELD_DATATYPE : 0) |
+            (flags != 0 ? UCP_OP_ATTR_FIELD_FLAGS : 0) |
+            (layout != LAYOUT_CONTIGUOUS ? UCP_OP_ATTR_FIELD_DATATYPE : 0) |
             (memory != 0 ? UCP_OP_ATTR_FIELD_MEMH : 0) |
             (memory_type != UCS_MEMORY_TYPE_UNKNOWN ? UCP_OP_ATTR_FIELD_MEMORY_TYPE : 0),
         .flags = (uint32_t)flags,
         .cb.send = on_done,
-        .datatype = ucp_dt_make_iov(),
+        .datatype = layout == LAYOUT_IOV ? ucp_dt_make_iov() : UCP_DATATYPE_SEGMENTS,
         .user_data = worker,
         .memory_type = (ucs_memory_type_t)memory_type,
         .memh = to_pointer(memory),

@@ -21,6 +21,11 @@ public final class Native {
     public static final int OP_WORKER_FLUSH = 10;
     public static final int OP_ENDPOINT_CLOSE = 11;
 
+    // layout_t of worker.c
+    public static final int LAYOUT_CONTIGUOUS = 0;
+    public static final int LAYOUT_IOV = 1;
+    public static final int LAYOUT_SEGMENTS = 2;
+
     // event_kind_t, mailbox_t and route_t of binding.h
     public static final int EVENT_COMPLETION = 0;
     public static final int EVENT_ENDPOINT_ERROR = 1;
@@ -99,8 +104,14 @@ public final class Native {
 
     /** Returns a request, or the status of an operation that has ended already. */
     public static native long post(long worker, int operation, long endpoint, long address,
-                                   long size, boolean iov, long first, long second, int third,
+                                   long size, int layout, long first, long second, int third,
                                    int flags, int memoryType, long memory, int slot);
+
+    /** Fills in an entry of a table, and returns the file's descriptor or -1. */
+    public static native int segmentOpen(long entry, byte[] path, long offset, int length);
+    public static native void segmentOfMemory(long entry, long address, int length);
+    public static native void closeDescriptor(int descriptor);
+    public static native boolean endpointTakesFiles(long endpoint);
 
     public static native long endpointCreate(long worker, ByteBuffer address, byte[] remote,
                                              byte[] local, long request, int flags,

@@ -23,7 +23,7 @@ import scala.runtime.BoxedUnit;
  */
 final class AddressBook {
     /** The number is the version of the whole protocol, so two versions never meet. */
-    private static final String NAME = "LanewayAddressBook1";
+    private static final String NAME = "LanewayAddressBook2";
 
     private final RpcEndpointRef driver;
 

@@ -78,7 +78,7 @@ final class BlockFetcher {
         Peer peer;
         BufferPool.Buffer buffer;
         try {
-            if (request.length > Wire.CHUNK_SIZE) {
+            if (request.length > Wire.MAX_TEXT) {
                 throw new IOException("The names of the blocks exceed 1 MiB; ask for fewer");
             }
             peer = connect(peerName, address);
@@ -163,7 +163,7 @@ final class BlockFetcher {
     private int onFailure(long header, long headerSize, UcpAmData data, UcpEndpoint unused) {
         Fetch fetch = fetches.get(Wire.fetchNumber(header, headerSize));
         if (fetch != null) {
-            boolean readable = data.isDataValid() && data.getLength() <= Wire.CHUNK_SIZE;
+            boolean readable = data.isDataValid() && data.getLength() <= Wire.MAX_TEXT;
             fetch.end(new IOException("The peer cannot serve a block: " + (!readable ? data
                 : StandardCharsets.UTF_8.decode(
                     UcxUtils.getByteBufferView(data.getDataAddress(), data.getLength())))));

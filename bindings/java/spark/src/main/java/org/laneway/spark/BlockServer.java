@@ -1,6 +1,5 @@
 package org.laneway.spark;
 
-import java.nio.ByteBuffer;
 import java.nio.charset.StandardCharsets;
 import java.util.ArrayDeque;
 import java.util.Arrays;
@@ -42,12 +41,14 @@ final class BlockServer {
 
     private static final class Peer {
         final UcpEndpoint endpoint;
+        final boolean takesFiles;
         /** Unfinished replies that no disk thread has, oldest first. */
         final ArrayDeque<Reply> replies = new ArrayDeque<>();
         int chunksOut;
 
         Peer(UcpEndpoint endpoint) {
             this.endpoint = endpoint;
+            takesFiles = endpoint.takesFiles();
         }
     }
 
@@ -55,8 +56,7 @@ final class BlockServer {
         final long number;
         final BlockStreamer streamer;
         /** From a disk thread to the event loop. */
-        BufferPool.Buffer chunk;
-        int length;
+        OutgoingChunk chunk;
         boolean abandoned;
 
         Reply(long number, BlockStreamer streamer) {
@@ -78,7 +78,7 @@ final class BlockServer {
     private int onFetch(long header, long headerSize, UcpAmData data, UcpEndpoint endpoint) {
         long number = Wire.fetchNumber(header, headerSize);
         if (number < 0 || endpoint == null || !data.isDataValid()
-            || data.getLength() > Wire.CHUNK_SIZE) {
+            || data.getLength() > Wire.MAX_TEXT) {
             LOG.warn("Dropping a malformed fetch request: {}", data);
             return STATUS.UCS_ERR_INVALID_PARAM;
         }
@@ -101,7 +101,7 @@ final class BlockServer {
             waiting.remove(peer);
             chunksOut++;
             peer.chunksOut++;
-            transport.onDisk(() -> fill(reply), failure -> onFilled(peer, reply, failure));
+            transport.onDisk(() -> fill(peer, reply), failure -> onFilled(peer, reply, failure));
             update(peer);
         }
     }
@@ -117,12 +117,10 @@ final class BlockServer {
         }
     }
 
-    private void fill(Reply reply) throws Exception {
-        BufferPool.Buffer chunk = transport.pool.take(Wire.CHUNK_SIZE);
+    private void fill(Peer peer, Reply reply) throws Exception {
+        OutgoingChunk chunk = new OutgoingChunk(transport.pool, peer.takesFiles);
         try {
-            ByteBuffer bytes = chunk.view(0, Wire.CHUNK_SIZE);
-            reply.streamer.fill(bytes);
-            reply.length = bytes.position();
+            reply.streamer.fill(chunk);
             reply.chunk = chunk;
         } catch (Throwable t) {
             chunk.release();
@@ -141,15 +139,15 @@ final class BlockServer {
             onChunkBack(peer);
             return;
         }
-        BufferPool.Buffer chunk = reply.chunk;
-        int length = reply.length;
+        OutgoingChunk chunk = reply.chunk;
+        int length = chunk.length();
         if (!reply.streamer.isDone()) {
             peer.replies.addFirst(reply);
         }
         // The next chunk is read while this one travels.
         schedule(peer);
         long flags = length > MAX_EAGER ? UcpConstants.UCP_AM_SEND_FLAG_RNDV : 0;
-        transport.wire.send(peer.endpoint, Wire.CHUNK, reply.number, chunk, length, flags,
+        transport.wire.send(peer.endpoint, reply.number, chunk, flags,
                             refusal -> onSent(peer, reply, length, refusal));
     }
 

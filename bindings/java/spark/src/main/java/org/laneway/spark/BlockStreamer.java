@@ -1,9 +1,6 @@
 package org.laneway.spark;
 
-import java.io.EOFException;
 import java.io.IOException;
-import java.nio.ByteBuffer;
-import java.nio.channels.FileChannel;
 import java.util.function.Function;
 import org.apache.spark.network.buffer.FileSegmentManagedBuffer;
 import org.apache.spark.network.buffer.ManagedBuffer;
@@ -26,18 +23,21 @@ final class BlockStreamer {
         return next == names.length && remaining == 0;
     }
 
-    /** Writes the next part of the stream. No file stays open, so a slow peer holds none. */
-    void fill(ByteBuffer chunk) throws IOException {
-        while (!isDone() && chunk.remaining() >= (remaining == 0 ? Long.BYTES : 1)) {
+    /** Adds the next part of the stream. */
+    void fill(OutgoingChunk chunk) throws IOException {
+        while (!isDone() && !chunk.isFull()) {
             if (remaining == 0) {
                 block = find(names[next++]);
                 position = block.getOffset();
                 remaining = block.getLength();
-                chunk.putLong(remaining);
+                chunk.addLength(remaining);
             } else {
-                read(chunk, (int) Math.min(remaining, chunk.remaining()));
+                int taken = chunk.addBytes(block.getFile(), position, remaining);
+                position += taken;
+                remaining -= taken;
             }
         }
+        chunk.listCopied();
     }
 
     private FileSegmentManagedBuffer find(String name) throws IOException {
@@ -50,19 +50,5 @@ final class BlockStreamer {
         }
         found.release();
         throw new IOException(name + " is not a part of a file");
-    }
-
-    private void read(ByteBuffer chunk, int length) throws IOException {
-        ByteBuffer target = chunk.slice(chunk.position(), length);
-        try (FileChannel file = FileChannel.open(block.getFile().toPath())) {
-            while (target.hasRemaining()) {
-                if (file.read(target, position + target.position()) < 0) {
-                    throw new EOFException(block.getFile() + " ends inside " + names[next - 1]);
-                }
-            }
-        }
-        chunk.position(chunk.position() + length);
-        position += length;
-        remaining -= length;
     }
 }

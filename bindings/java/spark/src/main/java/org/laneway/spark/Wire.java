@@ -22,8 +22,9 @@ final class Wire {
     static final int CHUNK = 1;
     static final int FAILURE = 2;
 
-    static final int CHUNK_SIZE = 1 << 20;
-    /** Spark's block names have fewer than 70 characters, so this many fit in a chunk. */
+    static final int CHUNK_SIZE = 4 << 20;
+    static final int MAX_TEXT = 1 << 20;
+    /** Spark's block names have fewer than 70 characters, so this many fit in that. */
     static final int MAX_BLOCKS = 10_000;
 
     /** The binding copies it during each send, and only the event loop sends. */
@@ -45,5 +46,20 @@ final class Wire {
             listener.onEnd(failure);
         }).start(callback -> endpoint.sendAmNonBlocking(message, headerAddress, Long.BYTES,
             buffer.address(), length, flags, callback, buffer.params()));
+    }
+
+    /** The same for a chunk. */
+    void send(UcpEndpoint endpoint, long number, OutgoingChunk chunk, long flags,
+              Completion.Listener listener) {
+        if (chunk.segments.files() == 0) {
+            send(endpoint, CHUNK, number, chunk.buffer, chunk.length(), flags, listener);
+            return;
+        }
+        header.putLong(0, number);
+        new Completion(failure -> {
+            chunk.release();
+            listener.onEnd(failure);
+        }).start(callback -> endpoint.sendAmSegments(CHUNK, headerAddress, Long.BYTES,
+            chunk.segments, flags, callback, chunk.buffer.params()));
     }
 }

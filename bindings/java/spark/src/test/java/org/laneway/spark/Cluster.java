@@ -16,7 +16,7 @@ import org.laneway.Counters;
 /** Two executor processes on this machine, for jobs that spark-submit starts. */
 final class Cluster implements AutoCloseable {
     private static final List<String> COUNTERS =
-        List.of("shm.rx_bytes", "cma.bytes", "mapped.bytes", "tcp.rx_bytes");
+        List.of("shm.rx_bytes", "cma.bytes", "mapped.bytes", "shm.file_bytes", "tcp.rx_bytes");
 
     final JavaSparkContext spark;
 
@@ -84,7 +84,8 @@ final class Cluster implements AutoCloseable {
     Map<String, Long> checkCarried(String transport, long bytes) throws IOException {
         Map<String, Long> sums = figures();
         long tcp = sums.get("tcp.rx_bytes");
-        long shm = sums.get("shm.rx_bytes") + sums.get("cma.bytes") + sums.get("mapped.bytes");
+        long shm = sums.get("shm.rx_bytes") + sums.get("cma.bytes") + sums.get("mapped.bytes")
+            + sums.get("shm.file_bytes");
         check(transport.equals("tcp") ? tcp >= bytes && shm == 0 : shm >= bytes && tcp == 0,
               transport + " carried " + bytes + " bytes: " + sums);
         check(sums.get("FALLBACK_BLOCKS") == 0, "no block was left to Spark: " + sums);

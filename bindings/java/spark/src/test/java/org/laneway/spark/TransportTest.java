@@ -7,6 +7,7 @@ import static org.junit.jupiter.api.Assertions.assertInstanceOf;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
 
+import java.io.File;
 import java.io.IOException;
 import java.io.InputStream;
 import java.io.RandomAccessFile;
@@ -15,6 +16,7 @@ import java.nio.ByteBuffer;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
+import java.util.Collections;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
@@ -104,12 +106,15 @@ class TransportTest {
     }
 
     @AfterEach
-    void stopAndFindNoLeak() {
+    void stopAndFindNoLeak() throws IOException {
         if (server != null) {
             fetcher.close();
             server.close();
         }
         assertEquals(0, ShuffleStatistics.BUFFER_BYTES.get());
+        for (File descriptor : new File("/proc/self/fd").listFiles()) {
+            assertFalse(descriptor.getCanonicalFile().toPath().startsWith(folder.toRealPath()));
+        }
     }
 
     private Map<String, byte[]> store(List<Integer> sizes) throws IOException {
@@ -176,7 +181,7 @@ class TransportTest {
     }
 
     @ParameterizedTest
-    @CsvSource({"shm,false", "shm,true", "tcp,false", "tcp,true"})
+    @CsvSource({"shm,false", "shm,true", "posix,false", "tcp,false", "tcp,true"})
     void bringsBlocksOfEverySize(String transport, boolean toDisk) throws Exception {
         start(transport);
         Random random = new Random(5);
@@ -194,6 +199,28 @@ class TransportTest {
         expect(contents);
         assertEquals(sizes.stream().mapToLong(size -> size).sum(),
                      ShuffleStatistics.FETCHED_BYTES.get() - before);
+    }
+
+    @ParameterizedTest
+    @ValueSource(strings = {"shm", "tcp"})
+    void leavesLargeBlocksInTheirFilesAndClosesThose(String transport) throws Exception {
+        start(transport);
+        int large = OutgoingChunk.MIN_LEFT_IN_FILE;
+        // They fill a chunk's buffer, then its table of files.
+        List<Integer> sizes = new ArrayList<>(Collections.nCopies(20, large - 1));
+        for (int i = 0; i < 3 * OutgoingChunk.MAX_FILES; i++) {
+            sizes.addAll(List.of(large, i));
+        }
+        Map<String, byte[]> contents = store(sizes);
+        long before = Counters.read(transport + ".file_bytes");
+        fetch(0, sizes.size(), null);
+        expect(contents);
+        server.close();
+        long moved = Counters.read(transport + ".file_bytes") - before;
+        long all = 3L * OutgoingChunk.MAX_FILES * large;
+        // What a full socket refuses is copied.
+        assertTrue(transport.equals("tcp") ? moved > all / 2 && moved <= all : moved == all,
+                   moved + " of " + all);
     }
 
     @Test
@@ -228,7 +255,7 @@ class TransportTest {
         assertEquals(null, next().failure());
         assertEquals(size, download.size);
         assertEquals(expected.getValue(), download.checksum.getValue());
-        assertTrue(ShuffleStatistics.BUFFER_BYTES.get() <= 12 * Wire.CHUNK_SIZE);
+        assertTrue(ShuffleStatistics.BUFFER_BYTES.get() <= 8 * Wire.CHUNK_SIZE);
     }
 
     @Test
@@ -247,13 +274,13 @@ class TransportTest {
     }
 
     @ParameterizedTest
-    @ValueSource(strings = {"missing", "short", "memory"})
-    void aBlockThatCannotBeServedIsLeftToSpark(String fault) throws Exception {
+    @CsvSource({"missing,10", "missing,500000", "short,10", "short,500000", "memory,10"})
+    void aBlockThatCannotBeServedIsLeftToSpark(String fault, int size) throws Exception {
         start("shm");
-        Map<String, byte[]> contents = store(List.of(10, 10));
+        Map<String, byte[]> contents = store(List.of(10, size));
         Path path = folder.resolve(fault.equals("short") ? "data" : "missing");
         blocks.put(name(1), fault.equals("memory") ? new NioManagedBuffer(ByteBuffer.allocate(1))
-            : new FileSegmentManagedBuffer(conf, path.toFile(), 10, 11));
+            : new FileSegmentManagedBuffer(conf, path.toFile(), 10, size + 1));
         fetch(1, 1, null);
         assertInstanceOf(LeftToSpark.class, next().failure());
         fetch(0, 1, null);
@@ -280,7 +307,7 @@ class TransportTest {
     @ValueSource(strings = {"shm", "tcp"})
     void aServerThatStopsLeavesTheRestToSparkAndNoFile(String transport) throws Exception {
         start(transport);
-        store(List.of(40 << 20));
+        store(List.of(20 * Wire.CHUNK_SIZE));
         CountDownLatch begun = new CountDownLatch(1);
         CountDownLatch stopped = new CountDownLatch(1);
         Path download = folder.resolve("download");

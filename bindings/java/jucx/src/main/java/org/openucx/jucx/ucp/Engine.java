@@ -126,7 +126,7 @@ final class Engine implements Native.Receiver {
         request.engine = this;
         int slot = pending.add(request);
         long result = Native.post(handle, request.operation, endpoint, request.address,
-                                  request.size, request.iov, request.first, request.second,
+                                  request.size, request.layout, request.first, request.second,
                                   request.third, request.flags, request.memoryType, memory, slot);
         if (result > 0) {
             request.handle = result;
@@ -145,7 +145,8 @@ final class Engine implements Native.Receiver {
         }
         try {
             return request.memory == null ? 0
-                : request.memory.acquire(context, request.address, request.iov ? 0 : request.size);
+                : request.memory.acquire(context, request.address,
+                    request.layout == Native.LAYOUT_CONTIGUOUS ? request.size : 0);
         } catch (UcxException refused) {
             if (request.key != null) {
                 request.key.release();

@@ -7,6 +7,7 @@ import java.util.Objects;
 import java.util.concurrent.TimeUnit;
 import java.util.stream.Stream;
 import org.laneway.jni.Native;
+import org.laneway.jni.Segments;
 import org.openucx.jucx.UcxCallback;
 import org.openucx.jucx.UcxException;
 import org.openucx.jucx.UcxNativeStruct;
@@ -340,12 +341,9 @@ public class UcpEndpoint extends UcxNativeStruct implements Closeable {
     public UcpRequest sendAmNonBlocking(int activeMessageId, long headerAddress, long headerLength,
                                         long dataAddress, long dataLength, long flags,
                                         UcxCallback callback, UcpRequestParams params) {
-        engine.require(UcpConstants.UCP_FEATURE_AM, "requestAmFeature");
-        Checks.range(headerAddress, headerLength);
-        UcpRequest request = request(Native.OP_AM_SEND, callback).at(dataAddress, dataLength);
-        request.third = Checks.messageId(activeMessageId);
-        request.flags(flags | UcpConstants.UCP_AM_SEND_FLAG_COPY_HEADER);
-        return engine.post(request.arguments(headerAddress, headerLength).with(params));
+        UcpRequest request = activeMessage(activeMessageId, headerAddress, headerLength, flags,
+                                           callback);
+        return engine.post(request.at(dataAddress, dataLength).with(params));
     }
 
     public UcpRequest sendAmNonBlocking(int activeMessageId, long headerAddress, long headerLength,
@@ -362,6 +360,22 @@ public class UcpEndpoint extends UcxNativeStruct implements Closeable {
             dataLength, flags, callback, null);
     }
 
+    /** For Laneway's shuffle, and free to change: an active message with parts of files. */
+    public UcpRequest sendAmSegments(int activeMessageId, long headerAddress, long headerLength,
+                                     Segments data, long flags, UcxCallback callback,
+                                     UcpRequestParams params) {
+        UcpRequest request = activeMessage(activeMessageId, headerAddress, headerLength, flags,
+                                           callback);
+        return engine.post(request.from(data).with(params));
+    }
+
+    /** Likewise: whether {@link #sendAmSegments} saves a copy on this endpoint's lane. */
+    public boolean takesFiles() {
+        synchronized (engine) {
+            return !closed && Native.endpointTakesFiles(handle);
+        }
+    }
+
     /** Ends when the endpoint's earlier puts and gets have ended at both sides. */
     public UcpRequest flushNonBlocking(UcxCallback callback) {
         return engine.post(request(Native.OP_ENDPOINT_FLUSH, callback));
@@ -375,6 +389,16 @@ public class UcpEndpoint extends UcxNativeStruct implements Closeable {
     /** Closes once pending operations have ended. Closing again gives the same request. */
     public UcpRequest closeNonBlockingFlush() {
         return closeWith(0);
+    }
+
+    private UcpRequest activeMessage(int id, long headerAddress, long headerLength, long flags,
+                                     UcxCallback callback) {
+        engine.require(UcpConstants.UCP_FEATURE_AM, "requestAmFeature");
+        Checks.range(headerAddress, headerLength);
+        UcpRequest request = request(Native.OP_AM_SEND, callback);
+        request.third = Checks.messageId(id);
+        return request.flags(flags | UcpConstants.UCP_AM_SEND_FLAG_COPY_HEADER)
+            .arguments(headerAddress, headerLength);
     }
 
     long openHandle() {

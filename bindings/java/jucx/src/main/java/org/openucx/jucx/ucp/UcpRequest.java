@@ -3,6 +3,7 @@ package org.openucx.jucx.ucp;
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
 import org.laneway.jni.Native;
+import org.laneway.jni.Segments;
 import org.openucx.jucx.UcxCallback;
 import org.openucx.jucx.UcxException;
 import org.openucx.jucx.UcxNativeStruct;
@@ -19,7 +20,7 @@ public class UcpRequest extends UcxNativeStruct {
     final int operation;
     long address;
     long size;
-    boolean iov;
+    int layout = Native.LAYOUT_CONTIGUOUS;
     long first;
     long second;
     int third;
@@ -106,7 +107,14 @@ public class UcpRequest extends UcxNativeStruct {
         }
         address = Native.bufferAddress(buffer);
         size = addresses.length;
-        iov = true;
+        layout = Native.LAYOUT_IOV;
+        return this;
+    }
+
+    UcpRequest from(Segments segments) {
+        address = segments.table();
+        size = segments.count();
+        layout = Native.LAYOUT_SEGMENTS;
         return this;
     }
 

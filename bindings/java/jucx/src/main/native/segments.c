@@ -1,0 +1,87 @@
+/* Tables of segments, for sends that take parts of files as they lie. */
+#include "binding.h"
+
+#include <ucp/core/ep.h>
+#include <ucp/dt/segments.h>
+
+#include <fcntl.h>
+#include <limits.h>
+#include <pthread.h>
+#include <sys/sendfile.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+_Static_assert(sizeof(uct_segment_t) == 40 && UCT_MAX_SEGMENTS == 32, "repeated in Segments.java");
+
+static int null_device = -1;
+
+static void open_null_device(void)
+{
+    null_device = open("/dev/null", O_WRONLY | O_CLOEXEC);
+}
+
+/* Waits until the range is in the page cache, without copying it. False if it is not all there. */
+static bool load(int fd, off_t offset, off_t length)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, open_null_device);
+    for (off_t end = offset + length; offset < end;) {
+        if (sendfile(null_device, fd, &offset, (size_t)(end - offset)) <= 0) {
+            return false;
+        }
+    }
+    return true;
+}
+
+JNIEXPORT jint JNICALL Java_org_laneway_jni_Native_segmentOpen(JNIEnv *env, jclass cls, jlong entry,
+                                                               jbyteArray path, jlong offset,
+                                                               jint length)
+{
+    jsize path_length = (*env)->GetArrayLength(env, path);
+    char name[PATH_MAX];
+    struct stat file;
+    int fd;
+
+    if (path_length >= PATH_MAX) {
+        return -1;
+    }
+    (*env)->GetByteArrayRegion(env, path, 0, path_length, (jbyte *)name);
+    name[path_length] = '\0';
+    fd = open(name, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0) {
+        return -1;
+    }
+    if (fstat(fd, &file) != 0 || !S_ISREG(file.st_mode) || offset < 0 ||
+        offset > file.st_size - length || !load(fd, offset, length)) {
+        close(fd);
+        return -1;
+    }
+    *(uct_segment_t *)to_pointer(entry) = (uct_segment_t){.start = (uint64_t)offset,
+                                                          .length = (uint64_t)length,
+                                                          .device = file.st_dev,
+                                                          .inode = file.st_ino,
+                                                          .fd = fd};
+    return fd;
+}
+
+JNIEXPORT void JNICALL Java_org_laneway_jni_Native_segmentOfMemory(JNIEnv *env, jclass cls,
+                                                                   jlong entry, jlong address,
+                                                                   jint length)
+{
+    *(uct_segment_t *)to_pointer(entry) =
+        (uct_segment_t){.start = (uint64_t)address, .length = (uint64_t)length, .fd = -1};
+}
+
+JNIEXPORT void JNICALL Java_org_laneway_jni_Native_closeDescriptor(JNIEnv *env, jclass cls, jint fd)
+{
+    close(fd);
+}
+
+JNIEXPORT jboolean JNICALL Java_org_laneway_jni_Native_endpointTakesFiles(JNIEnv *env, jclass cls,
+                                                                          jlong endpoint)
+{
+    const ucp_lane_t *lane = ((const ucp_ep_t *)to_pointer(endpoint))->conn->lane;
+
+    return lane != NULL && (lane->ops->send_file != NULL || lane->ops->expose_segments != NULL);
+}
