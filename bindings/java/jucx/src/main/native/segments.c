@@ -3,6 +3,7 @@
 
 #include <ucp/core/ep.h>
 #include <ucp/dt/segments.h>
+#include <ucs/sys/system.h>
 
 #include <fcntl.h>
 #include <limits.h>
@@ -13,6 +14,9 @@
 
 _Static_assert(sizeof(uct_segment_t) == 40 && UCT_MAX_SEGMENTS == 32, "repeated in Segments.java");
 
+/* The same on every processor that Laneway runs on. */
+#define CACHESTAT_SYSCALL 451
+
 static int null_device = -1;
 
 static void open_null_device(void)
@@ -20,11 +24,25 @@ static void open_null_device(void)
     null_device = open("/dev/null", O_WRONLY | O_CLOEXEC);
 }
 
+/* By cachestat, which Linux has from 6.5 and glibc does not wrap. */
+static bool is_cached(int fd, off_t offset, off_t length)
+{
+    uint64_t range[] = {(uint64_t)offset, (uint64_t)length};
+    uint64_t pages[5]; /* the first counts those in the cache */
+    off_t page = (off_t)ucs_page_size();
+
+    return syscall(CACHESTAT_SYSCALL, fd, range, pages, 0) == 0 &&
+           pages[0] == (uint64_t)((offset + length - 1) / page - offset / page + 1);
+}
+
 /* Waits until the range is in the page cache, without copying it. False if it is not all there. */
 static bool load(int fd, off_t offset, off_t length)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
+    if (is_cached(fd, offset, length)) {
+        return true;
+    }
     pthread_once(&once, open_null_device);
     for (off_t end = offset + length; offset < end;) {
         if (sendfile(null_device, fd, &offset, (size_t)(end - offset)) <= 0) {
