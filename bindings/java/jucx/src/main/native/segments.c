@@ -7,7 +7,6 @@
 
 #include <fcntl.h>
 #include <limits.h>
-#include <pthread.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -16,13 +15,6 @@ _Static_assert(sizeof(uct_segment_t) == 40 && UCT_MAX_SEGMENTS == 32, "repeated 
 
 /* The same on every processor that Laneway runs on. */
 #define CACHESTAT_SYSCALL 451
-
-static int null_device = -1;
-
-static void open_null_device(void)
-{
-    null_device = open("/dev/null", O_WRONLY | O_CLOEXEC);
-}
 
 /* By cachestat, which Linux has from 6.5 and glibc does not wrap. */
 static bool is_cached(int fd, off_t offset, off_t length)
@@ -38,18 +30,21 @@ static bool is_cached(int fd, off_t offset, off_t length)
 /* Waits until the range is in the page cache, without copying it. False if it is not all there. */
 static bool load(int fd, off_t offset, off_t length)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-
     if (is_cached(fd, offset, length)) {
         return true;
     }
-    pthread_once(&once, open_null_device);
-    for (off_t end = offset + length; offset < end;) {
-        if (sendfile(null_device, fd, &offset, (size_t)(end - offset)) <= 0) {
-            return false;
-        }
+
+    int sink = open("/dev/null", O_WRONLY | O_CLOEXEC);
+    off_t end = offset + length;
+
+    if (sink < 0) {
+        return false;
     }
-    return true;
+    while (offset < end && sendfile(sink, fd, &offset, (size_t)(end - offset)) > 0) {
+        continue;
+    }
+    close(sink);
+    return offset == end;
 }
 
 JNIEXPORT jint JNICALL Java_org_laneway_jni_Native_segmentOpen(JNIEnv *env, jclass cls, jlong entry,
@@ -101,5 +96,8 @@ JNIEXPORT jboolean JNICALL Java_org_laneway_jni_Native_endpointTakesFiles(JNIEnv
 {
     const ucp_lane_t *lane = ((const ucp_ep_t *)to_pointer(endpoint))->conn->lane;
 
-    return lane != NULL && (lane->ops->send_file != NULL || lane->ops->expose_segments != NULL);
+    /* A local peer reads files only where it may use the bulk lane. */
+    return lane != NULL &&
+           (lane->ops->send_file != NULL ||
+            (lane->ops->expose_segments != NULL && lane->iface->transport->bulk_name != NULL));
 }

@@ -13,11 +13,13 @@ import org.openucx.jucx.ucp.UcpRequestParams;
 import org.openucx.jucx.ucs.UcsConstants.MEMORY_TYPE;
 
 /**
- * Buffers in powers of two, for any thread. Laneway allocates them, so a peer on the same machine
+ * Buffers in a few sizes, for any thread. Laneway allocates them, so a peer on the same machine
  * reads them directly and an adapter needs no registration.
  */
 final class BufferPool {
     private static final int MIN_SIZE = 4096;
+    /** Sizes double up to this, and then grow by it. */
+    private static final int STEP = 512 << 10;
     private static final long MAX_IDLE_BYTES = 256L << 20;
 
     private final UcpContext context;
@@ -75,9 +77,16 @@ final class BufferPool {
         this.context = context;
     }
 
+    static int sizeFor(int length) {
+        if (length > STEP) {
+            return (length + STEP - 1) / STEP * STEP;
+        }
+        return length <= MIN_SIZE ? MIN_SIZE : Integer.highestOneBit(length - 1) << 1;
+    }
+
     /** A buffer of at least this size, with one reference. */
     synchronized Buffer take(int length) {
-        int size = length <= MIN_SIZE ? MIN_SIZE : Integer.highestOneBit(length - 1) << 1;
+        int size = sizeFor(length);
         Buffer buffer = idleOf(size).pollFirst();
         if (buffer == null) {
             buffer = new Buffer(size);

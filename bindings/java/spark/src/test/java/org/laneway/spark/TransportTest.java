@@ -47,6 +47,7 @@ import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.CsvSource;
 import org.junit.jupiter.params.provider.ValueSource;
 import org.laneway.Counters;
+import org.laneway.jni.Segments;
 import org.openucx.jucx.ucp.UcpConstants;
 import org.openucx.jucx.ucs.UcsConstants.STATUS;
 
@@ -221,6 +222,39 @@ class TransportTest {
         // What a full socket refuses is copied.
         assertTrue(transport.equals("tcp") ? moved > all / 2 && moved <= all : moved == all,
                    moved + " of " + all);
+    }
+
+    @Test
+    void copiesLargeBlocksOffTheEventLoopWhereThePeerMayNotReadFiles() throws Exception {
+        start("posix");
+        Map<String, byte[]> contents = store(List.of(3 << 20));
+        long before = Counters.read("mapped.bytes");
+        fetch(0, 1, null);
+        expect(contents);
+        // Three whole buffers. The few bytes that remain go eagerly.
+        assertEquals(3 * (OutgoingChunk.BUFFER_SIZE - Segments.TABLE_SIZE),
+                     Counters.read("mapped.bytes") - before);
+    }
+
+    @Test
+    void servesABlockThatIsNotInThePageCache() throws Exception {
+        start("shm");
+        // A hole that nobody has read has no pages.
+        File file = folder.resolve("sparse").toFile();
+        try (RandomAccessFile data = new RandomAccessFile(file, "rw")) {
+            data.setLength(3 << 20);
+        }
+        blocks.put(name(0), new FileSegmentManagedBuffer(conf, file, 7, 2 << 20));
+        long before = Counters.read("shm.file_bytes");
+        fetch(0, 1, null);
+        expect(Map.of(name(0), new byte[2 << 20]));
+        assertEquals(2 << 20, Counters.read("shm.file_bytes") - before);
+    }
+
+    @ParameterizedTest
+    @CsvSource({"0,4096", "4097,8192", "524288,524288", "524289,1048576", "2097216,2621440"})
+    void aBufferIsLittleLargerThanItsChunk(int length, int size) {
+        assertEquals(size, BufferPool.sizeFor(length));
     }
 
     @Test
