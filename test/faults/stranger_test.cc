@@ -264,7 +264,8 @@ void expect_refusals_by_name(Rank &rank, const std::string &good,
             expect_refusal(good.substr(0, at), "truncated");
         }
     }
-    expect_refusal(forged(good, VERSION_AT, static_cast<char>(good[VERSION_AT] + 1)), "same release");
+    expect_refusal(forged(good, VERSION_AT, static_cast<char>(good[VERSION_AT] + 1)),
+                   "same release");
     /* UCX's begin with a small version number, or with a short map of memory domains. */
     for (char first = 0; first < 64; first++) {
         expect_refusal(std::string(1, first), "stock UCX");

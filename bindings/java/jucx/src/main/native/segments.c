@@ -40,8 +40,10 @@ static bool load(int fd, off_t offset, off_t length)
     if (sink < 0) {
         return false;
     }
-    while (offset < end && sendfile(sink, fd, &offset, (size_t)(end - offset)) > 0) {
-        continue;
+    while (offset < end) {
+        if (sendfile(sink, fd, &offset, (size_t)(end - offset)) <= 0) {
+            break;
+        }
     }
     close(sink);
     return offset == end;
