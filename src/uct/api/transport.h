@@ -165,6 +165,13 @@ typedef struct uct_transport_ops {
     ucs_status_t (*connect)(uct_iface_t *iface, const uct_peer_t *peer, uct_link_t **link,
                             char why[UCT_MAX_WHY]);
 
+    /*
+     * Optional. Whether a link that this worker opened to us, and on which it may have completed
+     * sends, has yet to reach accepted(). While it is true, the link is accepted or abandoned
+     * without a further call, and either raises wake(). Not to be called from inside an event.
+     */
+    bool (*is_accepting)(uct_iface_t *iface, uint64_t peer_id);
+
     /* What was sent still arrives, and then the peer's end fails. Ends completions first. */
     void (*close_link)(uct_link_t *link);
 
@@ -288,6 +295,13 @@ static inline void uct_iface_activate(uct_iface_t *iface)
 static inline bool uct_iface_is_active(const uct_iface_t *iface)
 {
     return __atomic_load_n(&iface->active, __ATOMIC_ACQUIRE);
+}
+
+/* Ends the worker's sleep, if it is one that sleeps. Any thread may call this. */
+static inline void uct_iface_wake(const uct_iface_t *iface)
+{
+    if (iface->worker.may_sleep)
+        iface->worker.events->wake(iface->worker.worker);
 }
 
 END_C_DECLS

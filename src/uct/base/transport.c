@@ -54,6 +54,11 @@ static ucs_status_t refuse_import(uct_transport_t *transport, const uct_key_t *k
     return UCS_ERR_UNSUPPORTED;
 }
 
+static bool never_accepting(uct_iface_t *iface, uint64_t peer_id)
+{
+    return false;
+}
+
 static bool always_flushed(uct_link_t *link)
 {
     return true;
@@ -98,6 +103,7 @@ static void fill_defaults(uct_transport_ops_t *ops)
     ops->deregister_region = ops->deregister_region ? ops->deregister_region : ignore_deregister;
     ops->export_region = ops->export_region ? ops->export_region : refuse_export;
     ops->import_region = ops->import_region ? ops->import_region : refuse_import;
+    ops->is_accepting = ops->is_accepting ? ops->is_accepting : never_accepting;
     ops->is_flushed = ops->is_flushed ? ops->is_flushed : always_flushed;
     ops->expose = ops->expose ? ops->expose : refuse_expose;
     ops->conceal = ops->conceal ? ops->conceal : ignore_conceal;

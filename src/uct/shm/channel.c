@@ -7,10 +7,12 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <poll.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -231,11 +233,11 @@ static bool hear_note(shm_channel_t *channel, const shm_note_t *note, ssize_t le
 }
 
 /* False if it has hung up, and so may have been freed. */
-static bool read_notes(shm_channel_t *channel)
+static bool read_notes(shm_channel_t *channel, size_t count)
 {
     ucs_watch_t *watch = &channel->watch;
 
-    for (int turn = 0; turn < NOTES_PER_TURN; turn++) {
+    for (size_t turn = 0; turn < count; turn++) {
         shm_note_t note;
         int fds[SHM_NOTE_MAX_FDS] = {-1, -1};
         ssize_t length = receive_note(watch->fd, &note, fds);
@@ -262,7 +264,7 @@ static bool read_notes(shm_channel_t *channel)
 
 static void read_channel(ucs_watch_t *watch)
 {
-    read_notes(ucs_container_of(watch, shm_channel_t, watch));
+    read_notes(ucs_container_of(watch, shm_channel_t, watch), NOTES_PER_TURN);
 }
 
 /* Takes over the descriptor. Memory is shared only with the same user. */
@@ -312,7 +314,7 @@ void shm_channel_trust(shm_channel_t *channel, uint64_t process)
  */
 static bool settle_stranger(shm_channel_t *channel)
 {
-    if (!read_notes(channel))
+    if (!read_notes(channel, NOTES_PER_TURN))
         return true;
 
     bool is_stranger = channel->process == 0;
@@ -337,7 +339,8 @@ static void drop_oldest_stranger(void)
     }
 }
 
-static void answer_door(ucs_watch_t *watch)
+/* False if nobody was there, or could be let in. */
+static bool admit_one(ucs_watch_t *watch)
 {
     int fd = ucs_fd_keep(accept4(watch->fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC));
     shm_channel_t *channel;
@@ -355,6 +358,47 @@ static void answer_door(ucs_watch_t *watch)
         ucs_watch_stop(watch);
         ucs_timer_start(&ucs_container_of(watch, door_t, watch)->retry, RETRY_NS);
     }
+    return fd >= 0;
+}
+
+static void answer_door(ucs_watch_t *watch)
+{
+    admit_one(watch);
+}
+
+/* False if somebody waits there for a descriptor. */
+static bool catch_up_with_door(door_t *door)
+{
+    struct pollfd backlog = {door->watch.fd, POLLIN, 0};
+
+    for (int i = 0; door->watch.ready != NULL && i <= SOMAXCONN && poll(&backlog, 1, 0) > 0; i++) {
+        if (!admit_one(&door->watch))
+            return false;
+    }
+    return true;
+}
+
+static bool catch_up_with_channels(ucs_list_t *channels)
+{
+    bool has_caught_up = true;
+
+    ucs_list_for_each_safe (channel, channels, shm_channel_t, in_service) {
+        int bytes = 0;
+
+        ioctl(channel->watch.fd, FIONREAD, &bytes);
+        if (bytes > 0 && read_notes(channel, (size_t)bytes / sizeof(shm_note_t) + 1))
+            has_caught_up &= channel->watch.events != 0;
+    }
+    return has_caught_up;
+}
+
+bool shm_service_catch_up(void)
+{
+    bool has_caught_up = catch_up_with_door(&service.abstract);
+
+    has_caught_up &= catch_up_with_door(&service.in_folder);
+    has_caught_up &= catch_up_with_channels(&service.strangers);
+    return catch_up_with_channels(&service.channels) && has_caught_up;
 }
 
 static void reopen_door(ucs_timer_t *timer)

@@ -84,6 +84,9 @@ typedef struct UCS_S_PACKED {
 ucs_status_t shm_service_hold(const char *folder, shm_address_t *address);
 void shm_service_release(void);
 
+/* Reads all that peers have sent so far. False if some of it has to wait for a descriptor. */
+bool shm_service_catch_up(void);
+
 /* Finds or opens the channel to a process, and holds it. */
 ucs_status_t shm_channel_get(uint64_t process, const char *folder, shm_channel_t **channel,
                              char why[UCT_MAX_WHY]);

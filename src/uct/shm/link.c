@@ -20,6 +20,8 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#define ASK_AGAIN_NS (10 * UCS_NS_PER_MS)
+
 static ucs_list_t ifaces = {&ifaces, &ifaces}; /* under the async lock */
 
 static shm_iface_t *find_iface(uint64_t worker)
@@ -33,8 +35,7 @@ static shm_iface_t *find_iface(uint64_t worker)
 
 static void wake_worker(shm_iface_t *iface)
 {
-    if (iface->base.worker.may_sleep)
-        iface->base.worker.events->wake(iface->base.worker.worker);
+    uct_iface_wake(&iface->base);
 }
 
 /* Makes the link's own worker look at it. */
@@ -319,6 +320,32 @@ unsigned shm_adopt_arrivals(shm_iface_t *iface)
     return count;
 }
 
+static void ask_again(ucs_timer_t *timer)
+{
+    wake_worker(ucs_container_of(timer, shm_iface_t, ask_again));
+}
+
+bool shm_is_accepting(uct_iface_t *base, uint64_t peer_id)
+{
+    shm_iface_t *iface = (shm_iface_t *)base;
+
+    ucs_async_lock();
+    /* What cannot be read for want of a descriptor may be from anyone. */
+    bool found = !shm_service_catch_up();
+    if (found)
+        ucs_timer_start(&iface->ask_again, ASK_AGAIN_NS);
+    ucs_list_for_each (link, &iface->arrivals, shm_link_t, in_iface)
+        found |= link->peer_id == peer_id;
+    ucs_async_unlock();
+    return found;
+}
+
+/* Once its note is in the socket, the peer gets the link whatever becomes of this process. */
+bool shm_is_flushed(uct_link_t *link)
+{
+    return ((shm_link_t *)link)->introduced;
+}
+
 static void say_closed(shm_link_t *link)
 {
     link->is_closed = true;
@@ -367,6 +394,7 @@ ucs_status_t shm_create_iface(uct_transport_t *transport, const uct_worker_t *wo
     }
     ucs_topology_prefer_node(iface->segment, sizeof(*iface->segment), worker->numa_node);
 
+    iface->ask_again.expired = ask_again;
     ucs_list_init(&iface->links);
     ucs_list_init(&iface->blocked);
     ucs_list_init(&iface->arrivals);
@@ -405,6 +433,7 @@ void shm_destroy_iface(uct_iface_t *base)
 
     ucs_async_lock();
     ucs_list_remove(&iface->in_process);
+    ucs_timer_stop(&iface->ask_again);
     ucs_async_unlock();
     ucs_list_for_each_safe (link, &iface->arrivals, shm_link_t, in_iface)
         shm_close_link(&link->base);

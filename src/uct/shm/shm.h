@@ -151,6 +151,7 @@ typedef struct {
     /* Under the async lock */
     ucs_list_t in_process;
     ucs_list_t arrivals;
+    ucs_timer_t ask_again; /* wakes a worker to which is_accepting() could only say "perhaps" */
     uint32_t next_bit;
 } shm_iface_t;
 
@@ -190,6 +191,8 @@ ucs_status_t shm_create_iface(uct_transport_t *transport, const uct_worker_t *wo
 void shm_destroy_iface(uct_iface_t *iface);
 ucs_status_t shm_connect(uct_iface_t *iface, const uct_peer_t *peer, uct_link_t **link,
                          char why[UCT_MAX_WHY]);
+bool shm_is_accepting(uct_iface_t *iface, uint64_t peer_id);
+bool shm_is_flushed(uct_link_t *link);
 void shm_close_link(uct_link_t *link);
 unsigned shm_adopt_arrivals(shm_iface_t *iface);
 void shm_free_closed_link(shm_link_t *link);

@@ -58,6 +58,7 @@ static tcp_link_t *create_link(tcp_iface_t *iface, uint64_t peer_id, bool dialle
     link->watch = (ucs_watch_t){.ready = write_when_ready, .fd = -1};
     ucs_list_init(&link->in_due);
     ucs_list_init(&link->in_news);
+    ucs_list_init(&link->in_arriving);
     ucs_list_append(&iface->links, &link->in_iface);
     return link;
 }
@@ -69,6 +70,7 @@ static void destroy_link(tcp_link_t *link)
     ucs_watch_close(&link->watch);
     ucs_list_remove(&link->in_iface);
     ucs_list_remove(&link->in_news);
+    ucs_list_remove(&link->in_arriving);
     if (link->base.iface == NULL)
         ucs_async_release();
     free(link->dial_failure);
@@ -84,8 +86,7 @@ static void tell_worker(tcp_link_t *link)
     ucs_list_append(&iface->news, &link->in_news);
     iface->has_news = true;
     uct_iface_activate(&iface->base);
-    if (iface->base.worker.may_sleep)
-        iface->base.worker.events->wake(iface->base.worker.worker);
+    uct_iface_wake(&iface->base);
 }
 
 /* The bytes that the peer has yet to acknowledge. */
@@ -200,6 +201,7 @@ static void await_choice(ucs_watch_t *watch)
     if (length > 0 && (inbox->tail += (size_t)length) < sizeof(chosen))
         return;
     if (length <= 0 || memcmp(inbox->bytes, &chosen, sizeof(chosen)) != 0) {
+        uct_iface_wake(link->base.iface);
         destroy_link(link);
         return;
     }
@@ -223,11 +225,24 @@ static bool accept_peer(ucs_greeter_t *greeter, int fd, const void *body, size_t
     if (link == NULL)
         return false;
     link->watch = (ucs_watch_t){.ready = await_choice, .fd = fd};
+    ucs_list_append(&iface->arriving, &link->in_arriving);
     tcp_keep_alive(iface, fd);
     if (ucs_greeting_send(fd, TCP_MAGIC, TCP_VERSION, &worker->id, sizeof(worker->id)) != UCS_OK ||
         ucs_watch_start(&link->watch, EPOLLIN) != UCS_OK)
         destroy_link(link);
     return true;
+}
+
+/* A peer sends nothing before it has our answer, and by then its link is listed. */
+bool tcp_is_accepting(uct_iface_t *iface, uint64_t peer_id)
+{
+    bool found = false;
+
+    ucs_async_lock();
+    ucs_list_for_each (link, &((tcp_iface_t *)iface)->arriving, tcp_link_t, in_arriving)
+        found |= link->peer_id == peer_id;
+    ucs_async_unlock();
+    return found;
 }
 
 static void adopt(tcp_iface_t *iface, tcp_link_t *link)
@@ -257,6 +272,7 @@ unsigned tcp_take_news(tcp_iface_t *iface)
         if (link->base.owner == NULL)
             break;
         ucs_list_detach(&link->in_news);
+        ucs_list_detach(&link->in_arriving);
         adopt(iface, link);
         count++;
     }
@@ -296,6 +312,7 @@ ucs_status_t tcp_create_iface(uct_transport_t *transport, const uct_worker_t *wo
     ucs_list_init(&iface->due);
     ucs_list_init(&iface->links);
     ucs_list_init(&iface->news);
+    ucs_list_init(&iface->arriving);
     iface->base.event_fd = ucs_fd_keep(epoll_create1(EPOLL_CLOEXEC));
     if (iface->base.event_fd < 0 || (listen_fd = tcp_listen(iface)) < 0) {
         status = ucs_report_errno(

@@ -27,6 +27,7 @@ const uct_transport_ops_t uct_tcp_transport = {
     .arm = tcp_arm,
     .reaches = tcp_reaches,
     .connect = tcp_connect,
+    .is_accepting = tcp_is_accepting,
     .close_link = tcp_close_link,
     .send = tcp_send,
     .send_file = tcp_send_file,

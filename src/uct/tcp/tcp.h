@@ -87,6 +87,7 @@ typedef struct tcp_link {
     ucs_timer_t linger;
     ucs_list_t in_iface; /* or in the list of lingering links */
     ucs_list_t in_news;
+    ucs_list_t in_arriving;
     struct tcp_dialer *dialer;
     ucs_status_t dial_status;
     char *dial_failure;
@@ -111,7 +112,8 @@ typedef struct {
     ucs_timer_t flush_timer;
     ucs_timer_t keepalive_timer;
     ucs_list_t links;
-    ucs_list_t news; /* links that were accepted, connected or given up */
+    ucs_list_t news;     /* links that were accepted, connected or given up */
+    ucs_list_t arriving; /* links that peers opened, until the worker has adopted them */
     ucs_list_t in_process;
 } tcp_iface_t;
 
@@ -153,6 +155,7 @@ ucs_status_t tcp_create_iface(uct_transport_t *transport, const uct_worker_t *wo
 void tcp_destroy_iface(uct_iface_t *iface);
 ucs_status_t tcp_connect(uct_iface_t *iface, const uct_peer_t *peer, uct_link_t **link,
                          char why[UCT_MAX_WHY]);
+bool tcp_is_accepting(uct_iface_t *iface, uint64_t peer_id);
 void tcp_close_link(uct_link_t *link);
 void tcp_dial_ended(tcp_link_t *link, int fd, ucs_status_t status, const char *why);
 unsigned tcp_take_news(tcp_iface_t *iface);

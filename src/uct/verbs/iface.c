@@ -246,10 +246,19 @@ static void free_iface(verbs_iface_t *iface)
 static void initialise(verbs_iface_t *iface, verbs_transport_t *transport,
                        const uct_worker_t *worker)
 {
-    ucs_list_t *lists[] = {&iface->to_repost, &iface->busy_paths,    &iface->ended_transfers,
-                           &iface->links,     &iface->unposted,      &iface->waiting,
-                           &iface->draining,  &iface->free_segments, &iface->setup.handshakes,
-                           &iface->attention, &iface->senders,       NULL};
+    ucs_list_t *lists[] = {&iface->to_repost,
+                           &iface->busy_paths,
+                           &iface->ended_transfers,
+                           &iface->links,
+                           &iface->unposted,
+                           &iface->waiting,
+                           &iface->draining,
+                           &iface->free_segments,
+                           &iface->setup.handshakes,
+                           &iface->attention,
+                           &iface->senders,
+                           &iface->arriving,
+                           NULL};
 
     uct_iface_init(&iface->base, &transport->base, worker);
     iface->transport = transport;

@@ -31,19 +31,13 @@ verbs_link_t *verbs_link_create(verbs_iface_t *iface, uint64_t token, bool is_op
                            .has_owner = is_opener,
                            .granted = VERBS_MIN_WINDOW};
 
-    ucs_list_t *lists[] = {&link->handshake.node,
-                           &link->paths,
-                           &link->served_paths,
-                           &link->backlog,
-                           &link->links,
-                           &link->unposted,
-                           &link->waiting,
-                           &link->draining,
-                           &link->attention,
-                           &link->to_post,
-                           &link->in_flight,
-                           &link->senders,
-                           NULL};
+    ucs_list_t *lists[] = {&link->handshake.node, &link->paths,
+                           &link->served_paths,   &link->backlog,
+                           &link->links,          &link->unposted,
+                           &link->waiting,        &link->draining,
+                           &link->attention,      &link->to_post,
+                           &link->in_flight,      &link->senders,
+                           &link->arriving,       NULL};
     ucs_list_init_all(lists);
     return link;
 }
@@ -94,6 +88,7 @@ void verbs_link_start(verbs_link_t *link, const verbs_end_t *remote)
             link->owed_control = VERBS_RECORD_CREDITS;
             verbs_link_post(link);
         } else {
+            ucs_list_append(&iface->arriving, &link->arriving);
             link->quiet_until_ns = timeout_ns == UCS_TIME_INF ? UINT64_MAX : now + timeout_ns;
         }
     }
@@ -149,6 +144,7 @@ static void strip(verbs_link_t *link)
     ucs_list_detach(&link->waiting);
     ucs_list_detach(&link->draining);
     ucs_list_detach(&link->attention);
+    ucs_list_detach(&link->arriving);
     if (link->qp != NULL) {
         ucs_map_remove(&iface->by_qp, 0, link->qp->qp_num);
         ibv_destroy_qp(link->qp);
@@ -251,6 +247,19 @@ ucs_status_t verbs_connect(uct_iface_t *base, const uct_peer_t *peer, uct_link_t
     }
     ucs_async_unlock();
     return link != NULL ? UCS_OK : UCS_ERR_UNREACHABLE;
+}
+
+/* A peer posts nothing before it has our answer, and by then its link is listed. */
+bool verbs_is_accepting(uct_iface_t *base, uint64_t peer_id)
+{
+    verbs_iface_t *iface = (verbs_iface_t *)base;
+    bool found = false;
+
+    verbs_lock(iface);
+    ucs_list_for_each (link, &iface->arriving, verbs_link_t, arriving)
+        found |= link->peer_id == peer_id;
+    verbs_unlock(iface);
+    return found;
 }
 
 void verbs_link_say_goodbye(verbs_link_t *link)

@@ -81,6 +81,9 @@ static bool adopt(verbs_link_t *link)
         return false;
     link->base.owner = owner;
     link->has_owner = true;
+    verbs_lock(link->iface);
+    ucs_list_detach(&link->arriving);
+    verbs_unlock(link->iface);
     return true;
 }
 

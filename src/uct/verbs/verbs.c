@@ -108,6 +108,7 @@ __attribute__((visibility("default"))) const uct_transport_ops_t uct_transport_m
     .arm = verbs_iface_arm,
     .reaches = verbs_reaches,
     .connect = verbs_connect,
+    .is_accepting = verbs_is_accepting,
     .close_link = verbs_close_link,
     .send = verbs_send,
     .reserve = verbs_reserve,

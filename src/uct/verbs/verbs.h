@@ -118,6 +118,7 @@ typedef struct {
     ucs_list_t waiting;   /* links that refused a message, or are being flushed */
     ucs_list_t draining;  /* oldest first */
     ucs_list_t attention; /* links that need the worker */
+    ucs_list_t arriving;  /* links that peers opened, until the worker has adopted them */
     ucs_list_t senders;   /* links that share the lent windows, longest silent first */
     unsigned sender_count;
     unsigned lent;
@@ -178,6 +179,7 @@ struct verbs_link {
     ucs_list_t waiting;
     ucs_list_t draining;
     ucs_list_t attention;
+    ucs_list_t arriving;
     ucs_list_t senders;
     ucs_list_t to_post; /* segments */
     ucs_list_t in_flight;
@@ -268,8 +270,7 @@ void verbs_unlock_async(verbs_iface_t *iface);
 
 static inline void verbs_wake(const verbs_iface_t *iface)
 {
-    if (iface->base.worker.may_sleep)
-        iface->base.worker.events->wake(iface->base.worker.worker);
+    uct_iface_wake(&iface->base);
 }
 
 /* Puts a node on a list, unless it is there. */
@@ -314,6 +315,7 @@ unsigned verbs_links_attend(verbs_iface_t *iface);
 
 ucs_status_t verbs_connect(uct_iface_t *base, const uct_peer_t *peer, uct_link_t **result,
                            char why[UCT_MAX_WHY]);
+bool verbs_is_accepting(uct_iface_t *base, uint64_t peer_id);
 void verbs_close_link(uct_link_t *base);
 
 /* ---- neighbour.c ---- */
