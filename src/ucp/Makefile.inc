@@ -2,8 +2,11 @@ lib_LTLIBRARIES += libucp.la
 libucp_la_SOURCES = \
     src/ucp/am/am.c \
     src/ucp/am/am.h \
-    src/ucp/core/blob.c \
-    src/ucp/core/blob.h \
+    src/ucp/core/cm.c \
+    src/ucp/core/cm.h \
+    src/ucp/core/cm_client.c \
+    src/ucp/core/cm_listener.c \
+    src/ucp/core/cm_state.h \
     src/ucp/core/config.c \
     src/ucp/core/conn.c \
     src/ucp/core/conn.h \
@@ -11,7 +14,6 @@ libucp_la_SOURCES = \
     src/ucp/core/context.c \
     src/ucp/core/context.h \
     src/ucp/core/deprecated.c \
-    src/ucp/core/dial.c \
     src/ucp/core/ep.c \
     src/ucp/core/ep.h \
     src/ucp/core/ep_close.c \
@@ -19,10 +21,8 @@ libucp_la_SOURCES = \
     src/ucp/core/inspect.h \
     src/ucp/core/lanes.c \
     src/ucp/core/lanes.h \
-    src/ucp/core/listener.c \
-    src/ucp/core/meeting.c \
-    src/ucp/core/meeting.h \
-    src/ucp/core/meeting_state.h \
+    src/ucp/core/packed.c \
+    src/ucp/core/packed.h \
     src/ucp/core/progress.c \
     src/ucp/core/request.c \
     src/ucp/core/request.h \

@@ -7,7 +7,6 @@ LIBRARY_LDFLAGS += -Wl,-rpath,'$$ORIGIN'
 lib_LTLIBRARIES += libucs.la
 libucs_la_SOURCES = \
     src/ucs/async/async.c \
-    src/ucs/async/greeter.c \
     src/ucs/config/kinds.c \
     src/ucs/config/names.c \
     src/ucs/config/settings.c \
@@ -15,11 +14,17 @@ libucs_la_SOURCES = \
     src/ucs/config/sources.h \
     src/ucs/config/table.c \
     src/ucs/config/table.h \
+    src/ucs/container/extents.c \
+    src/ucs/container/extents.h \
     src/ucs/container/map.c \
     src/ucs/container/pool.c \
     src/ucs/container/slots.h \
     src/ucs/log/log.c \
     src/ucs/memory/memory_type.c \
+    src/ucs/net/acceptor.c \
+    src/ucs/net/dialer.c \
+    src/ucs/net/hello.c \
+    src/ucs/net/wire.c \
     src/ucs/stats/counters.c \
     src/ucs/stats/inspect_wire.h \
     src/ucs/sys/copy.c \
@@ -43,12 +48,15 @@ EXTRA_DIST += src/ucs/libucs.sym
 # The services that modules may use.
 PUBLIC_HEADERS_LIST += \
     src/ucs/async/async.h \
-    src/ucs/async/greeter.h \
     src/ucs/config/settings.h \
     src/ucs/container/list.h \
     src/ucs/container/map.h \
     src/ucs/container/pool.h \
     src/ucs/log/log.h \
+    src/ucs/net/acceptor.h \
+    src/ucs/net/dialer.h \
+    src/ucs/net/hello.h \
+    src/ucs/net/wire.h \
     src/ucs/stats/counters.h \
     src/ucs/sys/arith.h \
     src/ucs/sys/copy.h \

@@ -1,27 +1,28 @@
 lib_LTLIBRARIES += libuct.la
 libuct_la_SOURCES = \
     src/uct/base/base.h \
+    src/uct/base/heap.c \
     src/uct/base/region.c \
     src/uct/base/transport.c \
     src/uct/self/self.c \
-    src/uct/shm/attach.c \
-    src/uct/shm/bell.h \
     src/uct/shm/bulk.c \
-    src/uct/shm/channel.c \
-    src/uct/shm/channel.h \
+    src/uct/shm/cma.c \
+    src/uct/shm/doorbell.h \
     src/uct/shm/link.c \
+    src/uct/shm/mapping.c \
     src/uct/shm/poll.c \
+    src/uct/shm/process.c \
+    src/uct/shm/process.h \
     src/uct/shm/ring.h \
     src/uct/shm/segments.c \
     src/uct/shm/send.c \
     src/uct/shm/shm.c \
     src/uct/shm/shm.h \
     src/uct/shm/stores.c \
-    src/uct/shm/view.c \
-    src/uct/tcp/device.c \
-    src/uct/tcp/dial.c \
+    src/uct/tcp/address.c \
     src/uct/tcp/keepalive.c \
     src/uct/tcp/link.c \
+    src/uct/tcp/netdev.c \
     src/uct/tcp/receive.c \
     src/uct/tcp/send.c \
     src/uct/tcp/tcp.c \

@@ -1,32 +1,18 @@
 /* Connections that are no peers, and addresses and keys that are not what they should be. */
 #include "faults.h"
 
+#include <harness/wire.h>
+
 #include <algorithm>
 #include <netinet/in.h>
 #include <poll.h>
 #include <random>
 #include <sys/socket.h>
 
-extern "C" uint64_t ucs_checksum(const void *data, size_t length);
-
 using namespace harness;
 
 namespace
 {
-
-/* The places of fields in addresses and packed keys. */
-constexpr size_t VERSION_AT = 3, CHECKSUM_AT = 8, HEADER_SIZE = 12;
-constexpr size_t SECRET_AT = HEADER_SIZE + 8;
-constexpr size_t KEY_LENGTH_AT = HEADER_SIZE + 16, KEY_ACCESS_AT = HEADER_SIZE + 24;
-
-/* Changes one byte, and mends the checksum. */
-std::string forged(std::string blob, size_t at, char value)
-{
-    blob[at] = value;
-    auto sum = (uint32_t)ucs_checksum(blob.data() + HEADER_SIZE, blob.size() - HEADER_SIZE);
-    memcpy(&blob[CHECKSUM_AT], &sum, sizeof(sum));
-    return blob;
-}
 
 /* The socket addresses on which this process listens. */
 std::vector<std::string> own_doors()
@@ -109,10 +95,10 @@ TEST(Strangers, WhoSendOtherBytesAreDropped)
 {
     run_against_doors([](Rank &rank, const std::vector<std::string> &doors) {
         std::mt19937 random(GTEST_FLAG_GET(random_seed));
-        std::vector<std::string> openings = {"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n",
-                                             std::string("LNWT\1\0\x18\0", 8) + std::string(24, 1),
-                                             std::string("LNWC\1\0\x18\0", 8) + std::string(24, 1),
-                                             std::string("LNWT\1\0\xff\xff", 8)};
+        std::vector<std::string> openings = {
+            "GET / HTTP/1.1\r\nHost: localhost\r\n\r\n", hello_bytes("LNWT", 1, std::string(24, 1)),
+            hello_bytes("LNWC", 1, std::string(24, 1)), hello_bytes("LNWS", 1, std::string(24, 1)),
+            std::string("LNWT\3\0\xff\xff", 8)};
         for (size_t size : {8, 48, 1000, 60000}) {
             std::string &noise = openings.emplace_back(size, '\0');
             std::generate(noise.begin(), noise.end(), std::ref(random));
@@ -153,7 +139,7 @@ TEST(Strangers, WhoStaySilentOrStopHalfwayAreDroppedInTime)
         std::vector<int> waiting;
         for (const std::string &door : own_doors()) {
             waiting.push_back(knock(door, ""));
-            waiting.push_back(knock(door, std::string("LNWT\1\0\x18\0half", 12)));
+            waiting.push_back(knock(door, hello_bytes("LNWT", 1, "").substr(0, 12)));
         }
         ASSERT_GE(waiting.size(), 4u);
         std::for_each(waiting.begin(), waiting.end(), expect_dropped);
@@ -260,12 +246,12 @@ void expect_refusals_by_name(Rank &rank, const std::string &good,
         std::string damaged = good;
         damaged[at] ^= 0x10;
         expect_refusal(damaged, at == VERSION_AT ? "version" : "damaged");
-        if (at >= HEADER_SIZE && good[at] != 0) {
+        if (at >= CHECKED_FROM && good[at] != 0) {
             expect_refusal(good.substr(0, at), "truncated");
         }
     }
     expect_refusal(forged(good, VERSION_AT, static_cast<char>(good[VERSION_AT] + 1)),
-                   "same release");
+                   "wire versions");
     /* UCX's begin with a small version number, or with a short map of memory domains. */
     for (char first = 0; first < 64; first++) {
         expect_refusal(std::string(1, first), "stock UCX");

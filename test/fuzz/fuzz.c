@@ -8,12 +8,9 @@
 static const struct {
     const char *name;
     void (*run)(input_t *input);
-} targets[] = {{"address", fuzz_address},
-               {"key", fuzz_key},
-               {"greeting", fuzz_greeting},
-               {"settings", fuzz_settings},
-               {"message", fuzz_message},
-               {"ring", fuzz_ring},
+} targets[] = {{"address", fuzz_address}, {"key", fuzz_key},
+               {"hello", fuzz_hello},     {"settings", fuzz_settings},
+               {"message", fuzz_message}, {"ring", fuzz_ring},
                {"tcp", fuzz_tcp}};
 
 static void (*chosen)(input_t *input);
@@ -84,7 +81,7 @@ scene_t open_scene(const char *transports)
     scene.address_length = attr.address_length;
     require(ucp_ep_create(scene.worker, &params, &scene.ep) == UCS_OK, "an endpoint");
     require(ucp_rkey_pack(context, memory, &scene.key, &scene.key_length) == UCS_OK &&
-                ucp_blob_open(scene.key, scene.key_length, UCP_BLOB_KEY, &key, sizeof(key)) ==
+                ucp_packed_open(scene.key, scene.key_length, UCP_PACKED_RKEY, &key, sizeof(key)) ==
                     UCS_OK,
             "a key");
     scene.region = key.id;

@@ -37,7 +37,7 @@ void close_scene(scene_t *scene);
 /* parsers.c */
 void fuzz_address(input_t *input);
 void fuzz_key(input_t *input);
-void fuzz_greeting(input_t *input);
+void fuzz_hello(input_t *input);
 void fuzz_settings(input_t *input);
 
 /* messages.c */

@@ -156,7 +156,7 @@ void fuzz_ring(input_t *input)
         writer.position += lines;
         writer.index = (writer.index + lines) % writer.size;
         if (ring_kind(label) == RING_GROW) {
-            writer.lines = link->segment->large[link->side];
+            writer.lines = link->area->large[link->side];
             writer.size = SHM_LARGE_LINES;
             writer.index = 0;
         }

@@ -1,32 +1,34 @@
-/* What is parsed before any message flows: addresses, keys, greetings and settings. */
+/* What is parsed before any message flows: addresses, keys, hellos and settings. */
 #include "fuzz.h"
 
 #include <ucp/rma/memory.h>
-#include <ucs/async/greeter.h>
 #include <ucs/config/table.h>
+#include <ucs/net/hello.h>
 
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* An input is a change to a good blob, whose checks may then be mended to let it further in. */
-static size_t change_blob(input_t *input, uint8_t blob[UCP_BLOB_MAX], const void *good)
+/* An input is a change to a good address or key, whose checks may then be mended to let it further
+ * in. */
+static size_t change_packed(input_t *input, uint8_t packed[UCP_PACKED_MAX], const void *good)
 {
-    ucp_blob_header_t *header = (ucp_blob_header_t *)blob;
+    ucp_packed_header_t *header = (ucp_packed_header_t *)packed;
     uint8_t mend = take_byte(input);
     size_t start = take_byte(input);
-    size_t length = ucp_blob_length(good);
+    size_t length = ucp_packed_length(good);
 
-    memset(blob, 0, UCP_BLOB_MAX);
-    memcpy(blob, good, length);
-    for (size_t at = start; at < UCP_BLOB_MAX && input->left > 0; at++) {
-        blob[at] ^= take_byte(input);
+    memset(packed, 0, UCP_PACKED_MAX);
+    memcpy(packed, good, length);
+    for (size_t at = start; at < UCP_PACKED_MAX && input->left > 0; at++) {
+        packed[at] ^= take_byte(input);
         length = mend & 1 ? at + 1 : ucs_size_max(length, at + 1);
     }
     if ((mend & 2) && length >= sizeof(*header)) {
         header->length = (uint16_t)length;
         header->length_check = (uint16_t)~length;
-        header->checksum = (uint32_t)ucs_checksum(header + 1, length - sizeof(*header));
+        header->checksum = (uint32_t)ucs_checksum(
+            &header->max_version, length - offsetof(ucp_packed_header_t, max_version));
     }
     return length;
 }
@@ -35,15 +37,15 @@ static size_t change_blob(input_t *input, uint8_t blob[UCP_BLOB_MAX], const void
 void fuzz_address(input_t *input)
 {
     static scene_t scene;
-    uint8_t blob[UCP_BLOB_MAX];
+    uint8_t packed[UCP_PACKED_MAX];
 
     if (scene.worker == NULL)
         scene = open_scene("self,shm,tcp");
 
-    size_t length = change_blob(input, blob, scene.address);
-    void *exact = memcpy(malloc(length), blob, length);
+    size_t length = change_packed(input, packed, scene.address);
+    void *exact = memcpy(malloc(length), packed, length);
     if (ucp_address_check(scene.worker, exact, length) == UCS_OK) {
-        require(ucp_blob_length(exact) <= length, "an address within its bytes");
+        require(ucp_packed_length(exact) <= length, "an address within its bytes");
         for (size_t first = 0; first < UCP_MAX_LANES; first++)
             ucp_lane_choose(scene.worker, exact, first, &(uct_peer_t){0}, NULL);
     }
@@ -53,14 +55,14 @@ void fuzz_address(input_t *input)
 void fuzz_key(input_t *input)
 {
     static scene_t scene;
-    uint8_t blob[UCP_BLOB_MAX];
+    uint8_t packed[UCP_PACKED_MAX];
     uint64_t value;
     ucp_rkey_h key;
 
     if (scene.worker == NULL)
         scene = open_scene("posix");
-    change_blob(input, blob, scene.key);
-    if (ucp_ep_rkey_unpack(scene.ep, blob, &key) != UCS_OK)
+    change_packed(input, packed, scene.key);
+    if (ucp_ep_rkey_unpack(scene.ep, packed, &key) != UCS_OK)
         return;
 
     uint64_t address = key->address + key->length - sizeof(value);
@@ -78,32 +80,34 @@ void fuzz_key(input_t *input)
     ucp_rkey_destroy(key);
 }
 
-void fuzz_greeting(input_t *input)
+void fuzz_hello(input_t *input)
 {
-    ucs_greeting_reader_t *reader = calloc(1, sizeof(*reader));
     ucs_status_t status = UCS_INPROGRESS;
-    size_t piece = (size_t)take_byte(input) + 1;
+    /* The input is read whole or not at all, so the socket must be able to hold its pieces. */
+    size_t piece = ucs_size_max((size_t)take_byte(input) + 1, input->left / 64 + 1);
     const uint8_t *start = input->bytes;
+    ucs_hello_received_t received;
     char bytes[256];
     int pair[2];
 
-    require(reader != NULL && socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0, "a pair of sockets");
+    require(socketpair(AF_UNIX, SOCK_STREAM, 0, pair) == 0, "a pair of sockets");
     while (status == UCS_INPROGRESS) {
-        size_t length = take(input, bytes, piece);
+        size_t length = take(input, bytes, ucs_size_min(piece, sizeof(bytes)));
         require(length > 0 ? write(pair[0], bytes, length) > 0 : shutdown(pair[0], SHUT_WR) == 0,
                 "a write");
-        status = ucs_greeting_read(reader, pair[1], 0x54574e4c, 1);
+        status = ucs_hello_receive(pair[1], 0x54574e4c, &received);
     }
     if (status == UCS_OK) {
-        require(reader->received == sizeof(reader->header) + reader->header.body_length &&
-                    memcmp(start, "LNWT\1", 6) == 0 &&
-                    memcmp(reader->body, start + sizeof(reader->header),
-                           reader->header.body_length) == 0,
-                "the greeting that was sent");
+        require(memcmp(start, "LNWT", 4) == 0 && received.body_length <= UCS_HELLO_MAX_BODY &&
+                    memcmp(&received, start, sizeof(received.hello) + received.body_length) == 0,
+                "the hello that was sent");
+        require(received.wire.version >= ucs_wire_supported.min_version &&
+                    received.wire.version <= ucs_wire_supported.max_version &&
+                    (received.wire.features & ~ucs_wire_supported.features) == 0,
+                "a version and features that this release has");
     }
     close(pair[0]);
     close(pair[1]);
-    free(reader);
 }
 
 /* The input is tried as the value of one setting, and as a file. Nothing is applied. */

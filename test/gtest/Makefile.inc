@@ -10,7 +10,9 @@ libharness_la_SOURCES = \
     test/gtest/harness/buffer.cc \
     test/gtest/harness/job.cc \
     test/gtest/harness/rank.cc \
-    test/gtest/harness/sandbox.cc
+    test/gtest/harness/sandbox.cc \
+    test/gtest/harness/wire.cc \
+    test/gtest/harness/wire.h
 
 check_PROGRAMS += laneway_gtest
 laneway_gtest_CPPFLAGS = $(HARNESS_CPPFLAGS)

@@ -2,7 +2,7 @@
  * Both ends of the real ring and doorbell in one address space, for ThreadSanitizer. Nothing else
  * orders the two threads, so each ordering in those headers that is weakened shows as a data race.
  */
-#include <uct/shm/bell.h>
+#include <uct/shm/doorbell.h>
 #include <uct/shm/ring.h>
 
 #include <pthread.h>
@@ -18,8 +18,8 @@ static _Alignas(64) ring_line_t small[SMALL_LINES];
 static _Alignas(64) ring_line_t large[LARGE_LINES];
 static _Atomic uint64_t reported;
 
-static bell_t bell;
-static uint64_t rung_for[BELL_BITS];
+static doorbell_t doorbell;
+static uint64_t rung_for[DOORBELL_BITS];
 
 static void require(bool condition, const char *what)
 {
@@ -62,9 +62,9 @@ static void *write_all(void *unused)
         ring_next_line(&writer)->word = record;
         ring_publish(&writer, lines, ring_label(RING_INLINE, 1, words * sizeof(uint64_t)));
     }
-    for (uint32_t bit = 0; bit < BELL_BITS; bit++) {
+    for (uint32_t bit = 0; bit < DOORBELL_BITS; bit++) {
         rung_for[bit] = bit + 1;
-        bell_ring(&bell, bit);
+        doorbell_ring(&doorbell, bit);
     }
     return NULL;
 }
@@ -103,16 +103,16 @@ static void read_ring(void)
     }
 }
 
-static void answer_bell(void)
+static void answer_doorbell(void)
 {
-    for (unsigned heard = 0, word = 0; heard < BELL_BITS; word = (word + 1) % BELL_WORDS) {
-        if (!bell_has_rung(&bell, word)) {
+    for (unsigned heard = 0, word = 0; heard < DOORBELL_BITS; word = (word + 1) % DOORBELL_WORDS) {
+        if (!doorbell_has_rung(&doorbell, word)) {
             usleep(1);
             continue;
         }
-        for (uint64_t bits = bell_take(&bell, word); bits != 0; bits &= bits - 1, heard++) {
+        for (uint64_t bits = doorbell_take(&doorbell, word); bits != 0; bits &= bits - 1, heard++) {
             unsigned bit = word * 64 + (unsigned)__builtin_ctzll(bits);
-            require(rung_for[bit] == bit + 1, "value behind the bell");
+            require(rung_for[bit] == bit + 1, "value behind the doorbell");
         }
     }
 }
@@ -123,7 +123,7 @@ int main(void)
 
     require(pthread_create(&writer, NULL, write_all, NULL) == 0, "result of pthread_create");
     read_ring();
-    answer_bell();
+    answer_doorbell();
     pthread_join(writer, NULL);
     return EXIT_SUCCESS;
 }

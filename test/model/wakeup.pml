@@ -1,5 +1,5 @@
 /*
- * Sleep, wake-up and demotion on one shared-memory link (src/uct/shm: bell.h, poll.c, send.c).
+ * Sleep, wake-up and demotion on one shared-memory link (src/uct/shm: doorbell.h, poll.c, send.c).
  *
  * A store waits in a buffer of its own variable, so stores may pass each other and loads may pass
  * stores. A lost wake-up is a state in which a side waits for ever: an invalid end state.
@@ -10,8 +10,8 @@
 #define POLLING_READER 1
 #define SLEEPING_WRITER 2
 
-#define PUBLISH_FENCE 1 /* bell_is_needed */
-#define ARM_FENCE 2     /* bell_arm */
+#define PUBLISH_FENCE 1 /* doorbell_is_needed */
+#define ARM_FENCE 2     /* doorbell_arm */
 #define UNMARK_FENCE 3  /* end_round */
 #define REPORT_FENCE 4  /* report_position */
 #define SWEEP 5         /* end_round */
@@ -27,7 +27,7 @@
 byte scene, omit;
 byte memory[5];
 chan buffer[5] = [2] of { byte };
-bit bell, woken;
+bit doorbell, woken;
 
 active proctype drain_buffers()
 {
@@ -44,9 +44,9 @@ end:
 #define PEER_DRAINED (len(buffer[PUBLISHED]) + len(buffer[CONSUMED]) == 0)
 #define SLEEPER_DRAINED (len(buffer[HOT]) + len(buffer[WANTS_ROOM]) + len(buffer[ARMED]) == 0)
 
-inline ring_bell()
+inline ring_doorbell()
 {
-    atomic { PEER_DRAINED -> bell = 1 }
+    atomic { PEER_DRAINED -> doorbell = 1 }
     atomic {
         if
         :: memory[ARMED] -> memory[ARMED] = 0; woken = 1
@@ -55,7 +55,7 @@ inline ring_bell()
     }
 }
 
-inline arm_bell()
+inline arm_doorbell()
 {
     buffer[ARMED] ! 1;
     omit == ARM_FENCE || SLEEPER_DRAINED
@@ -80,7 +80,7 @@ proctype sender()
         scene == POLLING_READER || omit == PUBLISH_FENCE || PEER_DRAINED;
         if
         :: memory[HOT]
-        :: else -> ring_bell()
+        :: else -> ring_doorbell()
         fi
     :: else -> break
     od
@@ -99,7 +99,7 @@ proctype receiver()
         :: !is_marked -> buffer[HOT] ! 1; is_marked = 1
         :: else
         fi
-    :: atomic { bell -> bell = 0 } /* visit; the ring turns hot if there is a place */
+    :: atomic { doorbell -> doorbell = 0 } /* visit; the ring turns hot if there is a place */
         received = memory[PUBLISHED];
         if
         :: !is_hot -> buffer[HOT] ! 1; is_hot = 1; is_marked = 1
@@ -120,8 +120,8 @@ proctype receiver()
         :: is_hot -> buffer[HOT] ! 0
         :: else
         fi;
-        arm_bell();
-        sleep_unless(bell || (is_hot && memory[PUBLISHED] > received));
+        arm_doorbell();
+        sleep_unless(doorbell || (is_hot && memory[PUBLISHED] > received));
         if
         :: is_hot -> buffer[HOT] ! 1; is_marked = 1
         :: else
@@ -132,8 +132,8 @@ proctype receiver()
 proctype blocked_writer()
 {
     buffer[WANTS_ROOM] ! 1;
-    arm_bell();
-    sleep_unless(bell || memory[CONSUMED])
+    arm_doorbell();
+    sleep_unless(doorbell || memory[CONSUMED])
 }
 
 proctype reporting_reader()
@@ -141,7 +141,7 @@ proctype reporting_reader()
     buffer[CONSUMED] ! 1;
     omit == REPORT_FENCE || PEER_DRAINED;
     if
-    :: memory[WANTS_ROOM] -> ring_bell()
+    :: memory[WANTS_ROOM] -> ring_doorbell()
     :: else
     fi
 }

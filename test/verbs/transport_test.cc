@@ -77,7 +77,14 @@ class Pair
     void connect(uint64_t secret = SECRET)
     {
         char why[UCT_MAX_WHY];
-        uct_peer_t peer = {2, secret, false, true, true, b.iface->address, b.iface->address_length};
+        uct_peer_t peer = {2,
+                           secret,
+                           false,
+                           true,
+                           true,
+                           b.iface->address,
+                           b.iface->address_length,
+                           {ucs_wire_supported.max_version, ucs_wire_supported.features}};
         ASSERT_OK(ops.connect(a.iface, &peer, &a.link, why));
         a.link->owner = &a;
     }

@@ -3,7 +3,7 @@
 
 #include "../json.h"
 
-#include <ucs/async/greeter.h>
+#include <ucs/net/hello.h>
 #include <ucs/stats/inspect_wire.h>
 
 #include <errno.h>
@@ -112,7 +112,7 @@ char *info_ask_process(pid_t pid)
     size_t length = 0;
     ssize_t count;
 
-    ucs_greeting_send(fd, UCS_INSPECT_MAGIC, UCS_INSPECT_VERSION, "", 0);
+    ucs_hello_send(fd, ucs_hello_make(UCS_INSPECT_MAGIC, 0, 0, 0), NULL, 0);
     while ((count = recv(fd, text + length, UCS_INSPECT_MAX_ANSWER - length, 0)) > 0)
         length += (size_t)count;
     if (count < 0 && errno == EAGAIN)

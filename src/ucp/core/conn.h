@@ -88,6 +88,12 @@ struct ucp_conn {
 /* What an endpoint points to while it has none, so that the short path needs no other test. */
 extern ucp_conn_t ucp_no_conn;
 
+/* Whether both ends of the link have an optional feature of the wire (UCS_WIRE_*). */
+static inline bool ucp_conn_has_feature(const ucp_conn_t *conn, uint32_t feature)
+{
+    return conn->link != NULL && uct_link_has_feature(conn->link, feature);
+}
+
 static UCS_F_ALWAYS_INLINE bool ucp_conn_send_direct(ucp_conn_t *conn, ucp_wire_type_t type,
                                                      uint64_t word, const void *body, size_t length)
 {

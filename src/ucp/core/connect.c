@@ -192,12 +192,12 @@ static void open_link(ucp_conn_t *conn, size_t first)
 void ucp_conn_connect(ucp_conn_t *conn, ucp_peer_t *peer, const void *address)
 {
     join_peer(conn, peer);
-    conn->address = malloc(ucp_blob_length(address));
+    conn->address = malloc(ucp_packed_length(address));
     if (conn->address == NULL) {
         ucp_conn_fail(conn, UCS_ERR_NO_MEMORY, "out of memory");
         return;
     }
-    memcpy(conn->address, address, ucp_blob_length(address));
+    memcpy(conn->address, address, ucp_packed_length(address));
     conn->status = UCS_ERR_UNREACHABLE;
     open_link(conn, 0);
 }

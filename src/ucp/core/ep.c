@@ -1,7 +1,7 @@
 /* Creating, connecting and describing endpoints. */
 #include <ucp/core/ep.h>
 
-#include <ucp/core/meeting.h>
+#include <ucp/core/cm.h>
 #include <ucp/stream/stream.h>
 #include <ucs/sys/fd.h>
 
@@ -95,7 +95,7 @@ void ucp_ep_free(ucp_ep_t *ep)
 {
     ucp_peer_t *peer = ep->peer;
 
-    ucp_meeting_abandon(ep);
+    ucp_cm_abandon(ep);
     ucp_stream_cleanup(ep);
     ucp_ep_unbind(ep);
     ucp_ep_leave_channel(ep);
@@ -171,10 +171,10 @@ ucp_request_t *ucp_ep_start_request(ucp_ep_t *ep, const void *address, size_t co
 
 ucs_status_t ucp_ep_set_address(ucp_ep_t *ep, const void *address)
 {
-    ep->address = malloc(ucp_blob_length(address));
+    ep->address = malloc(ucp_packed_length(address));
     if (ep->address == NULL)
         return ucs_report_errno("create an endpoint");
-    memcpy(ep->address, address, ucp_blob_length(address));
+    memcpy(ep->address, address, ucp_packed_length(address));
     return UCS_OK;
 }
 
@@ -184,7 +184,7 @@ ucs_status_t ucp_address_check(ucp_worker_t *worker, const void *address, size_t
     ucp_reasons_t reasons;
     uct_peer_t peer;
     ucs_status_t status =
-        ucp_blob_open(address, limit, UCP_BLOB_ADDRESS, &identity, sizeof(identity));
+        ucp_packed_open(address, limit, UCP_PACKED_ADDRESS, &identity, sizeof(identity));
 
     if (status != UCS_OK || ucp_lane_choose(worker, address, 0, &peer, NULL) != NULL)
         return status;
@@ -293,12 +293,12 @@ ucs_status_t ucp_ep_create(ucp_worker_h worker, const ucp_ep_params_t *params, u
 
     ucp_worker_enter(worker);
     if (given & UCP_EP_PARAM_FIELD_CONN_REQUEST)
-        status = ucp_meeting_accept(worker, params, ep_p);
+        status = ucp_cm_accept(worker, params, ep_p);
     else if ((given & UCP_EP_PARAM_FIELD_SOCK_ADDR) &&
              (!(given & UCP_EP_PARAM_FIELD_REMOTE_ADDRESS) ||
               ((given & UCP_EP_PARAM_FIELD_FLAGS) &&
                (params->flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER))))
-        status = ucp_meeting_dial(worker, params, ep_p);
+        status = ucp_cm_connect(worker, params, ep_p);
     else if (given & UCP_EP_PARAM_FIELD_REMOTE_ADDRESS)
         status = create_by_address(worker, params, ep_p);
     else

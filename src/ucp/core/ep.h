@@ -68,7 +68,7 @@ struct ucp_ep {
     ucp_err_handling_mode_t error_mode;
     ucp_err_handler_t on_error;
     void *user_data;
-    struct ucp_conn_request *meeting; /* until the server has answered */
+    struct ucp_conn_request *cm_request; /* until the server has answered */
     ucs_inet_t local_socket;
     ucs_inet_t remote_socket;
     ucs_list_t in_worker;

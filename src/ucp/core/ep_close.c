@@ -183,14 +183,14 @@ static bool has_carried_anything(const ucp_ep_t *ep)
 static void stop_using(ucp_ep_t *ep, bool force)
 {
     bool owes_bye = ep->uses_channel && ep->conn != &ucp_no_conn && ep->conn->status == UCS_OK &&
-                    (ep->meeting == NULL || ep->pending > 0);
+                    (ep->cm_request == NULL || ep->pending > 0);
 
     ep->on_error.cb = NULL;
     ucp_stream_end(ep, UCS_ERR_CANCELED);
     ucp_stream_cleanup(ep);
     if (force)
         let_go_of_requests(ep, UCS_ERR_CANCELED);
-    if (owes_bye && (!force || ep->meeting == NULL))
+    if (owes_bye && (!force || ep->cm_request == NULL))
         post_last_step(ep, force ? NULL : ep, say_bye);
     if (ep->is_users && ep->peer != NULL && --ep->peer->open_eps == 0)
         ucp_peer_tell_closed(ep->peer, true);

@@ -1,6 +1,6 @@
 #include <ucp/core/worker.h>
 
-#include <ucs/async/greeter.h>
+#include <ucs/net/acceptor.h>
 #include <ucs/stats/inspect_wire.h>
 #include <ucs/sys/fd.h>
 
@@ -17,7 +17,7 @@ static struct {
     bool is_open;
     unsigned fork_generation;
     ucs_list_t workers;
-    ucs_greeter_t door;
+    ucs_acceptor_t acceptor;
     ucs_timer_t tick;
     uint64_t epoch_ns;
 } inspector;
@@ -41,7 +41,7 @@ static void on_tick(ucs_timer_t *timer)
     ucs_timer_start(timer, UCS_NS_PER_S);
 }
 
-static bool answer(ucs_greeter_t *door, int fd, const void *body, size_t length)
+static bool answer(ucs_acceptor_t *acceptor, int fd, const ucs_hello_received_t *received)
 {
     static const char refusal[] = "refused\n";
     struct ucred asker;
@@ -60,7 +60,7 @@ static bool answer(ucs_greeter_t *door, int fd, const void *body, size_t length)
     return false;
 }
 
-static bool open_door(void)
+static bool start_listening(void)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     int length = snprintf(address.sun_path + 1, sizeof(address.sun_path) - 1,
@@ -70,16 +70,12 @@ static bool open_door(void)
     if (fd < 0 ||
         bind(fd, (struct sockaddr *)&address,
              (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length)) != 0 ||
-        listen(fd, 8) != 0 || ucs_async_hold() != UCS_OK) {
+        listen(fd, 8) != 0) {
         ucs_fd_close(&fd);
         return false;
     }
-    inspector.door = (ucs_greeter_t){
-        .magic = UCS_INSPECT_MAGIC, .version = UCS_INSPECT_VERSION, .greeted = answer};
-    if (ucs_greeter_start(&inspector.door, fd) != UCS_OK) {
-        ucs_async_release();
+    if (ucs_acceptor_start(&inspector.acceptor, fd, UCS_INSPECT_MAGIC, answer) != UCS_OK)
         return false;
-    }
     ucs_list_init(&inspector.workers);
     inspector.fork_generation = ucs_fork_generation();
     inspector.epoch_ns = ucs_now_ns() - ucp_coarse_seconds() * UCS_NS_PER_S;
@@ -96,7 +92,7 @@ void ucp_inspect_add(ucp_worker_t *worker)
     ucs_async_lock();
     /* A forked child has lost its parent's thread and socket, and starts afresh. */
     if (!inspector.is_open || inspector.fork_generation != ucs_fork_generation())
-        inspector.is_open = open_door();
+        inspector.is_open = start_listening();
     if (inspector.is_open) {
         worker->inspected.progress_seconds = ucp_coarse_seconds();
         ucs_list_append(&inspector.workers, &worker->inspected.link);
@@ -111,8 +107,7 @@ void ucp_inspect_remove(ucp_worker_t *worker)
         ucs_list_remove(&worker->inspected.link);
         if (ucs_list_is_empty(&inspector.workers)) {
             ucs_timer_stop(&inspector.tick);
-            ucs_greeter_stop(&inspector.door);
-            ucs_async_release();
+            ucs_acceptor_stop(&inspector.acceptor);
             inspector.is_open = false;
         }
     }

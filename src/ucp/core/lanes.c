@@ -3,15 +3,15 @@
 #include <ucp/core/worker.h>
 #include <ucp/device/device.h>
 
-void ucp_address_pack(const ucp_worker_t *worker, bool network_only, void *blob)
+void ucp_address_pack(const ucp_worker_t *worker, bool network_only, void *packed)
 {
-    ucp_blob_start(blob, UCP_BLOB_ADDRESS, &worker->identity, sizeof(worker->identity));
+    ucp_packed_start(packed, UCP_PACKED_ADDRESS, &worker->identity, sizeof(worker->identity));
     for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
         const ucp_lane_t *lane = &worker->lanes[i];
 
         if (lane->iface != NULL && (lane->ops->is_network || !network_only))
-            ucp_blob_add_section(blob, lane->ops->wire_id, lane->iface->address,
-                                 lane->iface->address_length);
+            ucp_packed_add_section(packed, lane->ops->wire_id, lane->iface->address,
+                                   lane->iface->address_length);
     }
 }
 
@@ -52,7 +52,10 @@ ucp_lane_t *ucp_lane_choose(ucp_worker_t *worker, const void *address, size_t fi
 {
     const ucp_identity_t *theirs = ucp_address_identity(address);
     const ucp_identity_t *ours = &worker->identity;
+    ucs_wire_range_t range = ucp_packed_range(address);
 
+    range.features = theirs->features;
+    ucs_wire_agree(&range, &peer->wire);
     peer->id = theirs->id;
     peer->secret = theirs->secret;
     peer->may_sleep = theirs->may_sleep;
@@ -70,8 +73,7 @@ ucp_lane_t *ucp_lane_choose(ucp_worker_t *worker, const void *address, size_t fi
             ucp_reasons_add(reasons, resource->name, resource->absence);
             continue;
         }
-        peer->address =
-            ucp_blob_section(address, sizeof(*theirs), lane->ops->wire_id, &peer->address_length);
+        peer->address = ucp_packed_section(address, lane->ops->wire_id, &peer->address_length);
         if (peer->address != NULL && lane->ops->reaches(lane->iface, peer, why))
             return lane;
         ucp_reasons_add(reasons, resource->name,

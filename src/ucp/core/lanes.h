@@ -2,7 +2,7 @@
 #ifndef UCP_CORE_LANES_H
 #define UCP_CORE_LANES_H
 
-#include <ucp/core/blob.h>
+#include <ucp/core/packed.h>
 
 /* The sizes at which a message changes protocol. */
 typedef struct {
@@ -28,14 +28,15 @@ typedef struct UCS_S_PACKED {
     uint64_t secret;
     uint64_t host;
     uint32_t network;
+    uint32_t features; /* UCS_WIRE_* */
     uint8_t may_sleep;
 } ucp_identity_t;
 
-void ucp_address_pack(const ucp_worker_t *worker, bool network_only, void *blob);
+void ucp_address_pack(const ucp_worker_t *worker, bool network_only, void *packed);
 
 static inline const ucp_identity_t *ucp_address_identity(const void *address)
 {
-    return (const ucp_identity_t *)((const ucp_blob_header_t *)address + 1);
+    return (const ucp_identity_t *)((const ucp_packed_header_t *)address + 1);
 }
 
 void ucp_lane_init(ucp_lane_t *lane, uct_iface_t *iface);

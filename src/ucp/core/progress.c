@@ -1,7 +1,7 @@
 /* Progress: receive, send what was waiting, and then call the user back. */
 #include <ucp/am/am.h>
+#include <ucp/core/cm.h>
 #include <ucp/core/ep.h>
-#include <ucp/core/meeting.h>
 #include <ucp/device/device.h>
 
 #include <sched.h>
@@ -67,8 +67,8 @@ static UCS_F_NOINLINE unsigned do_chores(ucp_worker_t *worker)
     unsigned count = 0;
 
     atomic_exchange(&worker->has_chores, false);
-    if (worker->has_meeting_news)
-        count += ucp_meetings_progress(worker);
+    if (worker->has_cm_events)
+        count += ucp_cm_progress(worker);
     count += ucp_devices_progress(worker);
     count += ucp_am_progress(worker);
     return count + ucp_eps_progress(worker);

@@ -2,8 +2,8 @@
 #include <ucp/core/worker.h>
 
 #include <ucp/am/am.h>
+#include <ucp/core/cm.h>
 #include <ucp/core/ep.h>
-#include <ucp/core/meeting.h>
 #include <ucp/device/device.h>
 #include <ucp/proto/message.h>
 #include <ucp/tag/tag.h>
@@ -54,13 +54,13 @@ static ucs_status_t take_params(ucp_worker_t *worker, const ucp_worker_params_t 
 
 static void init_parts(ucp_worker_t *worker, ucp_context_t *context)
 {
-    ucs_list_t *lists[] = {&worker->busy_conns,   &worker->probed,
-                           &worker->am_waiting,   &worker->conns,
-                           &worker->idle_conns,   &worker->eps,
-                           &worker->ending_eps,   &worker->dirty_eps,
-                           &worker->stream_eps,   &worker->listeners,
-                           &worker->relays,       &worker->meetings,
-                           &worker->meeting_news, NULL};
+    ucs_list_t *lists[] = {&worker->busy_conns, &worker->probed,
+                           &worker->am_waiting, &worker->conns,
+                           &worker->idle_conns, &worker->eps,
+                           &worker->ending_eps, &worker->dirty_eps,
+                           &worker->stream_eps, &worker->listeners,
+                           &worker->relays,     &worker->cm_requests,
+                           &worker->cm_events,  NULL};
     pthread_mutexattr_t recursive;
 
     worker->context = context;
@@ -70,6 +70,7 @@ static void init_parts(ucp_worker_t *worker, ucp_context_t *context)
                                         .secret = ucs_random_id(),
                                         .host = ucs_host_id(),
                                         .network = (uint32_t)ucs_network_namespace_id(),
+                                        .features = ucs_wire_supported.features,
                                         .may_sleep = (context->features & UCP_FEATURE_WAKEUP) != 0};
     ucs_list_init_all(lists);
     pthread_mutexattr_init(&recursive);
@@ -149,7 +150,7 @@ void ucp_worker_destroy(ucp_worker_h worker)
 
     ucp_inspect_remove(worker);
     ucp_worker_enter(worker);
-    ucp_meetings_cleanup(worker);
+    ucp_cm_cleanup(worker);
     ucp_conns_end_all(worker);
     ucp_devices_drain(worker);
     ucp_eps_cleanup(worker);
@@ -188,7 +189,7 @@ ucs_status_t ucp_worker_query(ucp_worker_h worker, ucp_worker_attr_t *attr)
                      (attr->field_mask & UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS) &&
                          (attr->address_flags & UCP_WORKER_ADDRESS_FLAG_NET_ONLY),
                      attr->address);
-    attr->address_length = ucp_blob_length(attr->address);
+    attr->address_length = ucp_packed_length(attr->address);
     return UCS_OK;
 }
 
@@ -201,7 +202,7 @@ ucs_status_t ucp_worker_address_query(ucp_address_t *address, ucp_worker_address
 {
     ucp_identity_t identity;
     ucs_status_t status =
-        ucp_blob_open(address, SIZE_MAX, UCP_BLOB_ADDRESS, &identity, sizeof(identity));
+        ucp_packed_open(address, SIZE_MAX, UCP_PACKED_ADDRESS, &identity, sizeof(identity));
 
     if (status == UCS_OK && (attr->field_mask & UCP_WORKER_ADDRESS_ATTR_FIELD_UID))
         attr->worker_uid = identity.id;
@@ -210,12 +211,12 @@ ucs_status_t ucp_worker_address_query(ucp_address_t *address, ucp_worker_address
 
 void ucp_worker_print_info(ucp_worker_h worker, FILE *stream)
 {
-    char address[UCP_BLOB_MAX];
+    char address[UCP_PACKED_MAX];
 
     ucp_address_pack(worker, false, address);
     fprintf(stream, "#\n# UCP worker '%s'\n#\n", worker->name);
     fprintf(stream, "#                      id: %016" PRIx64 "\n", worker->identity.id);
-    fprintf(stream, "#                 address: %zu bytes\n", ucp_blob_length(address));
+    fprintf(stream, "#                 address: %zu bytes\n", ucp_packed_length(address));
     fputs("#              transports:", stream);
     for (unsigned i = 0; i < worker->iface_count; i++)
         fprintf(stream, " %s", worker->ifaces[i]->transport->ops.name);

@@ -67,9 +67,9 @@ struct ucp_worker {
     ucs_list_t dirty_eps;  /* with remote accesses that a flush or fence has to consider */
     ucs_list_t stream_eps; /* with stream data that was not yet polled for */
     ucs_list_t listeners;
-    ucs_list_t meetings;     /* connections by socket address; under the async lock */
-    ucs_list_t meeting_news; /* those that need the worker; likewise */
-    atomic_bool has_meeting_news;
+    ucs_list_t cm_requests; /* connections by socket address; under the async lock */
+    ucs_list_t cm_events;   /* those that need the worker; likewise */
+    atomic_bool has_cm_events;
 
     int wake_fd;  /* an eventfd, or -1 without UCP_FEATURE_WAKEUP */
     int epoll_fd; /* over that and the transports' descriptors */

@@ -51,9 +51,10 @@ static inline bool ucp_is_on_device(const ucp_request_t *request)
 /* Whether a transport's read, write or expose can be asked. Only adapters reach into devices. */
 static inline bool ucp_suits_bulk_lane(const ucp_request_t *request)
 {
-    return request->buffer.kind == UCP_BUFFER_CONTIGUOUS ||
-           (ucp_is_on_device(request) && request->buffer.base != NULL &&
-            request->conn->lane->ops->is_network);
+    return ucp_conn_has_feature(request->conn, UCS_WIRE_BULK) &&
+           (request->buffer.kind == UCP_BUFFER_CONTIGUOUS ||
+            (ucp_is_on_device(request) && request->buffer.base != NULL &&
+             request->conn->lane->ops->is_network));
 }
 
 /* context.c */
@@ -103,8 +104,8 @@ bool ucp_device_wait(ucp_request_t *request, void (*resume)(ucp_request_t *reque
 /* Whether a message of this length could go from device to device. */
 static inline bool ucp_device_may_offer(const ucp_conn_t *conn, size_t length)
 {
-    return conn->lane != NULL && conn->lane->ops->abandoned != NULL &&
-           length >= conn->lane->thresholds.device_rendezvous;
+    return ucp_conn_has_feature(conn, UCS_WIRE_DEVICE_OFFER) &&
+           conn->lane->ops->abandoned != NULL && length >= conn->lane->thresholds.device_rendezvous;
 }
 
 /* Writes a rendezvous's key and returns its length, which is 0 if there is nothing to offer. */

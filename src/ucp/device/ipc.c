@@ -106,7 +106,8 @@ size_t ucp_device_offer(ucp_request_t *request, void *to)
 {
     ucp_offer_t offer;
 
-    if (request->conn->lane->ops->abandoned == NULL)
+    if (request->conn->lane->ops->abandoned == NULL ||
+        !ucp_conn_has_feature(request->conn, UCS_WIRE_DEVICE_OFFER))
         return 0;
     describe(request, 0, &offer);
     if (offer.length == 0)

@@ -101,6 +101,8 @@ static void release_memory(ucp_relay_t *relay)
     if (relay->view != NULL)
         relay->view->release(relay->view);
     relay->view = NULL;
+    /* The sender may still be filling a slot. */
+    relay->region.disposal = UCT_DISPOSE_RETIRE;
     if (relay->region.id != 0)
         uct_region_destroy(&relay->region);
     relay->region.id = 0;
@@ -312,7 +314,8 @@ bool ucp_relay_start(ucp_request_t *request)
     ucp_conn_t *conn = request->conn;
     ucp_device_buffer_t *device = request->buffer.device;
 
-    if (device->has_tried_relay || !suits_relay(request) || device->offer.length == 0 ||
+    if (device->has_tried_relay || !ucp_conn_has_feature(conn, UCS_WIRE_RELAY) ||
+        !suits_relay(request) || device->offer.length == 0 ||
         device->offer.process == uct_process_id() || memory_of(request)->domain->ops.pin == NULL ||
         request->expected < conn->worker->context->settings.gpu_fragment_size ||
         !ucp_conn_name_request(request))

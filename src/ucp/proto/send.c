@@ -222,7 +222,9 @@ static ucs_status_t make_key(ucp_request_t *request, uct_key_t *key)
     if (ucp_suits_bulk_lane(request))
         return ops->expose(conn->link, buffer->base, buffer->length, buffer->memory_type, key,
                            &request->exposure);
-    if (buffer->kind != UCP_BUFFER_SEGMENTS || ops->expose_segments == NULL)
+    if (buffer->kind != UCP_BUFFER_SEGMENTS || ops->expose_segments == NULL ||
+        !ucp_conn_has_feature(conn, UCS_WIRE_BULK) ||
+        !ucp_conn_has_feature(conn, UCS_WIRE_SEGMENTS))
         return UCS_ERR_UNSUPPORTED;
     request->exposure = NULL;
     return ops->expose_segments(conn->link, (const uct_segment_t *)buffer->base,

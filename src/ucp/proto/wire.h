@@ -1,6 +1,6 @@
 /*
  * The messages that workers exchange. Each has a type, a 64-bit word and a body (see
- * uct/api/transport.h), in the machine's byte order. A change here needs a new address version.
+ * uct/api/transport.h), in the machine's byte order. Additions are features (ucs/net/wire.h).
  */
 #ifndef UCP_PROTO_WIRE_H
 #define UCP_PROTO_WIRE_H

@@ -108,7 +108,7 @@ static ucs_status_t map_own(struct ucp_mem *memh, const ucp_mem_map_params_t *pa
 
 bool ucp_key_section(const void *packed, uint8_t wire_id, uct_key_t *key)
 {
-    const void *bytes = ucp_blob_section(packed, sizeof(ucp_key_header_t), wire_id, &key->length);
+    const void *bytes = ucp_packed_section(packed, wire_id, &key->length);
 
     if (bytes == NULL || key->length > sizeof(key->bytes))
         return false;
@@ -120,7 +120,7 @@ static ucs_status_t import(struct ucp_mem *memh, const void *exported)
 {
     ucp_key_header_t header;
     ucs_status_t status =
-        ucp_blob_open(exported, SIZE_MAX, UCP_BLOB_EXPORT, &header, sizeof(header));
+        ucp_packed_open(exported, SIZE_MAX, UCP_PACKED_EXPORT, &header, sizeof(header));
 
     if (status != UCS_OK || header.length == 0)
         return status;
@@ -203,7 +203,7 @@ ucs_status_t ucp_mem_unmap(ucp_context_h context, ucp_mem_h memh)
 void ucp_mem_unmap_all(ucp_context_t *context)
 {
     ucs_list_for_each_safe (memh, &context->mappings, struct ucp_mem, link) {
-        memh->region.heap_offset = 0;
+        memh->region.disposal = UCT_DISPOSE_KEEP;
         destroy(memh);
     }
 }
@@ -239,7 +239,7 @@ ucs_status_t ucp_mem_advise(ucp_context_h context, ucp_mem_h memh, ucp_mem_advis
     return UCS_OK;
 }
 
-static ucs_status_t add_exports(const struct ucp_mem *memh, void *blob)
+static ucs_status_t add_exports(const struct ucp_mem *memh, void *packed)
 {
     ucs_status_t status = memh->region.id == 0 ? UCS_OK : UCS_ERR_UNSUPPORTED;
 
@@ -249,7 +249,7 @@ static ucs_status_t add_exports(const struct ucp_mem *memh, void *blob)
 
         if (transport != NULL && memh->imported == NULL && memh->memory.domain == NULL &&
             (status = transport->ops.export_region(transport, &memh->region, &key)) == UCS_OK)
-            ucp_blob_add_section(blob, transport->ops.wire_id, key.bytes, key.length);
+            ucp_packed_add_section(packed, transport->ops.wire_id, key.bytes, key.length);
     }
     if (status != UCS_OK)
         ucs_log(UCS_LOG_LEVEL_ERROR, "cannot export a memory handle: it must be this process's "
@@ -272,24 +272,25 @@ ucs_status_t ucp_memh_pack(ucp_mem_h memh, const ucp_memh_pack_params_t *params,
                                      region->heap_offset != 0};
     bool is_export = (params->field_mask & UCP_MEMH_PACK_PARAM_FIELD_FLAGS) &&
                      (params->flags & UCP_MEMH_PACK_FLAG_EXPORT);
-    char blob[UCP_BLOB_MAX];
+    char packed[UCP_PACKED_MAX];
 
-    ucp_blob_start(blob, is_export ? UCP_BLOB_EXPORT : UCP_BLOB_KEY, &header, sizeof(header));
+    ucp_packed_start(packed, is_export ? UCP_PACKED_EXPORT : UCP_PACKED_RKEY, &header,
+                     sizeof(header));
     for (unsigned i = 0; i < memh->context->resource_count && !is_export; i++) {
         if (memh->registrations[i].exists)
-            ucp_blob_add_section(blob, memh->context->resources[i].transport->ops.wire_id,
-                                 memh->registrations[i].key.bytes,
-                                 memh->registrations[i].key.length);
+            ucp_packed_add_section(packed, memh->context->resources[i].transport->ops.wire_id,
+                                   memh->registrations[i].key.bytes,
+                                   memh->registrations[i].key.length);
     }
 
-    ucs_status_t status = is_export ? add_exports(memh, blob) : UCS_OK;
+    ucs_status_t status = is_export ? add_exports(memh, packed) : UCS_OK;
     if (status != UCS_OK)
         return status;
-    *buffer_size_p = ucp_blob_length(blob);
+    *buffer_size_p = ucp_packed_length(packed);
     *buffer_p = malloc(*buffer_size_p);
     if (*buffer_p == NULL)
         return ucs_report_errno("pack a key");
-    memcpy(*buffer_p, blob, *buffer_size_p);
+    memcpy(*buffer_p, packed, *buffer_size_p);
     return UCS_OK;
 }
 

@@ -2,8 +2,8 @@
 #ifndef UCP_RMA_MEMORY_H
 #define UCP_RMA_MEMORY_H
 
-#include <ucp/core/blob.h>
 #include <ucp/core/context.h>
+#include <ucp/core/packed.h>
 #include <uct/device/domain.h>
 
 struct ucp_mem {

@@ -111,7 +111,7 @@ static ucs_status_ptr_t flush_ep(ucp_ep_t *ep, const ucp_request_param_t *param)
     if (ep->status != UCS_OK)
         return UCS_STATUS_PTR(ep->status);
     /* Clients flush a new endpoint to learn whether its server has accepted. */
-    if (is_clean(ep) && conn_is_flushed(ep->conn) && ep->meeting == NULL)
+    if (is_clean(ep) && conn_is_flushed(ep->conn) && ep->cm_request == NULL)
         return ucp_request_return_done(ep->worker, param);
     if (ucp_param_has(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL))
         return UCS_STATUS_PTR(UCS_ERR_NO_RESOURCE);

@@ -40,11 +40,11 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h
         return ucp_invalid("ucp_ep_rkey_unpack: no argument may be NULL");
 
     ucs_status_t status =
-        ucp_blob_open(rkey_buffer, SIZE_MAX, UCP_BLOB_KEY, &header, sizeof(header));
+        ucp_packed_open(rkey_buffer, SIZE_MAX, UCP_PACKED_RKEY, &header, sizeof(header));
     if (status != UCS_OK)
         return status;
 
-    struct ucp_rkey *rkey = malloc(sizeof(*rkey) + ucp_blob_length(rkey_buffer));
+    struct ucp_rkey *rkey = malloc(sizeof(*rkey) + ucp_packed_length(rkey_buffer));
     if (rkey == NULL)
         return ucs_report_errno("unpack a key");
     *rkey = (struct ucp_rkey){.id = header.id,
@@ -52,7 +52,7 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h
                               .length = header.length,
                               .access = header.access,
                               .memory_type = (ucs_memory_type_t)header.memory_type};
-    memcpy(rkey->packed, rkey_buffer, ucp_blob_length(rkey_buffer));
+    memcpy(rkey->packed, rkey_buffer, ucp_packed_length(rkey_buffer));
 
     ucp_worker_enter(ep->worker);
     try_to_view(ep, rkey, header.is_allocated);

@@ -25,8 +25,9 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t handlers_ran = PTHREAD_COND_INITIALIZER;
 static async_thread_t *running;
 static unsigned holders;
-static ucs_map_t watches;                      /* by descriptor */
-static ucs_list_t timers = {&timers, &timers}; /* soonest first */
+static ucs_map_t watches; /* by descriptor */
+static ucs_timer_t
+    *soonest; /* the root of a pairing heap, since each connection may have a timer */
 static _Thread_local async_thread_t *to_join;
 
 static void destroy_thread(async_thread_t *thread)
@@ -76,14 +77,14 @@ static void wake_thread_at(const async_thread_t *thread, uint64_t deadline_ns)
 static void run_timers(const async_thread_t *thread)
 {
     uint64_t now = ucs_now_ns();
-    ucs_timer_t *timer;
 
-    while ((timer = ucs_list_first(&timers, ucs_timer_t, link)) != NULL &&
-           timer->deadline_ns <= now) {
+    while (soonest != NULL && soonest->deadline_ns <= now) {
+        ucs_timer_t *timer = soonest;
+
         ucs_timer_stop(timer);
         timer->expired(timer);
     }
-    wake_thread_at(thread, timer != NULL ? timer->deadline_ns : 0);
+    wake_thread_at(thread, soonest != NULL ? soonest->deadline_ns : 0);
 }
 
 static void *run(void *arg)
@@ -211,24 +212,66 @@ void ucs_watch_close(ucs_watch_t *watch)
     ucs_fd_close(&watch->fd);
 }
 
+/* Joins two heaps, either of which may be empty. */
+static ucs_timer_t *meld(ucs_timer_t *a, ucs_timer_t *b)
+{
+    if (a == NULL || b == NULL)
+        return a != NULL ? a : b;
+
+    ucs_timer_t *root = a->deadline_ns <= b->deadline_ns ? a : b;
+    ucs_timer_t *later = root == a ? b : a;
+    later->sibling = root->child;
+    if (later->sibling != NULL)
+        later->sibling->referrer = &later->sibling;
+    later->referrer = &root->child;
+    root->child = later;
+    return root;
+}
+
+/* Joins the children of a timer in pairs, and then the pairs: that keeps the heap shallow. */
+static ucs_timer_t *meld_children(ucs_timer_t *next)
+{
+    ucs_timer_t *pairs = NULL;
+    ucs_timer_t *root = NULL;
+
+    while (next != NULL) {
+        ucs_timer_t *first = next;
+        ucs_timer_t *second = first->sibling;
+
+        next = second != NULL ? second->sibling : NULL;
+        first = meld(first, second);
+        first->sibling = pairs;
+        pairs = first;
+    }
+    for (; pairs != NULL; pairs = next) {
+        next = pairs->sibling;
+        root = meld(root, pairs);
+    }
+    return root;
+}
+
 void ucs_timer_start(ucs_timer_t *timer, uint64_t delay_ns)
 {
     ucs_timer_stop(timer);
     timer->deadline_ns = ucs_now_ns() + delay_ns;
-
-    ucs_list_t *later = timers.next;
-    while (later != &timers &&
-           ucs_container_of(later, ucs_timer_t, link)->deadline_ns <= timer->deadline_ns)
-        later = later->next;
-    ucs_list_append(later, &timer->link);
-    if (timers.next == &timer->link)
+    timer->child = NULL;
+    soonest = meld(soonest, timer);
+    if (soonest == timer)
         wake_thread_at(running, timer->deadline_ns);
 }
 
 void ucs_timer_stop(ucs_timer_t *timer)
 {
-    if (timer->deadline_ns != 0)
-        ucs_list_remove(&timer->link);
+    if (timer->deadline_ns == 0)
+        return;
+    if (timer == soonest) {
+        soonest = NULL;
+    } else {
+        *timer->referrer = timer->sibling;
+        if (timer->sibling != NULL)
+            timer->sibling->referrer = timer->referrer;
+    }
+    soonest = meld(soonest, meld_children(timer->child));
     timer->deadline_ns = 0;
 }
 
@@ -240,7 +283,7 @@ static void start_afresh_in_child(void)
     running = NULL;
     holders = 0;
     watches = (ucs_map_t){0};
-    ucs_list_init(&timers);
+    soonest = NULL;
 }
 
 __attribute__((constructor)) static void watch_forks(void)

@@ -33,8 +33,12 @@ typedef struct ucs_watch {
 
 typedef struct ucs_timer {
     void (*expired)(struct ucs_timer *timer);
-    ucs_list_t link;
     uint64_t deadline_ns; /* 0 while stopped */
+
+    /* Its place in the thread's heap of timers. */
+    struct ucs_timer *child;
+    struct ucs_timer *sibling;
+    struct ucs_timer **referrer; /* the `child` or `sibling` that points to it */
 } ucs_timer_t;
 
 /* Starts watching watch->fd, or changes the events. */

@@ -25,6 +25,12 @@ static inline size_t ucs_size_clamp(size_t value, size_t low, size_t high)
     return ucs_size_min(ucs_size_max(value, low), high);
 }
 
+/* Rounded down. The value is not 0. */
+static inline unsigned ucs_log2(uint64_t value)
+{
+    return 63 - (unsigned)__builtin_clzll(value);
+}
+
 /* The alignment is a power of two. */
 static inline size_t ucs_round_up(size_t value, size_t alignment)
 {

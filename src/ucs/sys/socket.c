@@ -108,6 +108,22 @@ void ucs_tcp_keep_alive(int fd, uint64_t timeout_ns)
     set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
 }
 
+uint64_t ucs_tcp_silence_ns(int fd)
+{
+    struct tcp_info info = {0};
+
+    getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof(info)});
+    return info.tcpi_last_data_recv * UCS_NS_PER_MS;
+}
+
+ucs_inet_t ucs_socket_local_address(int fd)
+{
+    ucs_inet_t local = {.v6 = {0}};
+
+    getsockname(fd, &local.any, &(socklen_t){sizeof(local)});
+    return local;
+}
+
 int ucs_socket_error(int fd)
 {
     int error = 0;

@@ -31,6 +31,12 @@ int ucs_tcp_connect(const ucs_inet_t *address, const ucs_inet_t *local);
 /* Makes the kernel end an idle connection whose peer has been unreachable for about this long. */
 void ucs_tcp_keep_alive(int fd, uint64_t timeout_ns);
 
+/* How long a connection has received no data, or has existed. 0 for one that is not TCP. */
+uint64_t ucs_tcp_silence_ns(int fd);
+
+/* The address that a socket is bound to; zeroed if the kernel does not say. */
+ucs_inet_t ucs_socket_local_address(int fd);
+
 /* The outcome of a connection attempt: 0 or an errno value. */
 int ucs_socket_error(int fd);
 

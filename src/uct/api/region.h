@@ -20,12 +20,21 @@ enum {
     UCT_ACCESS_WRITE = 2
 };
 
+/* What destroying a region does with its memory. */
+typedef enum {
+    UCT_DISPOSE_KEEP,  /* nothing, as for memory that was given */
+    UCT_DISPOSE_FREE,  /* frees it */
+    UCT_DISPOSE_RETIRE /* frees it, but no later region gets its place: a peer may still write */
+} uct_disposal_t;
+
+/* An entry of the table. Local peers read it, so its layout is on the wire. */
 typedef struct {
     uint64_t id; /* a slot in the table, and 46 random bits */
     uint64_t address;
     uint64_t length;
     uint64_t heap_offset; /* 0 unless it lies in the heap */
-    uint32_t access;      /* for peers */
+    uint16_t access;      /* UCT_ACCESS_*: what peers may do */
+    uint16_t disposal;    /* set when it is created; its owner may change it in its own copy */
     uint32_t memory_type;
 } uct_region_t;
 

@@ -13,6 +13,7 @@
 #define UCT_API_TRANSPORT_H
 
 #include <ucs/config/settings.h>
+#include <ucs/net/hello.h>
 #include <ucs/stats/counters.h>
 #include <uct/api/region.h>
 
@@ -29,9 +30,9 @@ BEGIN_C_DECLS
 /* A body of this size always gets through in one piece, sooner or later. */
 #define UCT_MIN_BODY 256
 
-#define UCT_MAX_ADDRESS 200
+#define UCT_MAX_ADDRESS 640
 #define UCT_MAX_KEY 128
-#define UCT_MAX_DEVICES 16
+#define UCT_MAX_DEVICES 128
 #define UCT_MAX_WHY 256
 #define UCT_MAX_SEGMENTS 32
 
@@ -83,6 +84,7 @@ typedef struct {
     bool same_network; /* the same host, and the same network namespace */
     const void *address;
     size_t address_length;
+    ucs_wire_t wire; /* what the two workers share, by their addresses */
 } uct_peer_t;
 
 /* The sizes at which a transport does best. */
@@ -270,8 +272,14 @@ struct uct_link {
     uct_iface_t *iface;
     void *owner;
     const char *device; /* the name of one of the transport's devices */
+    ucs_wire_t wire;    /* what both ends speak; set before connect() returns or accepted() runs */
     bool may_defer;     /* this message can wait where it is, and is not the first of its poll */
 };
+
+static inline bool uct_link_has_feature(const uct_link_t *link, uint32_t feature)
+{
+    return link->wire.features & feature;
+}
 
 /* Opens a transport, filling in defaults for the operations that it leaves out. */
 ucs_status_t uct_transport_open(const uct_transport_ops_t *ops, const ucs_settings_t *settings,
@@ -295,6 +303,12 @@ static inline void uct_iface_activate(uct_iface_t *iface)
 static inline bool uct_iface_is_active(const uct_iface_t *iface)
 {
     return __atomic_load_n(&iface->active, __ATOMIC_ACQUIRE);
+}
+
+/* Whether a hello names this iface's worker, and has its secret. Any other gets no answer. */
+static inline bool uct_iface_is_wanted_by(const uct_iface_t *iface, const ucs_hello_t *hello)
+{
+    return hello->to == iface->worker.id && hello->secret == iface->worker.secret;
 }
 
 /* Ends the worker's sleep, if it is one that sleeps. Any thread may call this. */

@@ -2,6 +2,7 @@
 #ifndef UCT_BASE_BASE_H
 #define UCT_BASE_BASE_H
 
+#include <ucs/container/map.h>
 #include <uct/api/transport.h>
 
 #include <string.h>
@@ -9,12 +10,6 @@
 extern const uct_transport_ops_t uct_self_transport;
 extern const uct_transport_ops_t uct_shm_transport;
 extern const uct_transport_ops_t uct_tcp_transport;
-
-/* An anonymous file that cannot shrink under those who map it. Returns a kept descriptor or -1. */
-int uct_memfd_create(const char *name, size_t size);
-
-/* Maps part of such a file, after checking its seal and size. A forked child does not get it. */
-void *uct_memfd_map(int fd, uint64_t offset, size_t length, int protection);
 
 static inline ucs_status_t uct_key_pack(const void *value, size_t size, uct_key_t *key)
 {
@@ -29,11 +24,46 @@ static inline bool uct_key_unpack(const uct_key_t *key, void *value, size_t size
     return key->length == size;
 }
 
+/* ---- heap.c ---- */
+
+#define UCT_HEAP_NAME "laneway-heap"
+
+/* An anonymous file that cannot shrink under those who map it. Returns a kept descriptor or -1. */
+int uct_memfd_create(const char *name, size_t size);
+
+/* Whether a descriptor from a peer is such a file, and holds the range. */
+bool uct_memfd_covers(int fd, uint64_t offset, size_t length);
+
+/* Checks that, and maps the start of the file. A forked child does not get a peer's memory. */
+void *uct_memfd_map(int fd, size_t length, int protection);
+
+/*
+ * Maps a range of a heap, or returns NULL. Once the process has many such ranges they share larger
+ * mappings, which are kept in `windows`: one table for each heap, under the caller's lock.
+ */
+void *uct_heap_map(ucs_map_t *windows, int fd, uint64_t offset, size_t length);
+void uct_heap_unmap(ucs_map_t *windows, uint64_t offset, size_t length, void *address);
+
+/* The descriptor of this process's heap. -1 before the first region, or if RLIMIT_FSIZE forbids. */
+int uct_heap_fd(void);
+
+/* The rest are for region.c, under its lock. This makes the heap, and returns its table or NULL. */
+uct_region_t *uct_heap_open(void);
+
+/*
+ * Finds zeroed memory for a region, near or exactly at its address, and fills in its address and
+ * offset. What RLIMIT_FSIZE keeps out of the heap is private memory. False, with errno, on failure.
+ */
+bool uct_heap_allocate(uct_region_t *region, bool is_fixed);
+void uct_heap_free(const uct_region_t *region);
+
+/* In a forked child, whose heap is still its parent's. */
+void uct_heap_forget(void);
+
+/* ---- region.c ---- */
+
 /* The table of regions is at the start of the heap. Its size suits every page size. */
 #define UCT_REGION_TABLE_SIZE (UCT_MAX_REGIONS * sizeof(uct_region_t))
-
-/* Valid while a region exists. */
-int uct_region_heap_fd(void);
 
 /* Reads one entry of a table that may be changing, or be another process's. */
 bool uct_region_table_find(const uct_region_t *table, uint64_t id, uct_region_t *region);

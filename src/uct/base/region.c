@@ -6,108 +6,19 @@
 #include <ucs/sys/system.h>
 
 #include <errno.h>
-#include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <sys/resource.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 /* Sends from this many allocations are read in place; from others they go as from any memory. */
 #define SEARCHED_ALLOCATIONS 64
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static int heap_fd = -1;
-static _Atomic(uct_region_t *) own_table;
-static uint64_t heap_size; /* offsets are never reused, so a stale mapping shows no new data */
+static _Atomic(uct_region_t *) own_table; /* stays once it is made, so lookups need no lock */
 static uint32_t slots_used;
 static uint32_t first_free = UCT_MAX_REGIONS; /* free slots are chained through their length */
 static _Atomic uint64_t searched[SEARCHED_ALLOCATIONS];
 static atomic_uint searched_count;
-
-/* Growing a file past the limit would kill the process with SIGXFSZ. */
-static int grow_file(int fd, uint64_t size)
-{
-    struct rlimit limit;
-
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size > limit.rlim_cur) {
-        errno = EFBIG;
-        return -1;
-    }
-    return ftruncate(fd, (off_t)size);
-}
-
-int uct_memfd_create(const char *name, size_t size)
-{
-    int fd = ucs_fd_keep(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
-
-    if (fd >= 0 && (grow_file(fd, size) != 0 || fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) != 0))
-        ucs_fd_close(&fd);
-    return fd;
-}
-
-void *uct_memfd_map(int fd, uint64_t offset, size_t length, int protection)
-{
-    int seals = fcntl(fd, F_GET_SEALS);
-    struct stat info;
-
-    if (seals < 0 || !(seals & F_SEAL_SHRINK) || fstat(fd, &info) != 0 ||
-        !ucs_range_contains(0, (uint64_t)info.st_size, offset, length)) {
-        errno = EINVAL;
-        return NULL;
-    }
-
-    void *address = mmap(NULL, length, protection, MAP_SHARED, fd, (off_t)offset);
-    if (address == MAP_FAILED)
-        return NULL;
-    madvise(address, length, MADV_DONTFORK);
-    return address;
-}
-
-/* The heap then stays: views and lookups use its table without a lock. */
-static ucs_status_t open_heap(void)
-{
-    heap_size = UCT_REGION_TABLE_SIZE;
-    heap_fd = uct_memfd_create("laneway-heap", heap_size);
-    if (heap_fd >= 0)
-        own_table = uct_memfd_map(heap_fd, 0, heap_size, PROT_READ | PROT_WRITE);
-    if (own_table != NULL)
-        return UCS_OK;
-    ucs_fd_close(&heap_fd);
-    return ucs_report_errno("create the table of mapped memory");
-}
-
-int uct_region_heap_fd(void)
-{
-    return heap_fd;
-}
-
-static ucs_status_t allocate(uct_region_t *region, uct_placement_t placement)
-{
-    size_t length = ucs_round_up(region->length, ucs_page_size());
-    int flags = MAP_SHARED | (placement == UCT_PLACE_FIXED ? MAP_FIXED : 0);
-    void *address = MAP_FAILED;
-
-    /* A private mapping asks the kernel whether it would promise this much; a file does not. */
-    void *trial = mmap(NULL, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (trial != MAP_FAILED && munmap(trial, length) == 0 &&
-        grow_file(heap_fd, heap_size + length) == 0)
-        address = mmap((void *)region->address, length, PROT_READ | PROT_WRITE, flags, heap_fd,
-                       (off_t)heap_size);
-    if (address == MAP_FAILED) {
-        int error = length < region->length ? ENOMEM : errno;
-        ucs_log(UCS_LOG_LEVEL_ERROR, "cannot allocate %zu bytes: %s", (size_t)region->length,
-                ucs_errno_text(error));
-        return ucs_errno_status(error);
-    }
-    madvise(address, length, MADV_HUGEPAGE);
-    region->address = (uintptr_t)address;
-    region->heap_offset = heap_size;
-    heap_size += length;
-    return UCS_OK;
-}
 
 static void make_searchable(uint64_t id)
 {
@@ -139,21 +50,32 @@ static void publish(uct_region_t *region)
         make_searchable(region->id);
 }
 
-ucs_status_t uct_region_create(uct_region_t *region, uct_placement_t placement)
+static ucs_status_t create(uct_region_t *region, uct_placement_t placement)
 {
-    pthread_mutex_lock(&lock);
-    ucs_status_t status = own_table == NULL ? open_heap() : UCS_OK;
-
+    if (own_table == NULL)
+        own_table = uct_heap_open();
+    if (own_table == NULL)
+        return ucs_report_errno("create the table of mapped memory");
     if (first_free == UCT_MAX_REGIONS && slots_used == UCT_MAX_REGIONS) {
         ucs_log(UCS_LOG_LEVEL_ERROR, "a process can map at most %u regions; unmap some first",
                 UCT_MAX_REGIONS);
-        status = UCS_ERR_EXCEEDS_LIMIT;
+        return UCS_ERR_EXCEEDS_LIMIT;
     }
     region->heap_offset = 0;
-    if (status == UCS_OK && placement != UCT_PLACE_GIVEN)
-        status = allocate(region, placement);
-    if (status == UCS_OK)
-        publish(region);
+    region->disposal = placement == UCT_PLACE_GIVEN ? UCT_DISPOSE_KEEP : UCT_DISPOSE_FREE;
+    if (placement != UCT_PLACE_GIVEN && !uct_heap_allocate(region, placement == UCT_PLACE_FIXED)) {
+        ucs_log(UCS_LOG_LEVEL_ERROR, "cannot allocate %zu bytes: %s", (size_t)region->length,
+                ucs_errno_text(errno));
+        return ucs_errno_status(errno);
+    }
+    publish(region);
+    return UCS_OK;
+}
+
+ucs_status_t uct_region_create(uct_region_t *region, uct_placement_t placement)
+{
+    pthread_mutex_lock(&lock);
+    ucs_status_t status = create(region, placement);
     pthread_mutex_unlock(&lock);
     return status;
 }
@@ -177,15 +99,9 @@ void uct_region_destroy(const uct_region_t *region)
     }
     while (searched_count > 0 && searched[searched_count - 1] == 0)
         searched_count--;
+    if (region->disposal != UCT_DISPOSE_KEEP)
+        uct_heap_free(region);
     pthread_mutex_unlock(&lock);
-
-    if (region->heap_offset != 0) {
-        size_t length = ucs_round_up(region->length, ucs_page_size());
-        munmap((void *)region->address, length);
-        /* Frees the pages even where peers still map them. */
-        fallocate(heap_fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)region->heap_offset,
-                  (off_t)length);
-    }
 }
 
 bool uct_region_table_find(const uct_region_t *table, uint64_t id, uct_region_t *region)
@@ -195,6 +111,7 @@ bool uct_region_table_find(const uct_region_t *table, uint64_t id, uct_region_t 
     if (id == 0 || __atomic_load_n(&entry->id, __ATOMIC_ACQUIRE) != id)
         return false;
     region->id = id;
+    region->disposal = UCT_DISPOSE_KEEP;
     region->address = __atomic_load_n(&entry->address, __ATOMIC_ACQUIRE);
     region->length = __atomic_load_n(&entry->length, __ATOMIC_ACQUIRE);
     region->heap_offset = __atomic_load_n(&entry->heap_offset, __ATOMIC_ACQUIRE);
@@ -247,7 +164,7 @@ ucs_status_t uct_region_view(uint64_t id, uct_view_t **view)
 static void start_afresh_in_child(void)
 {
     pthread_mutex_init(&lock, NULL);
-    heap_fd = -1;
+    uct_heap_forget();
     own_table = NULL;
     slots_used = 0;
     first_free = UCT_MAX_REGIONS;

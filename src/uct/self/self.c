@@ -129,7 +129,8 @@ static ucs_status_t self_connect(uct_iface_t *iface, const uct_peer_t *peer, uct
         snprintf(why, UCT_MAX_WHY, "out of memory");
         return UCS_ERR_NO_MEMORY;
     }
-    link->base = (uct_link_t){.iface = iface, .device = iface->transport->devices[0].name};
+    link->base = (uct_link_t){
+        .iface = iface, .device = iface->transport->devices[0].name, .wire = peer->wire};
     ucs_list_append(&((self_iface_t *)iface)->links, &link->link);
     *result = &link->base;
     return UCS_OK;

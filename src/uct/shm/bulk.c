@@ -1,77 +1,77 @@
 /*
- * Reaching a local peer's memory without its help: through a view where the library allocated it,
- * and else by cross-memory attach, where the kernel allows that.
+ * Reaching a local peer's memory without its help: through a mapping where the library allocated
+ * it, and else by cross-memory attach, where the kernel allows that.
  */
 #include <uct/shm/shm.h>
 
 #include <ucs/sys/copy.h>
 
-ucs_status_t shm_view(uct_link_t *link, const uct_key_t *key, uct_view_t **view)
-{
-    shm_key_t where;
-
-    if (!uct_key_unpack(key, &where, sizeof(where)))
-        return UCS_ERR_INVALID_PARAM;
-    return shm_link_view((shm_link_t *)link, where.region, view);
-}
-
 /* Checks an access to a region against the peer's own table. *mapped is NULL outside the heap. */
-static ucs_status_t locate(shm_link_t *link, uint64_t id, uint64_t address, size_t length,
-                           bool write, char **mapped)
+static ucs_status_t locate(shm_link_t *link, const shm_key_t *where, size_t length, bool write,
+                           char **mapped)
 {
-    const uct_view_t *view = link->channel->table == NULL ? shm_cached_view(link, id) : NULL;
+    const shm_peer_heap_t *heap = &link->process->heap;
+    const uct_view_t *mapping = NULL;
+    uint64_t address = where->address;
+    ucs_status_t status;
     uct_region_t region;
 
-    if (link->channel->table == NULL || !uct_region_table_find(link->channel->table, id, &region) ||
+    if (!uct_link_has_feature(&link->base, UCS_WIRE_ATTACH))
+        return UCS_ERR_UNSUPPORTED;
+    if (heap->table == NULL && (status = shm_cached_mapping(link, where, &mapping)) != UCS_OK)
+        return status;
+    if (!uct_region_table_find(heap->table, where->region, &region) ||
         !(region.access & (write ? UCT_ACCESS_WRITE : UCT_ACCESS_READ)) ||
         region.memory_type != UCS_MEMORY_TYPE_HOST)
         return UCS_ERR_INVALID_ADDR;
-    if (region.heap_offset != 0 && (view = shm_cached_view(link, id)) != NULL)
-        region = view->region;
+    if (region.heap_offset != 0 && shm_cached_mapping(link, where, &mapping) == UCS_OK)
+        region = mapping->region;
     if (!ucs_range_contains(region.address, region.length, address, length))
         return UCS_ERR_INVALID_ADDR;
-    *mapped =
-        view != NULL && view->base != NULL ? (char *)view->base + (address - region.address) : NULL;
+    *mapped = mapping != NULL && mapping->base != NULL
+                  ? (char *)mapping->base + (address - region.address)
+                  : NULL;
     return UCS_OK;
 }
 
 ucs_status_t shm_copy(shm_link_t *link, const shm_key_t *where, void *local, size_t length,
-                      bool write)
+                      bool write, uct_completion_t *completion)
 {
     ucs_status_t status = UCS_OK;
     char *mapped = NULL;
 
     if (where->region != 0)
-        status = locate(link, where->region, where->address, length, write, &mapped);
+        status = locate(link, where, length, write, &mapped);
     if (status != UCS_OK)
         return status;
 
     if (mapped != NULL)
         ucs_copy(write ? mapped : local, write ? local : mapped, length);
-    else if (!shm_allows_attach(link->base.iface->transport))
+    else if (!shm_cma_is_allowed(link->base.iface->transport))
         status = UCS_ERR_UNSUPPORTED;
     else if (where->epoch == 0)
-        status = shm_copy_with_help(link, where->region, where->address, local, length, write);
+        status = shm_cma_share_copy(link, where, local, length, write, completion);
     else
-        status = shm_copy_by_attach(link->channel, where->address, local, length, write);
-    if (status != UCS_OK)
+        status = shm_cma_copy(link->process, where->address, local, length, write);
+    if (status != UCS_OK && status != UCS_INPROGRESS)
         return status;
     if (shm_is_withdrawn(link, where))
         return UCS_ERR_CANCELED;
     ucs_count(link->base.iface->worker.counters,
               mapped != NULL ? UCS_COUNTER_MAPPED_BYTES : UCS_COUNTER_CMA_BYTES, length);
-    return UCS_OK;
+    return status;
 }
 
 static ucs_status_t transfer(shm_link_t *link, const uct_key_t *key, size_t offset, void *local,
-                             size_t length, ucs_memory_type_t type, bool write)
+                             size_t length, ucs_memory_type_t type, bool write,
+                             uct_completion_t *completion)
 {
     shm_key_t where;
 
     if (!uct_key_unpack(key, &where, sizeof(where)) || type != UCS_MEMORY_TYPE_HOST)
         return UCS_ERR_UNSUPPORTED;
     where.address += offset;
-    return shm_copy(link, &where, local, length, write);
+    return shm_copy(link, &where, local, length, write, completion);
 }
 
 ucs_status_t shm_read(uct_link_t *link, const uct_key_t *key, size_t offset, void *to,
@@ -81,13 +81,13 @@ ucs_status_t shm_read(uct_link_t *link, const uct_key_t *key, size_t offset, voi
 
     if (uct_key_unpack(key, &list, sizeof(list)) && offset == 0 && type == UCS_MEMORY_TYPE_HOST)
         return shm_read_segments((shm_link_t *)link, &list, to, length);
-    return transfer((shm_link_t *)link, key, offset, to, length, type, false);
+    return transfer((shm_link_t *)link, key, offset, to, length, type, false, completion);
 }
 
 ucs_status_t shm_write(uct_link_t *link, const uct_key_t *key, size_t offset, const void *from,
                        size_t length, ucs_memory_type_t type, uct_completion_t *completion)
 {
-    return transfer((shm_link_t *)link, key, offset, (void *)from, length, type, true);
+    return transfer((shm_link_t *)link, key, offset, (void *)from, length, type, true, completion);
 }
 
 /* Two cores copying through the pool at once beat one core copying through the kernel. */
@@ -96,28 +96,35 @@ uct_read_rank_t shm_rank_read(uct_link_t *link, const uct_key_t *key)
     shm_key_t where;
 
     if (key->length == sizeof(shm_segments_key_t))
-        return shm_allows_attach(link->iface->transport) && ((shm_link_t *)link)->channel->pid != 0
+        return shm_cma_is_allowed(link->iface->transport) && ((shm_link_t *)link)->process->pid != 0
                    ? UCT_READ_FASTER
                    : UCT_READ_IMPOSSIBLE;
-    if (!uct_key_unpack(key, &where, sizeof(where)))
+    if (!uct_key_unpack(key, &where, sizeof(where)) || where.epoch == 0)
         return UCT_READ_IMPOSSIBLE;
-    if (where.epoch != 0 && where.region != 0)
+    if (where.region != 0)
         return UCT_READ_FASTER;
-    return shm_allows_attach(link->iface->transport) &&
-                   shm_can_attach(((shm_link_t *)link)->channel)
+    return shm_cma_is_allowed(link->iface->transport) &&
+                   shm_cma_is_possible(((shm_link_t *)link)->process)
                ? UCT_READ_SLOWER
                : UCT_READ_IMPOSSIBLE;
+}
+
+shm_key_t shm_buffer_key(const shm_link_t *link, const void *address, uint64_t region)
+{
+    int heap_fd = uct_link_has_feature(&link->base, UCS_WIRE_ATTACH) ? uct_heap_fd() : -1;
+
+    return (shm_key_t){(uintptr_t)address, heap_fd >= 0 ? region : 0, shm_epoch(link->out),
+                       heap_fd};
 }
 
 ucs_status_t shm_expose(uct_link_t *link, const void *address, size_t length,
                         ucs_memory_type_t type, uct_key_t *key, void **handle)
 {
-    shm_key_t where = {
-        (uintptr_t)address, uct_region_holding(address, length),
-        atomic_load_explicit(&((shm_link_t *)link)->out->abandoned, memory_order_relaxed) + 1};
+    shm_key_t where =
+        shm_buffer_key((shm_link_t *)link, address, uct_region_holding(address, length));
 
     if (type != UCS_MEMORY_TYPE_HOST ||
-        (where.region == 0 && !shm_allows_attach(link->iface->transport)))
+        (where.region == 0 && !shm_cma_is_allowed(link->iface->transport)))
         return UCS_ERR_UNSUPPORTED;
     return uct_key_pack(&where, sizeof(where), key);
 }
@@ -140,5 +147,6 @@ ucs_status_t shm_register_region(uct_transport_t *transport, const uct_region_t 
 {
     if (region->memory_type != UCS_MEMORY_TYPE_HOST)
         return UCS_ERR_UNSUPPORTED;
-    return uct_key_pack(&(shm_key_t){region->address, region->id, 0}, sizeof(shm_key_t), key);
+    return uct_key_pack(&(shm_key_t){region->address, region->id, 0, uct_heap_fd()},
+                        sizeof(shm_key_t), key);
 }

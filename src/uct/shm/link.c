@@ -2,9 +2,9 @@
  * Opening and closing links.
  *
  *   opener                              the other process's async thread
- *   HELLO(link segment, own segment) -> checks the secret, maps both, queues the link
- *   may send at once                 <- WELCOME(its segment), or REFUSE
- *   may ring its bell, and read
+ *   OPEN(link area, own area)        -> checks the secret, maps both, queues the link
+ *   may send at once                 <- ACCEPT(its area), or REFUSE
+ *   may ring its doorbell, and read
  *
  * A link ends when the other side sets `closed`, or its process hangs up.
  */
@@ -22,86 +22,86 @@
 
 #define ASK_AGAIN_NS (10 * UCS_NS_PER_MS)
 
-static ucs_list_t ifaces = {&ifaces, &ifaces}; /* under the async lock */
-
-static shm_iface_t *find_iface(uint64_t worker)
-{
-    ucs_list_for_each (iface, &ifaces, shm_iface_t, in_process) {
-        if (iface->base.worker.id == worker)
-            return iface;
-    }
-    return NULL;
-}
-
-static void wake_worker(shm_iface_t *iface)
-{
-    uct_iface_wake(&iface->base);
-}
+static ucs_map_t ifaces; /* by worker id; under the async lock */
 
 /* Makes the link's own worker look at it. */
 static void call_attention(shm_link_t *link)
 {
-    bell_ring(&shm_iface_of(link)->segment->bell, link->bell_bit);
-    wake_worker(shm_iface_of(link));
+    doorbell_ring(&shm_iface_of(link)->area->doorbell, link->doorbell_bit);
+    uct_iface_wake(link->base.iface);
 }
 
-static shm_worker_segment_t *map_worker_segment(int fd)
+static shm_worker_area_t *map_worker_area(int fd)
 {
-    return uct_memfd_map(fd, 0, sizeof(shm_worker_segment_t), PROT_READ | PROT_WRITE);
+    return uct_memfd_map(fd, sizeof(shm_worker_area_t), PROT_READ | PROT_WRITE);
 }
 
-/* Needs the async lock, and holds the channel. Returns NULL with errno set. */
-static shm_link_t *create_link(shm_iface_t *iface, shm_channel_t *channel, int segment_fd,
-                               unsigned side)
+/* Needs the async lock, and holds the process. Returns NULL with errno set. */
+static shm_link_t *create_link(shm_iface_t *iface, shm_process_t *process, int area_fd,
+                               unsigned side, uint64_t id)
 {
-    shm_link_t *link = calloc(1, sizeof(*link));
+    shm_link_area_t *area = uct_memfd_map(area_fd, sizeof(*area), PROT_READ | PROT_WRITE);
+    shm_link_t *link = area == NULL ? NULL : calloc(1, sizeof(*link));
 
-    if (link != NULL)
-        link->segment =
-            uct_memfd_map(segment_fd, 0, sizeof(*link->segment), PROT_READ | PROT_WRITE);
-    if (link == NULL || link->segment == NULL) {
+    if (link == NULL || !ucs_map_put(&process->links, side, id, link)) {
+        if (area != NULL)
+            munmap(area, sizeof(*area));
         free(link);
         return NULL;
     }
+    link->area = area;
+    link->id = id;
     link->base.iface = &iface->base;
     link->base.device = iface->base.transport->devices[0].name;
     link->side = side;
     link->descriptor = -1;
-    link->out = &link->segment->ways[side];
-    link->in = &link->segment->ways[!side];
+    link->out = &link->area->ways[side];
+    link->in = &link->area->ways[!side];
     ring_writer_init(&link->writer, link->out->small, SHM_SMALL_LINES, &link->out->consumed);
     ring_reader_init(&link->reader, link->in->small, SHM_SMALL_LINES, &link->in->consumed);
-    link->bell_bit = iface->next_bit++ % BELL_BITS;
-    link->in->bell_bit = link->bell_bit;
+    link->doorbell_bit = iface->next_bit++ % DOORBELL_BITS;
+    link->in->doorbell_bit = link->doorbell_bit;
     ucs_list_init(&link->in_iface);
-    ucs_list_init(&link->in_bell);
+    ucs_list_init(&link->in_doorbell);
     ucs_list_init(&link->in_blocked);
     ucs_list_init(&link->blocks);
-    link->channel = channel;
-    channel->holders++;
-    ucs_list_append(&channel->links, &link->in_channel);
+    link->process = process;
+    process->holders++;
     return link;
+}
+
+static void refuse(shm_process_t *process, uint64_t link_id, unsigned side)
+{
+    const shm_control_t refusal = {.kind = SHM_REFUSE, .subject = link_id, .side = (uint8_t)side};
+
+    shm_process_post(process, &(shm_outgoing_t){.control = refusal});
 }
 
 /* Needs the async lock. */
 static void destroy_link(shm_link_t *link)
 {
     ucs_list_remove(&link->in_iface);
-    ucs_list_remove(&link->in_channel);
+    ucs_map_remove(&link->process->links, link->side, link->id);
     ucs_fd_close(&link->descriptor);
-    shm_channel_forget_letters(link->channel, link);
-    shm_channel_release(link->channel);
+    if (link->introduction != NULL) {
+        shm_outgoing_withdraw(link->introduction);
+        /* An opener reads nothing before it has an answer, not even that the link is closed. */
+        if (link->side == 1)
+            refuse(link->process, link->id, 0);
+    }
+    shm_process_release(link->process);
     if (link->peer != NULL)
-        munmap(link->peer, sizeof(shm_worker_segment_t));
-    munmap(link->segment, sizeof(*link->segment));
+        munmap(link->peer, sizeof(shm_worker_area_t));
+    munmap(link->area, sizeof(*link->area));
     free(link);
 }
 
 static void start_polling(shm_iface_t *iface, shm_link_t *link)
 {
     ucs_list_append(&iface->links, &link->in_iface);
-    ucs_list_append(&iface->by_bit[link->bell_bit], &link->in_bell);
-    iface->bell_words = (unsigned)ucs_size_max(iface->bell_words, link->bell_bit / 64 + 1);
+    ucs_list_append(&iface->by_bit[link->doorbell_bit], &link->in_doorbell);
+    iface->doorbell_words =
+        (unsigned)ucs_size_max(iface->doorbell_words, link->doorbell_bit / 64 + 1);
     uct_iface_activate(&iface->base);
 }
 
@@ -110,41 +110,43 @@ ucs_status_t shm_connect(uct_iface_t *base, const uct_peer_t *peer, uct_link_t *
 {
     shm_iface_t *iface = (shm_iface_t *)base;
     shm_address_t address;
-    shm_channel_t *channel;
+    shm_process_t *process;
 
     memcpy(&address, peer->address, sizeof(address));
     ucs_async_lock();
     ucs_status_t status =
-        shm_channel_get(address.process, base->transport->settings->shm_dir, &channel, why);
+        shm_process_get(address.process, base->transport->settings->shm_dir, &process, why);
     if (status != UCS_OK)
         goto unlock;
 
-    int fd = uct_memfd_create("laneway-link", sizeof(shm_link_segment_t));
-    shm_link_t *link = fd < 0 ? NULL : create_link(iface, channel, fd, 0);
+    int fd = uct_memfd_create("laneway-link", sizeof(shm_link_area_t));
+    shm_link_t *link = fd < 0 ? NULL : create_link(iface, process, fd, 0, ucs_random_id());
     if (link == NULL) {
         snprintf(why, UCT_MAX_WHY, "%s", ucs_errno_text(errno));
         status = ucs_errno_status(errno);
         ucs_fd_close(&fd);
-        goto release_channel;
+        goto release_process;
     }
-    link->id = ucs_random_id();
+    link->base.wire = peer->wire;
     link->peer_id = peer->id;
     link->peer_may_sleep = peer->may_sleep;
     start_polling(iface, link);
-    shm_channel_post(channel, &(shm_letter_t){.note = {.kind = SHM_HELLO,
-                                                       .may_sleep = base->worker.may_sleep,
-                                                       .subject = link->id,
-                                                       .to_worker = peer->id,
-                                                       .from_worker = base->worker.id,
-                                                       .secret = peer->secret},
-                                              .fds = {fd, iface->segment_fd},
-                                              .fd_count = 2,
-                                              .owns_first_fd = true,
-                                              .link = link});
+
+    const shm_control_t open = {.kind = SHM_OPEN,
+                                .may_sleep = base->worker.may_sleep,
+                                .subject = link->id,
+                                .to_worker = peer->id,
+                                .from_worker = base->worker.id,
+                                .secret = peer->secret};
+    link->introduction = shm_process_post(process, &(shm_outgoing_t){.control = open,
+                                                                     .fds = {fd, iface->area_fd},
+                                                                     .fd_count = 2,
+                                                                     .owns_first_fd = true,
+                                                                     .link = link});
     *result = &link->base;
 
-release_channel:
-    shm_channel_release(channel);
+release_process:
+    shm_process_release(process);
 unlock:
     ucs_async_unlock();
     return status;
@@ -152,56 +154,48 @@ unlock:
 
 void shm_link_introduced(shm_link_t *link)
 {
+    link->introduction = NULL;
     link->introduced = true;
-    wake_worker(shm_iface_of(link));
+    uct_iface_wake(link->base.iface);
 }
 
-static void refuse(shm_channel_t *channel, uint64_t link_id, unsigned side)
+static shm_link_t *find_link(const shm_process_t *process, uint64_t id, unsigned side)
 {
-    shm_channel_post(
-        channel, &(shm_letter_t){.note = {.kind = SHM_REFUSE, .subject = link_id, .side = side}});
+    return ucs_map_get(&process->links, side, id);
 }
 
-static shm_link_t *find_link(shm_channel_t *channel, uint64_t id, unsigned side)
+static void open_handler(shm_process_t *process, const shm_control_t *open, const int *fds)
 {
-    ucs_list_for_each (link, &channel->links, shm_link_t, in_channel) {
-        if (link->id == id && link->side == side)
-            return link;
-    }
-    return NULL;
-}
+    shm_iface_t *iface = ucs_map_get(&ifaces, 0, open->to_worker);
 
-static void hear_hello(shm_channel_t *channel, const shm_note_t *hello, const int *fds)
-{
-    shm_iface_t *iface = find_iface(hello->to_worker);
-
-    if (iface == NULL || iface->base.worker.secret != hello->secret) {
-        refuse(channel, hello->subject, 0);
+    if (iface == NULL || iface->base.worker.secret != open->secret ||
+        find_link(process, open->subject, 1) != NULL) {
+        refuse(process, open->subject, 0);
         return;
     }
-    shm_channel_trust(channel, hello->process);
 
-    shm_link_t *link = create_link(iface, channel, fds[0], 1);
+    shm_link_t *link = create_link(iface, process, fds[0], 1, open->subject);
     if (link != NULL)
-        link->peer = map_worker_segment(fds[1]);
+        link->peer = map_worker_area(fds[1]);
     if (link == NULL || link->peer == NULL) {
         ucs_report_errno("map the shared memory of a peer");
         if (link != NULL)
             destroy_link(link);
-        refuse(channel, hello->subject, 0);
+        refuse(process, open->subject, 0);
         return;
     }
-    link->id = hello->subject;
-    link->peer_id = hello->from_worker;
-    link->peer_may_sleep = hello->may_sleep;
-    shm_channel_post(channel, &(shm_letter_t){.note = {.kind = SHM_WELCOME, .subject = link->id},
-                                              .fds = {iface->segment_fd},
-                                              .fd_count = 1,
-                                              .link = link});
+    link->base.wire = process->wire;
+    link->peer_id = open->from_worker;
+    link->peer_may_sleep = open->may_sleep;
+    link->introduction = shm_process_post(
+        process, &(shm_outgoing_t){.control = {.kind = SHM_ACCEPT, .subject = link->id},
+                                   .fds = {iface->area_fd},
+                                   .fd_count = 1,
+                                   .link = link});
     ucs_list_append(&iface->arrivals, &link->in_iface);
     iface->has_arrivals = true;
     uct_iface_activate(&iface->base);
-    wake_worker(iface);
+    uct_iface_wake(&iface->base);
 }
 
 static void end_link(shm_link_t *link, ucs_status_t status)
@@ -211,55 +205,55 @@ static void end_link(shm_link_t *link, ucs_status_t status)
     call_attention(link);
 }
 
-static void hear_welcome(shm_channel_t *channel, const shm_note_t *welcome, int fd)
+static void accept_handler(shm_process_t *process, const shm_control_t *accept, int fd)
 {
-    shm_link_t *link = find_link(channel, welcome->subject, 0);
+    shm_link_t *link = find_link(process, accept->subject, 0);
 
     if (link == NULL) {
         /* It was closed before it could ring to say so. */
-        refuse(channel, welcome->subject, 1);
+        refuse(process, accept->subject, 1);
         return;
     }
     if (link->peer != NULL)
         return;
 
-    shm_worker_segment_t *peer = map_worker_segment(fd);
+    shm_worker_area_t *peer = map_worker_area(fd);
     if (peer == NULL) {
         end_link(link, ucs_report_errno("map the shared memory of a peer"));
-        refuse(channel, welcome->subject, 1);
+        refuse(process, accept->subject, 1);
         return;
     }
     /* Rings for whatever either side wrote before this. */
     link->peer = peer;
     atomic_thread_fence(memory_order_seq_cst);
-    if (bell_ring(&peer->bell, link->out->bell_bit))
-        shm_channel_post(channel,
-                         &(shm_letter_t){.note = {.kind = SHM_WAKE, .to_worker = link->peer_id}});
+    if (doorbell_ring(&peer->doorbell, link->out->doorbell_bit))
+        shm_process_post(
+            process, &(shm_outgoing_t){.control = {.kind = SHM_WAKE, .to_worker = link->peer_id}});
     call_attention(link);
 }
 
 void shm_send_descriptor(uct_link_t *base, uint64_t token, int fd)
 {
     shm_link_t *link = (shm_link_t *)base;
-    const shm_note_t note = {
+    const shm_control_t control = {
         .kind = SHM_DESCRIPTOR, .side = !link->side, .subject = link->id, .secret = token};
 
     ucs_async_lock();
-    shm_channel_post(
-        link->channel,
-        &(shm_letter_t){.note = note, .fds = {fd}, .fd_count = 1, .owns_first_fd = true});
+    shm_process_post(
+        link->process,
+        &(shm_outgoing_t){.control = control, .fds = {fd}, .fd_count = 1, .owns_first_fd = true});
     ucs_async_unlock();
 }
 
-static void hear_descriptor(shm_channel_t *channel, const shm_note_t *note, int *fd)
+static void descriptor_handler(shm_process_t *process, const shm_control_t *control, int *fd)
 {
-    shm_link_t *link = find_link(channel, note->subject, note->side);
+    shm_link_t *link = find_link(process, control->subject, control->side);
 
     if (link == NULL)
         return;
     ucs_fd_close(&link->descriptor);
     link->descriptor = *fd;
-    link->descriptor_token = note->secret;
+    link->descriptor_token = control->secret;
     *fd = -1;
 }
 
@@ -277,27 +271,37 @@ int shm_take_descriptor(uct_link_t *base, uint64_t token)
     return fd;
 }
 
-void shm_hear_link_note(shm_channel_t *channel, const shm_note_t *note, int fds[SHM_NOTE_MAX_FDS])
+void shm_link_control_handler(shm_process_t *process, const shm_control_t *control,
+                              int fds[SHM_CONTROL_MAX_FDS])
 {
-    if (note->kind == SHM_HELLO) {
-        hear_hello(channel, note, fds);
-    } else if (note->kind == SHM_WELCOME) {
-        hear_welcome(channel, note, fds[0]);
-    } else if (note->kind == SHM_DESCRIPTOR) {
-        hear_descriptor(channel, note, &fds[0]);
-    } else if (note->kind == SHM_REFUSE) {
-        shm_link_t *link = find_link(channel, note->subject, note->side);
+    if (control->kind == SHM_OPEN) {
+        open_handler(process, control, fds);
+    } else if (control->kind == SHM_ACCEPT) {
+        accept_handler(process, control, fds[0]);
+    } else if (control->kind == SHM_DESCRIPTOR) {
+        descriptor_handler(process, control, &fds[0]);
+    } else if (control->kind == SHM_REFUSE) {
+        shm_link_t *link = find_link(process, control->subject, control->side);
         if (link != NULL)
             end_link(link, link->side == 0 ? UCS_ERR_UNREACHABLE : UCS_ERR_CONNECTION_RESET);
-    } else if (find_iface(note->to_worker) != NULL) {
-        wake_worker(find_iface(note->to_worker));
+    } else {
+        const uct_iface_t *iface = ucs_map_get(&ifaces, 0, control->to_worker);
+        if (iface != NULL)
+            uct_iface_wake(iface);
     }
 }
 
-void shm_end_links(shm_channel_t *channel)
+void shm_links_notify(shm_process_t *process, ucs_status_t status)
 {
-    ucs_list_for_each (link, &channel->links, shm_link_t, in_channel)
-        end_link(link, UCS_ERR_CONNECTION_RESET);
+    for (size_t i = 0; i < process->links.capacity; i++) {
+        shm_link_t *link = process->links.slots[i].value;
+
+        /* What waited for a dead process is dropped. */
+        if (link != NULL && process->dead)
+            link->introduction = NULL;
+        if (link != NULL)
+            end_link(link, status);
+    }
 }
 
 unsigned shm_adopt_arrivals(shm_iface_t *iface)
@@ -312,7 +316,7 @@ unsigned shm_adopt_arrivals(shm_iface_t *iface)
             break;
         ucs_list_remove(&link->in_iface);
         start_polling(iface, link);
-        bell_ring(&iface->segment->bell, link->bell_bit);
+        doorbell_ring(&iface->area->doorbell, link->doorbell_bit);
         count++;
     }
     iface->has_arrivals = !ucs_list_is_empty(&iface->arrivals);
@@ -322,7 +326,7 @@ unsigned shm_adopt_arrivals(shm_iface_t *iface)
 
 static void ask_again(ucs_timer_t *timer)
 {
-    wake_worker(ucs_container_of(timer, shm_iface_t, ask_again));
+    uct_iface_wake(&ucs_container_of(timer, shm_iface_t, ask_again)->base);
 }
 
 bool shm_is_accepting(uct_iface_t *base, uint64_t peer_id)
@@ -340,7 +344,8 @@ bool shm_is_accepting(uct_iface_t *base, uint64_t peer_id)
     return found;
 }
 
-/* Once its note is in the socket, the peer gets the link whatever becomes of this process. */
+/* Once its SHM_OPEN or SHM_ACCEPT is in the socket, the peer gets the link whatever becomes of this
+ * process. */
 bool shm_is_flushed(uct_link_t *link)
 {
     return ((shm_link_t *)link)->introduced;
@@ -365,11 +370,12 @@ void shm_close_link(uct_link_t *base)
 {
     shm_link_t *link = (shm_link_t *)base;
 
+    shm_finish_awaited(link, true);
     say_closed(link);
     shm_cool(link);
-    shm_release_views(link);
+    shm_release_mappings(link);
     ucs_list_detach(&link->in_iface);
-    ucs_list_detach(&link->in_bell);
+    ucs_list_detach(&link->in_doorbell);
     ucs_list_detach(&link->in_blocked);
     /* If blocks remain, the link is freed when the pool gets the last of them back. */
     shm_return_blocks(link);
@@ -387,19 +393,22 @@ ucs_status_t shm_create_iface(uct_transport_t *transport, const uct_worker_t *wo
     if (iface == NULL)
         return ucs_report_errno("create a worker");
     uct_iface_init(&iface->base, transport, worker);
-    iface->segment_fd = uct_memfd_create("laneway-worker", sizeof(*iface->segment));
-    if (iface->segment_fd < 0 || (iface->segment = map_worker_segment(iface->segment_fd)) == NULL) {
-        status = ucs_report_errno("create shared memory");
+    iface->area_fd = uct_memfd_create("laneway-worker", sizeof(*iface->area));
+    if (iface->area_fd < 0 || (iface->area = map_worker_area(iface->area_fd)) == NULL) {
+        /* Other transports do not need a file, and one that is too small will never do. */
+        status = errno == EFBIG ? UCS_ERR_NO_DEVICE : ucs_report_errno("create shared memory");
+        if (status == UCS_ERR_NO_DEVICE)
+            ucs_log_once(UCS_LOG_LEVEL_WARN, "shm is not used: %s", ucs_errno_text(EFBIG));
         goto free_iface;
     }
-    ucs_topology_prefer_node(iface->segment, sizeof(*iface->segment), worker->numa_node);
+    ucs_topology_prefer_node(iface->area, sizeof(*iface->area), worker->numa_node);
 
     iface->ask_again.expired = ask_again;
     ucs_list_init(&iface->links);
     ucs_list_init(&iface->blocked);
     ucs_list_init(&iface->arrivals);
     ucs_list_init(&iface->free_blocks);
-    for (int bit = 0; bit < BELL_BITS; bit++)
+    for (int bit = 0; bit < DOORBELL_BITS; bit++)
         ucs_list_init(&iface->by_bit[bit]);
     for (uint32_t i = 0; i < SHM_BLOCKS; i++) {
         iface->blocks[i].offset = i * SHM_BLOCK_SIZE;
@@ -408,8 +417,10 @@ ucs_status_t shm_create_iface(uct_transport_t *transport, const uct_worker_t *wo
 
     ucs_async_lock();
     status = shm_service_hold(transport->settings->shm_dir, &address);
-    if (status == UCS_OK)
-        ucs_list_append(&ifaces, &iface->in_process);
+    if (status == UCS_OK && !ucs_map_put(&ifaces, 0, worker->id, iface)) {
+        status = ucs_report_errno("create a worker");
+        shm_service_release();
+    }
     ucs_async_unlock();
     if (status != UCS_OK)
         goto unmap;
@@ -420,9 +431,9 @@ ucs_status_t shm_create_iface(uct_transport_t *transport, const uct_worker_t *wo
     return UCS_OK;
 
 unmap:
-    munmap(iface->segment, sizeof(*iface->segment));
+    munmap(iface->area, sizeof(*iface->area));
 free_iface:
-    ucs_fd_close(&iface->segment_fd);
+    ucs_fd_close(&iface->area_fd);
     free(iface);
     return status;
 }
@@ -432,7 +443,9 @@ void shm_destroy_iface(uct_iface_t *base)
     shm_iface_t *iface = (shm_iface_t *)base;
 
     ucs_async_lock();
-    ucs_list_remove(&iface->in_process);
+    ucs_map_remove(&ifaces, 0, base->worker.id);
+    if (ifaces.count == 0)
+        ucs_map_clear(&ifaces);
     ucs_timer_stop(&iface->ask_again);
     ucs_async_unlock();
     ucs_list_for_each_safe (link, &iface->arrivals, shm_link_t, in_iface)
@@ -447,14 +460,14 @@ void shm_destroy_iface(uct_iface_t *base)
     }
     shm_service_release();
     ucs_async_unlock();
-    munmap(iface->segment, sizeof(*iface->segment));
-    ucs_fd_close(&iface->segment_fd);
+    munmap(iface->area, sizeof(*iface->area));
+    ucs_fd_close(&iface->area_fd);
     free(iface);
 }
 
 static void start_afresh_in_child(void)
 {
-    ucs_list_init(&ifaces);
+    ifaces = (ucs_map_t){0};
 }
 
 __attribute__((constructor)) static void watch_forks(void)

@@ -1,4 +1,4 @@
-/* Receiving: a few hot rings, the doorbell for all others, and going to sleep. See bell.h. */
+/* Receiving: a few hot rings, the doorbell for all others, and going to sleep. See doorbell.h. */
 #include <uct/shm/shm.h>
 
 #include <ucs/sys/copy.h>
@@ -57,6 +57,7 @@ static void fail(shm_link_t *link, ucs_status_t status, const char *why)
 {
     link->has_failed = true;
     shm_cool(link);
+    shm_finish_awaited(link, true);
     link->base.iface->worker.events->failed(link->base.owner, status, why);
 }
 
@@ -79,7 +80,7 @@ static UCS_F_NOINLINE ucs_status_t change_course(shm_link_t *link, uint64_t head
     if (ring_kind(header) == RING_WRAP)
         ring_consume(reader, reader->size - reader->index);
     else if (reader->size == SHM_SMALL_LINES)
-        ring_follow(reader, link->segment->large[!link->side], SHM_LARGE_LINES);
+        ring_follow(reader, link->area->large[!link->side], SHM_LARGE_LINES);
     else
         return UCS_ERR_INVALID_PARAM;
     return UCS_OK;
@@ -119,7 +120,7 @@ static UCS_F_ALWAYS_INLINE ucs_status_t deliver(shm_link_t *link, const uct_even
     uint32_t lines = ring_lines_for(length);
 
     if (ring_kind(header) == RING_POOLED) {
-        const shm_worker_segment_t *peer = atomic_load_explicit(&link->peer, memory_order_relaxed);
+        const shm_worker_area_t *peer = atomic_load_explicit(&link->peer, memory_order_relaxed);
         uint64_t offset = pool_offset(line);
 
         if (!ucs_range_contains(0, sizeof(peer->pool), offset, length))
@@ -255,16 +256,18 @@ static unsigned visit(shm_iface_t *iface, shm_link_t *link)
 
     if (link->has_failed || (!readable && ended == UCS_OK))
         return 0;
+    if (ucs_unlikely(link->awaited != NULL))
+        count += shm_finish_awaited(link, false);
     if (atomic_load_explicit(&link->in->offer.state, memory_order_relaxed) == SHM_OFFER_OPEN)
         shm_take_offer(link);
     if (readable && ring_peek(&link->reader, &header)) {
-        count = drain(link, header);
+        count += drain(link, header);
         warm(iface, link);
         if (link->has_failed)
             return count + 1;
         if (ring_peek(&link->reader, &header)) {
             if (!link->is_hot || closed || ended != UCS_OK)
-                bell_ring(&iface->segment->bell, link->bell_bit);
+                doorbell_ring(&iface->area->doorbell, link->doorbell_bit);
             return count;
         }
     }
@@ -277,13 +280,13 @@ static unsigned visit(shm_iface_t *iface, shm_link_t *link)
     return count + link->has_failed;
 }
 
-static UCS_F_NOINLINE unsigned answer_bell(shm_iface_t *iface, unsigned word)
+static UCS_F_NOINLINE unsigned answer_doorbell(shm_iface_t *iface, unsigned word)
 {
     unsigned count = 0;
 
-    for (uint64_t bits = bell_take(&iface->segment->bell, word); bits != 0; bits &= bits - 1) {
+    for (uint64_t bits = doorbell_take(&iface->area->doorbell, word); bits != 0; bits &= bits - 1) {
         ucs_list_t *links = &iface->by_bit[word * 64 + (unsigned)__builtin_ctzll(bits)];
-        ucs_list_for_each (link, links, shm_link_t, in_bell)
+        ucs_list_for_each (link, links, shm_link_t, in_doorbell)
             count += visit(iface, link);
     }
     return count;
@@ -293,7 +296,7 @@ static UCS_F_NOINLINE unsigned end_round(shm_iface_t *iface, bool has_drained)
 {
     shm_link_t *swept = ucs_list_first(&iface->links, shm_link_t, in_iface);
 
-    /* The last hot ring stays: polling it costs no more than polling the bell. */
+    /* The last hot ring stays: polling it costs no more than polling the doorbell. */
     for (unsigned i = iface->hot_count; i-- > 0;) {
         shm_link_t *link = iface->hot[i];
         if (iface->hot_count == 1 && link->quiet_rounds < ROUNDS_BEFORE_UNMARKING)
@@ -355,14 +358,14 @@ unsigned shm_poll(uct_iface_t *base)
     }
     if (ucs_unlikely(atomic_load_explicit(&iface->has_arrivals, memory_order_relaxed)))
         count += shm_adopt_arrivals(iface);
-    for (unsigned word = 0; word < iface->bell_words; word++) {
-        if (ucs_unlikely(bell_has_rung(&iface->segment->bell, word)))
-            count += answer_bell(iface, word);
+    for (unsigned word = 0; word < iface->doorbell_words; word++) {
+        if (ucs_unlikely(doorbell_has_rung(&iface->area->doorbell, word)))
+            count += answer_doorbell(iface, word);
     }
     if (ucs_unlikely(++iface->polls % POLLS_PER_ROUND == 0))
         count += end_round(iface, count > 0);
     /* An armed worker may poll in vain and then sleep, so only an event ends the arming. */
-    if (ucs_unlikely(iface->armed) && !atomic_load(&iface->segment->bell.armed))
+    if (ucs_unlikely(iface->armed) && !atomic_load(&iface->area->doorbell.armed))
         wake_up(iface);
     iface->idle_polls += count == 0;
     return count;
@@ -373,8 +376,8 @@ static bool has_work(shm_iface_t *iface)
     bool found = iface->has_arrivals;
     uint64_t header;
 
-    for (unsigned word = 0; word < iface->bell_words; word++)
-        found |= bell_has_rung(&iface->segment->bell, word);
+    for (unsigned word = 0; word < iface->doorbell_words; word++)
+        found |= doorbell_has_rung(&iface->area->doorbell, word);
     for (unsigned i = 0; i < iface->hot_count; i++)
         found |= ring_peek(&iface->hot[i]->reader, &header);
     ucs_list_for_each_safe (link, &iface->blocked, shm_link_t, in_blocked) {
@@ -395,9 +398,9 @@ ucs_status_t shm_arm(uct_iface_t *base)
     ucs_list_for_each (link, &iface->blocked, shm_link_t, in_blocked)
         atomic_store_explicit(&link->out->wants_room, 1, memory_order_relaxed);
     iface->armed = true;
-    bell_arm(&iface->segment->bell);
+    doorbell_arm(&iface->area->doorbell);
     if (!has_work(iface))
         return UCS_OK;
-    bell_disarm(&iface->segment->bell);
+    doorbell_disarm(&iface->area->doorbell);
     return UCS_ERR_BUSY;
 }

@@ -16,9 +16,9 @@ ucs_status_t shm_expose_segments(uct_link_t *base, const uct_segment_t *segments
                                  uint64_t region, uct_key_t *key)
 {
     const shm_link_t *link = (shm_link_t *)base;
-    shm_segments_key_t list = {{(uintptr_t)segments, region, link->out->abandoned + 1}, count};
+    shm_segments_key_t list = {shm_buffer_key(link, segments, region), count};
 
-    if (!shm_allows_attach(base->iface->transport))
+    if (!shm_cma_is_allowed(base->iface->transport))
         return UCS_ERR_UNSUPPORTED;
     return uct_key_pack(&list, sizeof(list), key);
 }
@@ -39,7 +39,7 @@ static ucs_status_t read_file(shm_link_t *link, const uct_segment_t *segment, vo
     struct stat file;
     char path[48];
 
-    snprintf(path, sizeof(path), "/proc/%d/fd/%d", (int)link->channel->pid, segment->fd);
+    snprintf(path, sizeof(path), "/proc/%d/fd/%d", (int)link->process->pid, segment->fd);
     if (stat(path, &file) != 0 || !is_file_of(&file, segment))
         return UCS_ERR_UNSUPPORTED;
 
@@ -64,14 +64,15 @@ ucs_status_t shm_read_segments(shm_link_t *link, const shm_segments_key_t *list,
     if (list->count > UCT_MAX_SEGMENTS || memory.epoch == 0)
         return UCS_ERR_INVALID_PARAM;
 
-    ucs_status_t status = shm_copy(link, &memory, segments, list->count * sizeof(*segments), false);
+    ucs_status_t status =
+        shm_copy(link, &memory, segments, list->count * sizeof(*segments), false, NULL);
     for (size_t i = 0; status == UCS_OK && i < list->count && length > 0; i++) {
         size_t piece = ucs_size_min(segments[i].length, length);
 
         if (piece == 0)
             continue;
         memory.address = segments[i].start;
-        status = segments[i].fd < 0 ? shm_copy(link, &memory, to, piece, false)
+        status = segments[i].fd < 0 ? shm_copy(link, &memory, to, piece, false, NULL)
                                     : read_file(link, &segments[i], to, piece);
         to += piece;
         length -= piece;

@@ -27,16 +27,17 @@
 
 void shm_ring_peer(shm_link_t *link)
 {
-    shm_worker_segment_t *peer = atomic_load_explicit(&link->peer, memory_order_acquire);
+    shm_worker_area_t *peer = atomic_load_explicit(&link->peer, memory_order_acquire);
 
-    /* Until the peer's welcome is heard there is no bell. Whoever hears it rings for us. */
+    /* Until the peer's SHM_ACCEPT has come there is no doorbell. Its handler rings for us. */
     if (peer == NULL) {
         atomic_thread_fence(memory_order_seq_cst);
         if ((peer = link->peer) == NULL)
             return;
     }
-    if (bell_ring(&peer->bell, atomic_load_explicit(&link->out->bell_bit, memory_order_relaxed)))
-        shm_channel_wake(link->channel, link->peer_id);
+    if (doorbell_ring(&peer->doorbell,
+                      atomic_load_explicit(&link->out->doorbell_bit, memory_order_relaxed)))
+        shm_process_wake(link->process, link->peer_id);
 }
 
 static bool is_in_burst(const shm_link_t *link)
@@ -72,7 +73,7 @@ static UCS_F_ALWAYS_INLINE void publish(shm_link_t *link, uint32_t lines, uint64
     ring_publish(&link->writer, lines,
                  label | (link->burst >= LONG_BURST_RECORDS ? RING_IN_BURST : 0));
     ucs_count(link->base.iface->worker.counters, UCS_COUNTER_SHM_TX_BYTES, ring_length(label));
-    if (ucs_unlikely(bell_is_needed(&link->out->hot, link->peer_may_sleep)))
+    if (ucs_unlikely(doorbell_is_needed(&link->out->hot, link->peer_may_sleep)))
         shm_ring_peer(link);
 }
 
@@ -86,12 +87,12 @@ static void note_refusal(shm_link_t *link)
 static bool grow_ring(shm_link_t *link, unsigned budget)
 {
     shm_iface_t *iface = shm_iface_of(link);
-    ring_line_t *lines = link->segment->large[link->side];
+    ring_line_t *lines = link->area->large[link->side];
 
     if (link->writer.size == SHM_LARGE_LINES || iface->large_rings >= budget)
         return false;
     iface->large_rings++;
-    ucs_topology_prefer_node(lines, sizeof(link->segment->large[0]), iface->base.worker.numa_node);
+    ucs_topology_prefer_node(lines, sizeof(link->area->large[0]), iface->base.worker.numa_node);
     ring_grow(&link->writer, lines, SHM_LARGE_LINES);
     return true;
 }
@@ -179,7 +180,7 @@ static void *reserve_in_pool(shm_link_t *link, size_t length)
     if (block == NULL || block->used + length > SHM_BLOCK_SIZE)
         block = take_block(link);
     link->reserved = block;
-    return block == NULL ? NULL : shm_iface_of(link)->segment->pool + block->offset + block->used;
+    return block == NULL ? NULL : shm_iface_of(link)->area->pool + block->offset + block->used;
 }
 
 /* Lowers *length, if that is allowed, where others hold the whole pool. */
@@ -243,7 +244,7 @@ void shm_commit(uct_link_t *base, unsigned type, uint64_t word, size_t length)
     block->used += (uint32_t)ucs_round_up(length, UCS_CACHE_LINE);
     block->busy_until = link->writer.position + 1;
     if (length < PREFETCH_BYTES && is_in_burst(link))
-        prepare_pool(shm_iface_of(link)->segment->pool + block->offset, block->used, length);
+        prepare_pool(shm_iface_of(link)->area->pool + block->offset, block->used, length);
     publish(link, 1, word, ring_label(RING_POOLED, type, length));
 }
 

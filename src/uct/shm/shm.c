@@ -57,7 +57,7 @@ static bool shm_reaches(uct_iface_t *iface, const uct_peer_t *peer, char why[UCT
     const shm_address_t *address = peer->address;
     const char *obstacle = NULL;
 
-    if (peer->address_length != sizeof(*address) || address->process == 0)
+    if (peer->address_length < sizeof(*address) || address->process == 0)
         obstacle = "its address is damaged";
     else if (!peer->same_host)
         obstacle = "it is on another host";

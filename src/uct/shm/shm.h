@@ -1,16 +1,18 @@
 /*
  * Shared memory between the workers of one machine.
  *
- * Each worker has a segment, with its doorbell and a pool for the bodies that it sends. Each link
- * has a segment, with a ring for either direction. Both are anonymous files, passed over the
- * channel between the two processes. Pages exist only once touched, so a quiet link costs one.
+ * Each worker has a shared area, with its doorbell and a pool for the bodies that it sends. Each
+ * link has one too, with a ring for either direction. Both are anonymous files, passed over the
+ * socket between the two processes. Pages exist only once touched, so a quiet link costs one.
  */
 #ifndef UCT_SHM_SHM_H
 #define UCT_SHM_SHM_H
 
-#include <uct/shm/bell.h>
-#include <uct/shm/channel.h>
+#include <uct/shm/doorbell.h>
+#include <uct/shm/process.h>
 #include <uct/shm/ring.h>
+
+#include <sys/uio.h>
 
 #define SHM_SMALL_LINES 28
 #define SHM_LARGE_LINES RING_MAX_LINES
@@ -19,24 +21,24 @@
 #define SHM_BLOCKS 32
 #define SHM_MIN_STREAMED (2 * UCS_KIB)
 #define SHM_MAX_HOT 8
-#define SHM_CACHED_VIEWS 8
+#define SHM_CACHED_MAPPINGS 8
 
 enum {
     SHM_OFFER_NONE,
     SHM_OFFER_OPEN,
     SHM_OFFER_TAKEN,
+    SHM_OFFER_AWAITED, /* taken, and the writer has gone on: it wants its doorbell rung */
     SHM_OFFER_DONE,
     SHM_OFFER_FAILED
 };
 
-/* Half of a put or get (attach.c). The writer opens and withdraws it; the reader takes and ends it.
- */
+/* Half of a put or get (cma.c). The writer opens and withdraws it; the reader takes and ends it. */
 typedef struct {
     _Atomic uint32_t state;
     _Atomic uint32_t length;
     _Atomic uint64_t region;
     _Atomic uint64_t address;
-    _Atomic uint64_t origin_address;
+    struct iovec origin; /* the kernel reads it from here, so emptying it revokes the offer */
     _Atomic uint64_t is_put;
 } shm_offer_t;
 
@@ -45,7 +47,7 @@ typedef struct {
     _Alignas(128) _Atomic uint64_t consumed; /* by the reader */
 
     _Alignas(128) _Atomic uint32_t hot; /* by the reader */
-    _Atomic uint32_t bell_bit;          /* by the reader, before it introduces itself */
+    _Atomic uint32_t doorbell_bit;      /* by the reader, before it introduces itself */
     _Atomic uint32_t wants_room;        /* set by a sleeping writer, cleared by the reader */
     _Atomic uint32_t closed;            /* by the writer, after its last record */
     _Atomic uint64_t abandoned;         /* by the writer: buffers withdrawn while being read */
@@ -58,14 +60,14 @@ typedef struct {
 typedef struct {
     shm_way_t ways[2];
     ring_line_t large[2][SHM_LARGE_LINES];
-} shm_link_segment_t;
+} shm_link_area_t;
 
 typedef struct {
-    bell_t bell;
+    doorbell_t doorbell;
     _Alignas(4096) char pool[SHM_BLOCKS * SHM_BLOCK_SIZE];
-} shm_worker_segment_t;
+} shm_worker_area_t;
 
-_Static_assert(offsetof(shm_link_segment_t, large) == 4096, "a quiet link is one page");
+_Static_assert(offsetof(shm_link_area_t, large) == 4096, "a quiet link is one page");
 _Static_assert((SHM_SMALL_LINES / 4) * UCS_CACHE_LINE - 16 >= UCT_MIN_BODY,
                "the small ring alone must carry any message");
 _Static_assert(SHM_BLOCK_SIZE <= RING_MAX_LENGTH, "a header must hold any length");
@@ -100,40 +102,42 @@ typedef struct shm_link {
     uint32_t further_lines; /* that the last record had */
     bool is_hot;
     bool has_failed;
-    bool gets_no_help;
-    bool is_closed; /* but the peer may still be reading from its blocks */
+    bool gets_no_help; /* an offer has failed, so no more are made */
+    bool is_closed;    /* but the peer may still be reading from its blocks */
 
     /* The async thread writes these. */
-    _Atomic(shm_worker_segment_t *) peer;
+    _Atomic(shm_worker_area_t *) peer;
     atomic_bool introduced;
     _Atomic int ended; /* a status */
     int descriptor;    /* from the peer, or -1; under the async lock, as is its token */
     uint64_t descriptor_token;
 
-    shm_link_segment_t *segment;
+    shm_link_area_t *area;
     unsigned side; /* the index of `out` */
-    uint32_t bell_bit;
+    uint32_t doorbell_bit;
     uint64_t id;
     uint64_t peer_id;
-    shm_channel_t *channel;
-    ucs_list_t in_channel;
-    ucs_list_t in_iface; /* or in its arrivals */
-    ucs_list_t in_bell;
+    shm_process_t *process;
+    shm_outgoing_t *introduction; /* its SHM_OPEN or SHM_ACCEPT, while that waits; async lock */
+    ucs_list_t in_iface;          /* or in its arrivals */
+    ucs_list_t in_doorbell;
     ucs_list_t in_blocked;
     uint64_t blocked_at; /* the reader's position when a send was last refused */
     ucs_list_t blocks;   /* oldest first */
     unsigned block_count;
     shm_block_t *reserved;  /* between reserve and commit; NULL for the ring itself */
     shm_stores_t stores[2]; /* for short and long bodies */
-    uct_view_t *views[SHM_CACHED_VIEWS];
+    uct_view_t *mappings[SHM_CACHED_MAPPINGS];
+    uct_completion_t *awaited;   /* of the transfer whose offer is SHM_OFFER_AWAITED, or NULL */
+    ucs_status_t awaited_status; /* of the rest of that transfer */
     ring_writer_t writer;
 } shm_link_t;
 
 typedef struct {
     uct_iface_t base;
-    shm_worker_segment_t *segment;
+    shm_worker_area_t *area;
     unsigned hot_count;
-    unsigned bell_words;
+    unsigned doorbell_words;
     unsigned polls;
     unsigned idle_polls;
     bool armed;
@@ -144,12 +148,11 @@ typedef struct {
     ucs_list_t blocked; /* links that refused a send, if the worker may sleep */
     ucs_list_t free_blocks;
     unsigned large_rings;
-    int segment_fd;
+    int area_fd;
     shm_block_t blocks[SHM_BLOCKS];
-    ucs_list_t by_bit[BELL_BITS];
+    ucs_list_t by_bit[DOORBELL_BITS];
 
     /* Under the async lock */
-    ucs_list_t in_process;
     ucs_list_t arrivals;
     ucs_timer_t ask_again; /* wakes a worker to which is_accepting() could only say "perhaps" */
     uint32_t next_bit;
@@ -161,11 +164,19 @@ typedef struct {
     shm_address_t address;
 } shm_transport_t;
 
+/* Names a region, or a buffer that was exposed to one link. */
 typedef struct {
     uint64_t address;
     uint64_t region; /* 0 for a buffer outside the heap */
-    uint64_t epoch;  /* of an exposed buffer: 1 + the link's `abandoned`. 0 for a whole region */
+    uint32_t epoch;  /* of an exposed buffer: shm_epoch when it was exposed. 0 for a whole region */
+    int32_t heap_fd; /* the heap's descriptor in the owner's process, or -1 */
 } shm_key_t;
+
+/* Changes whenever the writer of a way takes a buffer back, and is never 0. */
+static inline uint32_t shm_epoch(const shm_way_t *way)
+{
+    return (uint32_t)way->abandoned << 1 | 1;
+}
 
 /* Its length tells it from the other kind of key. */
 typedef struct {
@@ -177,7 +188,7 @@ typedef struct {
 static inline bool shm_is_withdrawn(const shm_link_t *link, const shm_key_t *where)
 {
     atomic_thread_fence(memory_order_acquire);
-    return where->epoch != 0 && where->epoch != link->in->abandoned + 1;
+    return where->epoch != 0 && where->epoch != shm_epoch(link->in);
 }
 
 static inline shm_iface_t *shm_iface_of(const shm_link_t *link)
@@ -214,18 +225,28 @@ unsigned shm_poll(uct_iface_t *iface);
 ucs_status_t shm_arm(uct_iface_t *iface);
 void shm_cool(shm_link_t *link);
 
-/* attach.c */
-bool shm_allows_attach(const uct_transport_t *transport);
-bool shm_can_attach(const shm_channel_t *channel);
-ucs_status_t shm_copy_by_attach(shm_channel_t *channel, uint64_t address, char *local,
-                                size_t length, bool write);
-ucs_status_t shm_copy_with_help(shm_link_t *link, uint64_t region, uint64_t address, char *local,
-                                size_t length, bool write);
+/* cma.c */
+bool shm_cma_is_allowed(const uct_transport_t *transport);
+bool shm_cma_is_possible(const shm_process_t *process);
+ucs_status_t shm_cma_copy(shm_process_t *process, uint64_t address, char *local, size_t length,
+                          bool write);
+
+/* A put or get of which the target may copy half. UCS_INPROGRESS if it is slow to finish that. */
+ucs_status_t shm_cma_share_copy(shm_link_t *link, const shm_key_t *where, char *local,
+                                size_t length, bool write, uct_completion_t *completion);
+
+/* At the target: copies the half that is on offer, unless it was withdrawn meanwhile. */
 void shm_take_offer(shm_link_t *link);
+
+/* Completes the link's awaited transfer if the target has finished, or if the link is ending. */
+bool shm_finish_awaited(shm_link_t *link, bool is_ending);
 
 /* bulk.c */
 ucs_status_t shm_copy(shm_link_t *link, const shm_key_t *where, void *local, size_t length,
-                      bool write);
+                      bool write, uct_completion_t *completion);
+
+/* A key for a buffer that the peer may read. `region` is the allocation that holds it, or 0. */
+shm_key_t shm_buffer_key(const shm_link_t *link, const void *address, uint64_t region);
 ucs_status_t shm_register_region(uct_transport_t *transport, const uct_region_t *region,
                                  uct_key_t *key, void **handle);
 ucs_status_t shm_expose(uct_link_t *link, const void *address, size_t length,
@@ -237,7 +258,6 @@ ucs_status_t shm_read(uct_link_t *link, const uct_key_t *key, size_t offset, voi
                       size_t length, ucs_memory_type_t type, uct_completion_t *completion);
 ucs_status_t shm_write(uct_link_t *link, const uct_key_t *key, size_t offset, const void *from,
                        size_t length, ucs_memory_type_t type, uct_completion_t *completion);
-ucs_status_t shm_view(uct_link_t *link, const uct_key_t *key, uct_view_t **view);
 
 /* segments.c */
 ucs_status_t shm_expose_segments(uct_link_t *link, const uct_segment_t *segments, size_t count,
@@ -245,10 +265,16 @@ ucs_status_t shm_expose_segments(uct_link_t *link, const uct_segment_t *segments
 ucs_status_t shm_read_segments(shm_link_t *link, const shm_segments_key_t *list, char *to,
                                size_t length);
 
-/* view.c */
-ucs_status_t shm_link_view(shm_link_t *link, uint64_t id, uct_view_t **view);
-uct_view_t *shm_cached_view(shm_link_t *link, uint64_t id);
-void shm_release_views(shm_link_t *link);
+/* mapping.c */
+ucs_status_t shm_view(uct_link_t *link, const uct_key_t *key, uct_view_t **mapping);
+
+/*
+ * The link keeps a few mappings of its own, so that its transfers take no lock. This never waits:
+ * UCS_ERR_NO_RESOURCE asks to be tried again after a poll.
+ */
+ucs_status_t shm_cached_mapping(shm_link_t *link, const shm_key_t *where,
+                                const uct_view_t **mapping);
+void shm_release_mappings(shm_link_t *link);
 ucs_status_t shm_export_region(uct_transport_t *transport, const uct_region_t *region,
                                uct_key_t *key);
 ucs_status_t shm_import_region(uct_transport_t *transport, const uct_key_t *key, uct_view_t **view);

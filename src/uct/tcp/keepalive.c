@@ -48,11 +48,10 @@ static void check_links(ucs_timer_t *timer)
         ucs_timer_start(timer, check_interval_ns(iface));
 }
 
-void tcp_keep_alive(tcp_iface_t *iface, int fd)
+void tcp_keep_alive(tcp_iface_t *iface)
 {
     uint64_t timeout_ns = iface->base.transport->settings->keepalive_timeout_ns;
 
-    ucs_tcp_keep_alive(fd, timeout_ns);
     iface->keepalive_timer.expired = check_links;
     if (timeout_ns != UCS_TIME_INF && iface->keepalive_timer.deadline_ns == 0)
         ucs_timer_start(&iface->keepalive_timer, check_interval_ns(iface));

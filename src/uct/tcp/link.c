@@ -65,7 +65,7 @@ static tcp_link_t *create_link(tcp_iface_t *iface, uint64_t peer_id, bool dialle
 
 static void destroy_link(tcp_link_t *link)
 {
-    tcp_stop_dialling(link);
+    ucs_dialer_cancel(link->dialer);
     ucs_timer_stop(&link->linger);
     ucs_watch_close(&link->watch);
     ucs_list_remove(&link->in_iface);
@@ -151,40 +151,60 @@ static void start_lingering(tcp_link_t *link)
     linger(link);
 }
 
-void tcp_dial_ended(tcp_link_t *link, int fd, ucs_status_t status, const char *why)
+/* Whatever went wrong at the peer's addresses, the worker was not reached. */
+static ucs_status_t dial_status(ucs_status_t status)
 {
-    link->dial_status = status;
-    link->dial_failure = why == NULL ? NULL : strdup(why);
-    link->watch.fd = fd;
-    tcp_stop_dialling(link);
+    return status == UCS_OK || status == UCS_ERR_EXCEEDS_LIMIT || status == UCS_ERR_NO_MEMORY
+               ? status
+               : UCS_ERR_UNREACHABLE;
+}
+
+static void dial_done(void *arg, const ucs_dial_result_t *result)
+{
+    tcp_link_t *link = arg;
+
+    link->dialer = NULL;
+    link->dial_status = dial_status(result->status);
+    link->dial_failure = result->status == UCS_OK ? NULL : strdup(result->why);
+    link->watch.fd = result->fd;
     if (link->base.iface == NULL) {
         linger(link);
         return;
     }
-    if (fd >= 0)
+    if (result->fd >= 0) {
+        tcp_keep_alive(tcp_iface_of(link));
         tcp_flush_from_async(link);
-    else
+    } else {
         link->outbox.broken = true;
+    }
     tell_worker(link);
 }
 
 ucs_status_t tcp_connect(uct_iface_t *iface, const uct_peer_t *peer, uct_link_t **result,
                          char why[UCT_MAX_WHY])
 {
-    ucs_async_lock();
-    tcp_link_t *link = create_link((tcp_iface_t *)iface, peer->id, true);
-    ucs_status_t status = link == NULL ? UCS_ERR_NO_MEMORY : tcp_dial(link, peer);
+    ucs_inet_t candidates[TCP_MAX_ADDRESSES];
+    ucs_dial_params_t params = {
+        .settings = iface->transport->settings,
+        .addresses = candidates,
+        .address_count = tcp_candidates(iface, peer, candidates),
+        .hello = ucs_hello_make(TCP_MAGIC, peer->id, iface->worker.id, peer->secret),
+        .done = dial_done};
+    ucs_status_t status = UCS_ERR_NO_MEMORY;
 
-    if (status == UCS_OK) {
+    ucs_async_lock();
+    tcp_link_t *link = params.arg = create_link((tcp_iface_t *)iface, peer->id, true);
+    if (link == NULL) {
+        snprintf(why, UCT_MAX_WHY, "%s", ucs_errno_text(ENOMEM));
+    } else if ((status = ucs_dialer_start(&params, &link->dialer, why)) != UCS_OK) {
+        destroy_link(link);
+    } else {
+        link->base.wire = peer->wire;
         *result = &link->base;
         uct_iface_activate(iface);
-    } else {
-        snprintf(why, UCT_MAX_WHY, "%s", ucs_errno_text(ENOMEM));
-        if (link != NULL)
-            destroy_link(link);
     }
     ucs_async_unlock();
-    return status;
+    return dial_status(status);
 }
 
 /* Until it is chosen, a connection may be one of several attempts, and no use to the worker. */
@@ -211,23 +231,25 @@ static void await_choice(ucs_watch_t *watch)
     tell_worker(link);
 }
 
-static bool accept_peer(ucs_greeter_t *greeter, int fd, const void *body, size_t length)
+static bool accept_peer(ucs_acceptor_t *acceptor, int fd, const ucs_hello_received_t *received)
 {
-    tcp_iface_t *iface = ucs_container_of(greeter, tcp_iface_t, greeter);
-    const uct_worker_t *worker = &iface->base.worker;
-    const tcp_hello_t *hello = body;
+    tcp_iface_t *iface = ucs_container_of(acceptor, tcp_iface_t, acceptor);
+    const ucs_hello_t *hello = &received->hello;
 
-    if (length != sizeof(*hello) || hello->to_worker != worker->id ||
-        hello->secret != worker->secret)
+    /* The socket may be listening on interfaces that UCX_NET_DEVICES leaves out. */
+    if (!uct_iface_is_wanted_by(&iface->base, hello) ||
+        tcp_local_of(iface->base.transport, fd) == NULL)
         return false;
 
-    tcp_link_t *link = create_link(iface, hello->from_worker, false);
+    tcp_link_t *link = create_link(iface, hello->from, false);
     if (link == NULL)
         return false;
+    link->base.wire = received->wire;
     link->watch = (ucs_watch_t){.ready = await_choice, .fd = fd};
     ucs_list_append(&iface->arriving, &link->in_arriving);
-    tcp_keep_alive(iface, fd);
-    if (ucs_greeting_send(fd, TCP_MAGIC, TCP_VERSION, &worker->id, sizeof(worker->id)) != UCS_OK ||
+    ucs_tcp_keep_alive(fd, iface->base.transport->settings->keepalive_timeout_ns);
+    tcp_keep_alive(iface);
+    if (ucs_hello_send(fd, ucs_hello_answer(hello, UCS_OK), NULL, 0) != UCS_OK ||
         ucs_watch_start(&link->watch, EPOLLIN) != UCS_OK)
         destroy_link(link);
     return true;
@@ -253,7 +275,10 @@ static void adopt(tcp_iface_t *iface, tcp_link_t *link)
         return;
     }
     link->fd = link->watch.fd;
-    link->base.device = tcp_device_name(&iface->base, link->fd);
+
+    const tcp_local_t *local = tcp_local_of(iface->base.transport, link->fd);
+    if (local != NULL)
+        link->base.device = local->name;
     iface->open_links++;
     tcp_make_due(link);
     if (!tcp_watch_events(link, EPOLLIN))
@@ -306,8 +331,6 @@ ucs_status_t tcp_create_iface(uct_transport_t *transport, const uct_worker_t *wo
     if (iface == NULL)
         return ucs_report_errno("create a worker");
     uct_iface_init(&iface->base, transport, worker);
-    iface->greeter =
-        (ucs_greeter_t){.magic = TCP_MAGIC, .version = TCP_VERSION, .greeted = accept_peer};
     iface->flush_timer.expired = tcp_flush_unattended;
     ucs_list_init(&iface->due);
     ucs_list_init(&iface->links);
@@ -323,11 +346,8 @@ ucs_status_t tcp_create_iface(uct_transport_t *transport, const uct_worker_t *wo
     }
 
     ucs_async_lock();
-    if ((status = ucs_async_hold()) != UCS_OK)
-        ucs_fd_close(&listen_fd);
-    else if ((status = ucs_greeter_start(&iface->greeter, listen_fd)) != UCS_OK)
-        ucs_async_release();
-    else
+    status = ucs_acceptor_start(&iface->acceptor, listen_fd, TCP_MAGIC, accept_peer);
+    if (status == UCS_OK)
         ucs_list_append(&ifaces, &iface->in_process);
     ucs_async_unlock();
     if (status != UCS_OK)
@@ -361,8 +381,10 @@ static void await_delivery(uint64_t patience_ns, bool open_links_too)
         linger(link);
     for (;;) {
         size_t left = undelivered_on(&lingering) + !ucs_list_is_empty(&lingering);
-        ucs_list_for_each (iface, &ifaces, tcp_iface_t, in_process)
-            left += open_links_too ? undelivered_on(&iface->links) : 0;
+        if (open_links_too) {
+            ucs_list_for_each (iface, &ifaces, tcp_iface_t, in_process)
+                left += undelivered_on(&iface->links);
+        }
 
         uint64_t now = ucs_now_ns();
         if (left < least && open_links_too)
@@ -381,7 +403,8 @@ void tcp_destroy_iface(uct_iface_t *base)
 
     ucs_async_lock();
     ucs_list_remove(&iface->in_process);
-    ucs_greeter_stop(&iface->greeter);
+    ucs_async_hold(); /* cannot fail while the acceptor holds the thread */
+    ucs_acceptor_stop(&iface->acceptor);
     ucs_timer_stop(&iface->flush_timer);
     ucs_timer_stop(&iface->keepalive_timer);
     ucs_list_for_each_safe (link, &iface->links, tcp_link_t, in_iface)

@@ -1,18 +1,5 @@
-/* The TCP transport's table of operations, and who it can reach. */
+/* The TCP transport's table of operations. */
 #include <uct/tcp/tcp.h>
-
-static bool tcp_reaches(uct_iface_t *iface, const uct_peer_t *peer, char why[UCT_MAX_WHY])
-{
-    ucs_inet_t candidates[UCT_MAX_DEVICES];
-
-    if (tcp_candidates(iface, peer, candidates) > 0)
-        return true;
-    snprintf(why, UCT_MAX_WHY,
-             "none of its addresses can be reached through the interfaces in "
-             "UCX_NET_DEVICES=%.100s; check that setting on both sides",
-             iface->transport->settings->net_devices);
-    return false;
-}
 
 const uct_transport_ops_t uct_tcp_transport = {
     .version = UCT_TRANSPORT_VERSION,

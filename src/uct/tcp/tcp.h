@@ -4,11 +4,15 @@
  * The async thread opens and accepts connections. The worker reads them, and writes them: the first
  * messages after a poll at once, and the rest of a burst gathered into one system call. If the
  * worker then stays away, the async thread sends what was gathered.
+ *
+ * A link opens with a hello each way (ucs/net/hello.h). The end that dialled may have tried several
+ * addresses, so it then says TCP_FRAME_CHOSEN on the one that it keeps.
  */
 #ifndef UCT_TCP_TCP_H
 #define UCT_TCP_TCP_H
 
-#include <ucs/async/greeter.h>
+#include <ucs/net/acceptor.h>
+#include <ucs/net/dialer.h>
 #include <ucs/sys/arith.h>
 #include <ucs/sys/socket.h>
 #include <uct/base/base.h>
@@ -16,7 +20,6 @@
 #include <stdatomic.h>
 
 #define TCP_MAGIC 0x54574e4cu /* "LNWT" */
-#define TCP_VERSION 1
 #define TCP_MAX_BODY (512 * UCS_KIB)
 #define TCP_GATHER_SIZE (64 * UCS_KIB)
 
@@ -29,21 +32,25 @@ typedef struct {
     uint64_t word;
 } tcp_frame_t;
 
-typedef struct {
-    uint64_t to_worker;
-    uint64_t secret;
-    uint64_t from_worker;
-} tcp_hello_t;
+/* As many IPv4 addresses as a worker's address can hold. */
+#define TCP_MAX_ADDRESSES ((UCT_MAX_ADDRESS - sizeof(in_port_t)) / 5)
 
+_Static_assert(TCP_MAX_ADDRESSES <= UCT_MAX_DEVICES, "each may be on an interface of its own");
+
+/* An IP address of this host that peers are given. */
 typedef struct {
     ucs_inet_t address;
     ucs_inet_t mask;
-    bool is_loopback;
-} tcp_device_t;
+    const char *name; /* of its interface */
+    uint8_t speed;    /* of its interface, on a logarithmic scale below 128; 0 for a last resort */
+} tcp_local_t;
 
 typedef struct {
     uct_transport_t base;
-    tcp_device_t devices[UCT_MAX_DEVICES];
+    tcp_local_t locals[TCP_MAX_ADDRESSES];
+    size_t local_count;
+    uint8_t packed[UCT_MAX_ADDRESS - sizeof(in_port_t)]; /* the same, as in a worker's address */
+    size_t packed_length;
     /* Every address of this host, whether allowed or not. A peer elsewhere may have one too. */
     ucs_inet_t *own;
     size_t own_count;
@@ -88,7 +95,7 @@ typedef struct tcp_link {
     ucs_list_t in_iface; /* or in the list of lingering links */
     ucs_list_t in_news;
     ucs_list_t in_arriving;
-    struct tcp_dialer *dialer;
+    ucs_dialer_t *dialer; /* or NULL */
     ucs_status_t dial_status;
     char *dial_failure;
     bool is_unanswered;        /* at the last check of keepalive.c */
@@ -108,7 +115,7 @@ typedef struct {
     atomic_bool attended; /* the worker has seen to its outboxes since the timer last fired */
 
     /* Under the async lock */
-    ucs_greeter_t greeter;
+    ucs_acceptor_t acceptor;
     ucs_timer_t flush_timer;
     ucs_timer_t keepalive_timer;
     ucs_list_t links;
@@ -133,21 +140,30 @@ static inline bool tcp_outbox_is_empty(const tcp_outbox_t *outbox)
     return outbox->head == outbox->tail;
 }
 
-/* device.c: interfaces and addresses */
+/* netdev.c */
 ucs_status_t tcp_open(const ucs_settings_t *settings, uct_transport_t **transport,
                       char why[UCT_MAX_WHY]);
 void tcp_close(uct_transport_t *transport);
+
+/* address.c */
+bool tcp_is_loopback(const ucs_inet_t *address);
+bool tcp_reaches(uct_iface_t *iface, const uct_peer_t *peer, char why[UCT_MAX_WHY]);
+
+/* Appends to the transport's packed addresses. False if there is no room. */
+bool tcp_address_add(tcp_transport_t *transport, const tcp_local_t *local);
+
+/* Returns a listening socket or -1, and fills in the iface's address. */
 int tcp_listen(tcp_iface_t *iface);
+
+/* The peer's addresses that are worth trying, best first. Returns how many. */
 size_t tcp_candidates(const uct_iface_t *iface, const uct_peer_t *peer,
-                      ucs_inet_t candidates[UCT_MAX_DEVICES]);
-const char *tcp_device_name(const uct_iface_t *iface, int fd);
+                      ucs_inet_t candidates[TCP_MAX_ADDRESSES]);
 
-/* dial.c: these need the async lock */
-ucs_status_t tcp_dial(tcp_link_t *link, const uct_peer_t *peer);
-void tcp_stop_dialling(tcp_link_t *link);
+/* Which of the offered addresses a socket is bound to, or NULL. */
+const tcp_local_t *tcp_local_of(const uct_transport_t *transport, int fd);
 
-/* keepalive.c: for the socket of one of the links. Needs the async lock. */
-void tcp_keep_alive(tcp_iface_t *iface, int fd);
+/* keepalive.c: starts checking the links, after one was connected. Needs the async lock. */
+void tcp_keep_alive(tcp_iface_t *iface);
 
 /* link.c */
 ucs_status_t tcp_create_iface(uct_transport_t *transport, const uct_worker_t *worker,
@@ -157,7 +173,6 @@ ucs_status_t tcp_connect(uct_iface_t *iface, const uct_peer_t *peer, uct_link_t 
                          char why[UCT_MAX_WHY]);
 bool tcp_is_accepting(uct_iface_t *iface, uint64_t peer_id);
 void tcp_close_link(uct_link_t *link);
-void tcp_dial_ended(tcp_link_t *link, int fd, ucs_status_t status, const char *why);
 unsigned tcp_take_news(tcp_iface_t *iface);
 
 /* send.c */

@@ -285,7 +285,7 @@ static void choose_rails(transfer_t *transfer, const verbs_key_t *key)
         const verbs_port_t *port =
             next_port(iface->transport, &transfer->registration->ranking, rail->fabric, &used);
 
-        if (port == NULL || rail->port >= UCT_MAX_DEVICES ||
+        if (port == NULL || rail->port >= VERBS_MAX_PORTS ||
             (transfer->open_stripes > 0 &&
              !verbs_ports_are_equal(port, transfer->stripes[0].path->port)))
             continue;

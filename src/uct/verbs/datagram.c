@@ -61,8 +61,8 @@ static void handle(verbs_iface_t *iface, const struct ibv_wc *completion)
     memcpy(&datagram, setup->buffer.base + slot * SLOT_SIZE + HEADER_ROOM, sizeof(datagram));
     post_receive(setup, slot);
     if (completion->status == IBV_WC_SUCCESS &&
-        completion->byte_len == HEADER_ROOM + sizeof(datagram) && datagram.magic == VERBS_MAGIC &&
-        datagram.version == VERBS_WIRE_VERSION && datagram.to_id == iface->base.worker.id)
+        completion->byte_len == HEADER_ROOM + sizeof(datagram) &&
+        datagram.hello.magic == VERBS_MAGIC && datagram.hello.to == iface->base.worker.id)
         verbs_setup_receive(iface, &datagram);
 }
 
@@ -96,9 +96,8 @@ bool verbs_datagram_send(verbs_iface_t *iface, const verbs_address_t *to,
     if (handle == NULL)
         return false;
 
-    datagram->magic = VERBS_MAGIC;
-    datagram->version = VERBS_WIRE_VERSION;
-    datagram->from_id = iface->base.worker.id;
+    datagram->hello = ucs_hello_make(VERBS_MAGIC, datagram->hello.to, iface->base.worker.id,
+                                     datagram->hello.secret);
     datagram->reply_to = setup->address;
     memcpy(setup->buffer.base + slot * SLOT_SIZE, datagram, sizeof(*datagram));
 

@@ -232,7 +232,7 @@ static void free_iface(verbs_iface_t *iface)
 {
     verbs_cache_destroy(&iface->cache);
     destroy_message_queues(iface);
-    for (unsigned i = 0; i < UCT_MAX_DEVICES; i++) {
+    for (unsigned i = 0; i < VERBS_MAX_PORTS; i++) {
         verbs_queue_destroy(&iface->rails[i].queue);
         verbs_buffer_destroy(&iface->rails[i].sink);
     }

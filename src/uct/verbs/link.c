@@ -235,6 +235,7 @@ ucs_status_t verbs_connect(uct_iface_t *base, const uct_peer_t *peer, uct_link_t
         verbs_iface_prepare(iface) ? verbs_link_create(iface, ucs_random_id(), true) : NULL;
     if (link != NULL) {
         link->peer_id = peer->id;
+        link->base.wire = peer->wire;
         link->peer_secret = peer->secret;
         memcpy(&link->peer, peer->address, sizeof(link->peer));
         verbs_handshake_start(&link->handshake, link, NULL);

@@ -37,7 +37,7 @@ verbs_registration_t *verbs_registration_create(const verbs_transport_t *transpo
 
 void verbs_registration_revoke(verbs_registration_t *registration)
 {
-    for (unsigned i = 0; i < UCT_MAX_DEVICES; i++) {
+    for (unsigned i = 0; i < VERBS_MAX_PORTS; i++) {
         if (registration->mrs[i] != NULL)
             ibv_dereg_mr(registration->mrs[i]);
         registration->mrs[i] = NULL;

@@ -23,7 +23,7 @@ typedef struct {
     unsigned access; /* IBV_ACCESS_* */
     uct_memory_t memory;
     verbs_ranking_t ranking;
-    struct ibv_mr *mrs[UCT_MAX_DEVICES];
+    struct ibv_mr *mrs[VERBS_MAX_PORTS];
     unsigned refused_by; /* a bit for each adapter that is not worth asking again */
 
     /* The cache's. */

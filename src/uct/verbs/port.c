@@ -261,7 +261,7 @@ static void add_device(verbs_transport_t *transport, struct ibv_device *found,
     *device = (verbs_device_t){.index = transport->adapter_count};
     unsigned port_count = open_device(device, found, why);
     for (unsigned number = 1; number <= port_count; number++) {
-        if (is_allowed(list, name, number) && transport->base.device_count < UCT_MAX_DEVICES)
+        if (is_allowed(list, name, number) && transport->base.device_count < VERBS_MAX_PORTS)
             add_port(transport, device, number, why);
     }
     if (transport->base.device_count > ports_before)
@@ -323,7 +323,7 @@ ucs_status_t verbs_ports_open(verbs_transport_t *transport, char why[UCT_MAX_WHY
     if (list != NULL) {
         /* Like machines then pair like ports. */
         qsort((void *)list, (size_t)count, sizeof(struct ibv_device *), compare_names);
-        for (int i = 0; i < count && transport->base.device_count < UCT_MAX_DEVICES; i++)
+        for (int i = 0; i < count && transport->base.device_count < VERBS_MAX_PORTS; i++)
             add_device(transport, list[i], why);
         ibv_free_device_list(list);
     }

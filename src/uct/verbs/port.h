@@ -36,15 +36,15 @@ typedef struct {
 typedef struct {
     uct_transport_t base;
     unsigned adapter_count;
-    verbs_device_t adapters[UCT_MAX_DEVICES];
-    verbs_port_t ports[UCT_MAX_DEVICES];
+    verbs_device_t adapters[VERBS_MAX_PORTS];
+    verbs_port_t ports[VERBS_MAX_PORTS];
     atomic_uint regions_ended;
 } verbs_transport_t;
 
 /* Ports, best first. */
 typedef struct {
     unsigned count;
-    uint8_t ports[UCT_MAX_DEVICES];
+    uint8_t ports[VERBS_MAX_PORTS];
 } verbs_ranking_t;
 
 /* ---- port.c ---- */

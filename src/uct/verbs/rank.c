@@ -67,7 +67,7 @@ verbs_ranking_t verbs_rank_ports_near(const verbs_transport_t *transport, int nu
                                       const char *pci_path)
 {
     verbs_ranking_t ranking = {0};
-    uint64_t costs[UCT_MAX_DEVICES];
+    uint64_t costs[VERBS_MAX_PORTS];
 
     for (; ranking.count < transport->base.device_count; ranking.count++) {
         uint64_t cost = cost_of(&transport->ports[ranking.count], numa_node, pci_path);

@@ -64,7 +64,7 @@ static bool send_request(verbs_handshake_t *handshake, uint64_t now)
     verbs_path_t *path = handshake->path;
     verbs_datagram_t request = {.kind = VERBS_REQUEST,
                                 .to_opener = !link->is_opener,
-                                .to_id = link->peer_id,
+                                .hello.to = link->peer_id,
                                 .token = link->token};
 
     if (path != NULL ? path->qp == NULL && !verbs_path_create_qp(path, false)
@@ -77,7 +77,7 @@ static bool send_request(verbs_handshake_t *handshake, uint64_t now)
         request.to_port = path->peer_port;
         request.end = path->end;
     } else {
-        request.secret = link->peer_secret;
+        request.hello.secret = link->peer_secret;
         request.end = link->end;
     }
 
@@ -118,7 +118,7 @@ void verbs_handshakes_repeat(ucs_timer_t *timer)
 static bool is_plausible(const verbs_end_t *end, const verbs_port_t *port)
 {
     return end->mtu >= IBV_MTU_256 && end->mtu <= IBV_MTU_4096 && end->max_reads > 0 &&
-           end->max_transfer >= VERBS_SEGMENT_SIZE && end->port < UCT_MAX_DEVICES &&
+           end->max_transfer >= VERBS_SEGMENT_SIZE && end->port < VERBS_MAX_PORTS &&
            verbs_fabric(&end->place) == port->fabric;
 }
 
@@ -178,7 +178,7 @@ static void answer(verbs_iface_t *iface, const verbs_datagram_t *request, const 
 {
     verbs_datagram_t reply = {.kind = end != NULL ? VERBS_ACCEPT : VERBS_REFUSE,
                               .to_opener = !request->to_opener,
-                              .to_id = request->from_id,
+                              .hello.to = request->hello.from,
                               .token = request->token,
                               .path = request->path};
 
@@ -201,6 +201,15 @@ static void refuse_for_errno(verbs_iface_t *iface, const verbs_datagram_t *reque
 
 static void accept_link(verbs_iface_t *iface, const verbs_datagram_t *request)
 {
+    ucs_wire_range_t theirs = ucs_hello_range(&request->hello);
+    ucs_wire_t wire;
+
+    if (!ucs_wire_agree(&theirs, &wire)) {
+        ucs_log_once(UCS_LOG_LEVEL_WARN, "rc_verbs: refused a connection: %s",
+                     ucs_wire_mismatch(&theirs).text);
+        answer(iface, request, NULL, "it has no wire version in common with this process");
+        return;
+    }
     if (!is_plausible(&request->end, iface->port))
         return;
     if (iface->setup.is_closing) {
@@ -217,7 +226,8 @@ static void accept_link(verbs_iface_t *iface, const verbs_datagram_t *request)
             verbs_link_destroy(link);
         return;
     }
-    link->peer_id = request->from_id;
+    link->peer_id = request->hello.from;
+    link->base.wire = wire;
     link->peer = request->reply_to;
     verbs_link_start(link, &request->end);
     verbs_neighbour_watch(link);
@@ -263,7 +273,7 @@ void verbs_setup_reset(const verbs_link_t *link)
 {
     verbs_datagram_t reset = {.kind = VERBS_RESET,
                               .to_opener = !link->is_opener,
-                              .to_id = link->peer_id,
+                              .hello.to = link->peer_id,
                               .token = link->token};
 
     verbs_datagram_send(link->iface, &link->peer, &reset);
@@ -276,9 +286,9 @@ void verbs_setup_receive(verbs_iface_t *iface, const verbs_datagram_t *datagram)
 
     if (link == NULL) {
         if (is_request && datagram->path == 0 && !datagram->to_opener &&
-            datagram->secret == iface->base.worker.secret)
+            uct_iface_is_wanted_by(&iface->base, &datagram->hello))
             accept_link(iface, datagram);
-    } else if (link->peer_id != datagram->from_id || datagram->kind > VERBS_RESET) {
+    } else if (link->peer_id != datagram->hello.from || datagram->kind > VERBS_RESET) {
         return;
     } else if (datagram->kind == VERBS_RESET) {
         verbs_lock(iface);

@@ -72,7 +72,7 @@ static bool verbs_reaches(uct_iface_t *base, const uct_peer_t *peer, char why[UC
     const verbs_port_t *port = ((verbs_iface_t *)base)->port;
     verbs_address_t address;
 
-    if (peer->address_length != sizeof(address)) {
+    if (peer->address_length < sizeof(address)) {
         snprintf(why, UCT_MAX_WHY, "the peer's address has no usable RDMA port");
         return false;
     }

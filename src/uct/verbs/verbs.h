@@ -133,7 +133,7 @@ typedef struct {
     /* Async lock. */
     ucs_timer_t tick;
     verbs_setup_t setup;
-    verbs_rail_t rails[UCT_MAX_DEVICES]; /* by adapter */
+    verbs_rail_t rails[VERBS_MAX_PORTS]; /* by adapter */
 } verbs_iface_t;
 
 typedef enum {

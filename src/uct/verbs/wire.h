@@ -7,7 +7,6 @@
 #include <assert.h>
 
 #define VERBS_MAGIC 0x6276574cu
-#define VERBS_WIRE_VERSION 1
 #define VERBS_QKEY 0x1a4e3a71u
 
 /* The largest send, and how many a link may have at its peer before they are handled there. */
@@ -15,6 +14,7 @@
 #define VERBS_MIN_WINDOW 4
 #define VERBS_MAX_WINDOW 56
 
+#define VERBS_MAX_PORTS 16
 #define VERBS_MAX_RAILS 4
 
 typedef enum {
@@ -61,20 +61,18 @@ typedef enum {
     VERBS_RESET
 } verbs_datagram_kind_t;
 
+/* What the two ends say to set up a link or a path. Later versions may give kinds of their own. */
 typedef struct {
-    uint32_t magic;
-    uint8_t version;
+    ucs_hello_t hello; /* has the secret only in the request for a link */
     uint8_t kind;
     uint8_t to_opener; /* which end of the link it is for: a worker may have both */
     uint8_t to_port;   /* of a path */
-    uint64_t to_id;
-    uint64_t from_id;
-    uint64_t secret; /* in the request for a link */
-    uint64_t token;  /* names the link, and only its ends know it */
-    uint32_t path;   /* a serial number, or 0 for the link itself */
+    uint8_t unused;
+    uint32_t path;  /* a serial number, or 0 for the link itself */
+    uint64_t token; /* names the link, and only its ends know it */
     verbs_address_t reply_to;
     verbs_end_t end;
-    char why[144]; /* of a refusal */
+    char why[132]; /* of a refusal */
 } verbs_datagram_t;
 
 /* Records beyond the protocols' types. Each is alone in its segment, and takes no credit. */

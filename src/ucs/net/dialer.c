@@ -1,0 +1,322 @@
+#include <ucs/net/dialer.h>
+
+#include <ucs/net/acceptor.h>
+#include <ucs/sys/fd.h>
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+
+/* How long an address has to itself. Those far down a long list follow each other more quickly. */
+#define HEAD_START_NS (150 * UCS_NS_PER_MS)
+#define SHORT_HEAD_START_NS (20 * UCS_NS_PER_MS)
+#define LONG_HEAD_STARTS 4
+
+/* An address that has connected is probably right, and its peer merely slow to be scheduled. */
+#define CONNECTED_HEAD_START_NS UCS_NS_PER_S
+
+#define MAX_REDIALS 8
+
+/* A timer that is later than this shows that this process was stopped, and perhaps the whole job.
+ */
+#define SUSPENSION_NS (2 * UCS_NS_PER_S)
+
+typedef struct {
+    ucs_watch_t watch; /* its descriptor is -1 unless the attempt is under way or has succeeded */
+    ucs_dialer_t *dialer;
+    ucs_inet_t address;
+    uint64_t started_ns;
+    unsigned redials;
+    bool has_said_hello;
+} attempt_t;
+
+struct ucs_dialer {
+    ucs_dial_params_t params;
+    ucs_inet_t local;
+    uint64_t timeout_ns;
+    uint64_t keepalive_ns;
+    uint64_t deadline_ns;
+    ucs_timer_t deadline;
+    ucs_timer_t head_start; /* of the latest attempt, or of those that are better than `best` */
+    size_t started;
+    attempt_t *best; /* of the attempts that were answered, or NULL */
+    ucs_dial_result_t result;
+    attempt_t attempts[]; /* followed by the body of the hello */
+};
+
+void ucs_dialer_cancel(ucs_dialer_t *dialer)
+{
+    if (dialer == NULL)
+        return;
+    for (size_t i = 0; i < dialer->started; i++)
+        ucs_watch_close(&dialer->attempts[i].watch);
+    ucs_timer_stop(&dialer->head_start);
+    ucs_timer_stop(&dialer->deadline);
+    free(dialer);
+}
+
+static void finish(ucs_dialer_t *dialer)
+{
+    const ucs_dial_params_t params = dialer->params;
+    ucs_dial_result_t result = dialer->result;
+
+    if (dialer->best != NULL) {
+        result = (ucs_dial_result_t){.status = UCS_OK, .fd = dialer->best->watch.fd};
+        dialer->best->watch.fd = -1;
+    }
+    ucs_dialer_cancel(dialer);
+    params.done(params.arg, &result);
+}
+
+static void give_up(attempt_t *attempt, ucs_status_t status, const char *cause)
+{
+    ucs_dial_result_t *result = &attempt->dialer->result;
+    size_t used = strlen(result->why);
+
+    snprintf(result->why + used, sizeof(result->why) - used, "%s%s: %s", used > 0 ? ", " : "",
+             ucs_inet_text(&attempt->address).text, cause);
+    /* A limit of this process explains more than whatever else happened. */
+    if (result->status != UCS_ERR_EXCEEDS_LIMIT && result->status != UCS_ERR_NO_MEMORY)
+        result->status = status;
+    ucs_watch_close(&attempt->watch);
+}
+
+static void give_up_for_errno(attempt_t *attempt, int error)
+{
+    give_up(attempt, ucs_errno_status(error), ucs_errno_text(error));
+}
+
+/* If the socket has connected. A failure to send shows when the answer is read. */
+static void say_hello(attempt_t *attempt)
+{
+    const ucs_dial_params_t *params = &attempt->dialer->params;
+    int fd = attempt->watch.fd;
+    ucs_inet_t peer;
+
+    if (getpeername(fd, &peer.any, &(socklen_t){sizeof(peer)}) != 0)
+        return;
+    attempt->has_said_hello = true;
+    if (ucs_hello_send(fd, params->hello, params->body, params->body_length) != UCS_OK)
+        shutdown(fd, SHUT_RDWR);
+    ucs_tcp_keep_alive(fd, attempt->dialer->keepalive_ns);
+}
+
+static void watch_attempt(attempt_t *attempt)
+{
+    if (ucs_watch_start(&attempt->watch, attempt->has_said_hello ? EPOLLIN | EPOLLET : EPOLLOUT) !=
+        UCS_OK)
+        give_up_for_errno(attempt, ENOMEM);
+}
+
+static void advance(ucs_watch_t *watch);
+
+/* Within a host the socket connects at once, and the hello need not wait for the async thread. */
+static void start(ucs_dialer_t *dialer, attempt_t *attempt)
+{
+    attempt->dialer = dialer;
+    attempt->watch.ready = advance;
+    attempt->has_said_hello = false;
+    attempt->started_ns = ucs_now_ns();
+    attempt->watch.fd = ucs_tcp_connect(&attempt->address, dialer->params.local);
+    if (attempt->watch.fd < 0) {
+        give_up_for_errno(attempt, errno);
+        return;
+    }
+    say_hello(attempt);
+    watch_attempt(attempt);
+}
+
+/* False if no address is left that can be tried. */
+static bool start_next(ucs_dialer_t *dialer)
+{
+    while (dialer->started < dialer->params.address_count) {
+        attempt_t *attempt = &dialer->attempts[dialer->started++];
+
+        start(dialer, attempt);
+        if (attempt->watch.fd < 0)
+            continue;
+        if (dialer->started < dialer->params.address_count)
+            ucs_timer_start(&dialer->head_start, dialer->started <= LONG_HEAD_STARTS
+                                                     ? HEAD_START_NS
+                                                     : SHORT_HEAD_START_NS);
+        return true;
+    }
+    return false;
+}
+
+/* Whether an attempt that is better than any that was answered is still under way. */
+static bool has_hope(const ucs_dialer_t *dialer)
+{
+    for (size_t i = 0; i < dialer->started && &dialer->attempts[i] != dialer->best; i++) {
+        if (dialer->attempts[i].watch.fd >= 0)
+            return true;
+    }
+    return false;
+}
+
+static void end_head_start(ucs_timer_t *timer)
+{
+    ucs_dialer_t *dialer = ucs_container_of(timer, ucs_dialer_t, head_start);
+    const attempt_t *latest = &dialer->attempts[dialer->started - 1];
+
+    if (dialer->best == NULL && latest->watch.fd >= 0 && latest->has_said_hello &&
+        ucs_now_ns() - latest->started_ns < CONNECTED_HEAD_START_NS)
+        ucs_timer_start(timer, HEAD_START_NS);
+    else if (dialer->best != NULL || (!start_next(dialer) && !has_hope(dialer)))
+        finish(dialer);
+}
+
+static void take_as_best(attempt_t *attempt)
+{
+    ucs_dialer_t *dialer = attempt->dialer;
+
+    ucs_watch_stop(&attempt->watch);
+    if (dialer->best == NULL)
+        ucs_timer_start(&dialer->head_start, HEAD_START_NS);
+    if (dialer->best == NULL || attempt < dialer->best)
+        dialer->best = attempt;
+}
+
+/* An acceptor that hangs up at once means it. One that does so later may have needed the room. */
+static void handle_hang_up(attempt_t *attempt)
+{
+    char cause[UCS_DIAL_MAX_WHY];
+
+    if (ucs_now_ns() - attempt->started_ns >= UCS_ACCEPTOR_GRACE_NS &&
+        attempt->redials++ < MAX_REDIALS) {
+        ucs_watch_close(&attempt->watch);
+        start(attempt->dialer, attempt);
+        return;
+    }
+    /* Only a listener is dialled without an address, which would have shown the peer's versions. */
+    if (attempt->dialer->params.hello.to != 0)
+        snprintf(cause, sizeof(cause), "another program answers there, or the worker has gone");
+    else
+        snprintf(cause, sizeof(cause), "it hung up: it has gone, is another program, or else %s",
+                 ucs_wire_mismatch(&(ucs_wire_range_t){1, 1, 0}).text);
+    give_up(attempt, UCS_ERR_CONNECTION_RESET, cause);
+}
+
+static void read_answer(attempt_t *attempt)
+{
+    const ucs_hello_t *hello = &attempt->dialer->params.hello;
+    ucs_hello_received_t answer;
+    ucs_status_t status = ucs_hello_receive(attempt->watch.fd, hello->magic, &answer);
+    ucs_wire_range_t theirs = ucs_hello_range(&answer.hello);
+
+    if (status == UCS_INPROGRESS)
+        return;
+    if (status == UCS_ERR_CONNECTION_RESET)
+        handle_hang_up(attempt);
+    else if (status == UCS_ERR_UNSUPPORTED)
+        give_up(attempt, status, ucs_wire_mismatch(&theirs).text);
+    else if (status == UCS_ERR_INVALID_PARAM ||
+             (status == UCS_OK &&
+              (answer.hello.from != hello->to || answer.hello.to != hello->from)))
+        give_up(attempt, UCS_ERR_UNREACHABLE, "another program answers there");
+    else if (status != UCS_OK || (status = ucs_hello_status(&answer.hello)) < UCS_OK)
+        give_up(attempt, status, ucs_status_string(status));
+    else
+        take_as_best(attempt);
+}
+
+static void finish_connecting(attempt_t *attempt)
+{
+    int error = ucs_socket_error(attempt->watch.fd);
+
+    if (error == ECONNRESET || error == EPIPE) {
+        handle_hang_up(attempt);
+    } else if (error != 0) {
+        give_up_for_errno(attempt, error);
+    } else {
+        say_hello(attempt);
+        watch_attempt(attempt);
+    }
+}
+
+static void advance(ucs_watch_t *watch)
+{
+    attempt_t *attempt = ucs_container_of(watch, attempt_t, watch);
+    ucs_dialer_t *dialer = attempt->dialer;
+
+    if (attempt->has_said_hello)
+        read_answer(attempt);
+    else
+        finish_connecting(attempt);
+    if (watch->fd < 0 && dialer->best == NULL)
+        start_next(dialer);
+    if (!has_hope(dialer))
+        finish(dialer);
+}
+
+static void set_deadline(ucs_dialer_t *dialer)
+{
+    ucs_timer_start(&dialer->deadline, dialer->timeout_ns);
+    dialer->deadline_ns = dialer->deadline.deadline_ns;
+}
+
+static void time_out(ucs_timer_t *timer)
+{
+    ucs_dialer_t *dialer = ucs_container_of(timer, ucs_dialer_t, deadline);
+
+    if (ucs_now_ns() - dialer->deadline_ns > SUSPENSION_NS) {
+        set_deadline(dialer);
+        return;
+    }
+    for (size_t i = 0; i < dialer->started; i++) {
+        attempt_t *attempt = &dialer->attempts[i];
+
+        if (attempt->watch.events != 0 && attempt->has_said_hello)
+            read_answer(attempt);
+        if (attempt->watch.events != 0)
+            give_up(attempt, UCS_ERR_ENDPOINT_TIMEOUT,
+                    attempt->has_said_hello
+                        ? "connected, but no answer within UCX_TCP_CONNECT_TIMEOUT; the peer is "
+                          "stopped, or another program listens there"
+                        : "no answer within UCX_TCP_CONNECT_TIMEOUT");
+    }
+    finish(dialer);
+}
+
+ucs_status_t ucs_dialer_start(const ucs_dial_params_t *params, ucs_dialer_t **result,
+                              char why[UCS_DIAL_MAX_WHY])
+{
+    size_t count = params->address_count;
+    ucs_dialer_t *dialer =
+        malloc(sizeof(*dialer) + count * sizeof(attempt_t) + params->body_length);
+
+    if (dialer == NULL) {
+        snprintf(why, UCS_DIAL_MAX_WHY, "%s", ucs_errno_text(ENOMEM));
+        return UCS_ERR_NO_MEMORY;
+    }
+    *dialer = (ucs_dialer_t){.params = *params,
+                             .timeout_ns = params->settings->tcp_connect_timeout_ns,
+                             .keepalive_ns = params->settings->keepalive_timeout_ns,
+                             .deadline = {.expired = time_out},
+                             .head_start = {.expired = end_head_start},
+                             .result = {.status = UCS_ERR_UNREACHABLE, .fd = -1}};
+    if (params->body_length > 0)
+        dialer->params.body = memcpy(&dialer->attempts[count], params->body, params->body_length);
+    if (params->local != NULL)
+        dialer->params.local = memcpy(&dialer->local, params->local, sizeof(dialer->local));
+    for (size_t i = 0; i < count; i++)
+        dialer->attempts[i] = (attempt_t){.address = params->addresses[i]};
+
+    if (!start_next(dialer)) {
+        ucs_status_t status = dialer->result.status;
+
+        memcpy(why, dialer->result.why, UCS_DIAL_MAX_WHY);
+        ucs_dialer_cancel(dialer);
+        return status;
+    }
+    if (dialer->timeout_ns != UCS_TIME_INF)
+        set_deadline(dialer);
+    *result = dialer;
+    return UCS_OK;
+}
+
+int ucs_dialer_socket(const ucs_dialer_t *dialer)
+{
+    return dialer->attempts[dialer->started - 1].watch.fd;
+}

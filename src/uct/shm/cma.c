@@ -1,0 +1,189 @@
+/*
+ * Cross-memory attach: one copy between two processes, by the kernel.
+ *
+ * A put or get must end while its target computes, so it cannot use the two-core pipeline. But it
+ * offers half of its bytes to the target, which copies them if it happens to be polling. An offer
+ * that nobody has taken is withdrawn. One that was taken is waited for only about as long as a copy
+ * takes, since the target may have been stopped; the transfer then completes from a later poll.
+ */
+#include <uct/shm/shm.h>
+
+#include <ucs/log/log.h>
+#include <ucs/sys/fd.h>
+#include <ucs/sys/system.h>
+
+#include <errno.h>
+#include <sched.h>
+
+/* Below this, a second system call costs more than it saves. */
+#define MIN_SHARED (64 * UCS_KIB)
+
+/* Bounds how long the target's progress spends on one offer. */
+#define MAX_OFFER UCS_MIB
+
+#define SPINS_PER_YIELD 1024
+#define TAKER_PATIENCE_NS UCS_NS_PER_MS
+
+/* For a revoked offer, whose taker may have entered the kernel just before. */
+#define REVOKED_PATIENCE_NS (500 * UCS_NS_PER_MS)
+
+bool shm_cma_is_allowed(const uct_transport_t *transport)
+{
+    return transport->settings->transports & UCS_TL_CMA;
+}
+
+bool shm_cma_is_possible(const shm_process_t *process)
+{
+    return process->pid != 0 && !process->cma_refused;
+}
+
+/* One system call. Returns the number of bytes that it moved, or an error. */
+static ssize_t move(shm_process_t *process, const struct iovec *here, const struct iovec *there,
+                    bool write)
+{
+    /* The pid of a dead process may come to mean another. */
+    if (!shm_cma_is_possible(process) || process->dead)
+        return UCS_ERR_UNSUPPORTED;
+
+    ssize_t moved = write ? process_vm_writev(process->pid, here, 1, there, 1, 0)
+                          : process_vm_readv(process->pid, here, 1, there, 1, 0);
+    if (moved < 0 && errno != EFAULT && errno != ESRCH && errno != ENOMEM) {
+        process->cma_refused = true;
+        ucs_log_once(UCS_LOG_LEVEL_DIAG,
+                     "cross-memory attach is refused (%s), so large transfers need progress on "
+                     "both sides; to allow it, set kernel.yama.ptrace_scope=0 or give the "
+                     "container CAP_SYS_PTRACE",
+                     ucs_errno_text(errno));
+    }
+    return moved > 0 ? moved : UCS_ERR_IO_ERROR;
+}
+
+ucs_status_t shm_cma_copy(shm_process_t *process, uint64_t address, char *local, size_t length,
+                          bool write)
+{
+    for (size_t done = 0; done < length;) {
+        ssize_t moved = move(process, &(struct iovec){local + done, length - done},
+                             &(struct iovec){(void *)(address + done), length - done}, write);
+
+        if (moved < 0)
+            return (ucs_status_t)moved;
+        done += (size_t)moved;
+    }
+    return UCS_OK;
+}
+
+void shm_take_offer(shm_link_t *link)
+{
+    shm_offer_t *offer = &link->in->offer;
+    uint32_t expected = SHM_OFFER_OPEN;
+    uct_region_t region;
+
+    if (!atomic_compare_exchange_strong(&offer->state, &expected, SHM_OFFER_TAKEN))
+        return;
+
+    uint64_t address = offer->address;
+    uint64_t length = offer->length;
+    bool is_put = offer->is_put;
+    bool is_done =
+        shm_cma_is_allowed(link->base.iface->transport) && length <= MAX_OFFER &&
+        uct_region_find(offer->region, &region) && region.memory_type == UCS_MEMORY_TYPE_HOST &&
+        (region.access & (is_put ? UCT_ACCESS_WRITE : UCT_ACCESS_READ)) &&
+        ucs_range_contains(region.address, region.length, address, length) &&
+        move(link->process, &(struct iovec){(void *)address, length}, &offer->origin, !is_put) ==
+            (ssize_t)length;
+    if (atomic_exchange(&offer->state, is_done ? SHM_OFFER_DONE : SHM_OFFER_FAILED) ==
+        SHM_OFFER_AWAITED)
+        shm_ring_peer(link);
+}
+
+/* Spins while the link's offer is in one state, its taker lives, and the time has not passed. */
+static void await_taker(const shm_link_t *link, uint32_t state, uint64_t patience_ns)
+{
+    uint64_t deadline_ns = ucs_now_ns() + patience_ns;
+
+    for (unsigned spins = 1; link->out->offer.state == state && !link->process->dead; spins++) {
+        if (spins % SPINS_PER_YIELD != 0)
+            continue;
+        if (ucs_now_ns() >= deadline_ns)
+            return;
+        sched_yield();
+    }
+}
+
+/* Withdraws the offer, or waits briefly for its taker. Returns the state that it is left in. */
+static uint32_t settle_offer(shm_link_t *link)
+{
+    shm_offer_t *offer = &link->out->offer;
+    uint32_t state = SHM_OFFER_OPEN;
+
+    if (atomic_compare_exchange_strong(&offer->state, &state, SHM_OFFER_NONE))
+        return SHM_OFFER_NONE;
+    await_taker(link, SHM_OFFER_TAKEN, TAKER_PATIENCE_NS);
+    state = SHM_OFFER_TAKEN;
+    if (!link->process->dead &&
+        atomic_compare_exchange_strong(&offer->state, &state, SHM_OFFER_AWAITED))
+        return SHM_OFFER_AWAITED;
+    link->gets_no_help = state != SHM_OFFER_DONE;
+    return link->gets_no_help ? SHM_OFFER_FAILED : SHM_OFFER_DONE;
+}
+
+bool shm_finish_awaited(shm_link_t *link, bool is_ending)
+{
+    shm_offer_t *offer = &link->out->offer;
+    uct_completion_t *completion = link->awaited;
+
+    if (completion == NULL || (offer->state == SHM_OFFER_AWAITED && !is_ending))
+        return false;
+    /* The buffer is about to be given back, and a stopped taker must not touch it later. */
+    __atomic_store_n(&offer->origin.iov_len, 0, __ATOMIC_SEQ_CST);
+    await_taker(link, SHM_OFFER_AWAITED, REVOKED_PATIENCE_NS);
+    link->gets_no_help = offer->state != SHM_OFFER_DONE;
+    link->awaited = NULL;
+    completion->done(completion, link->gets_no_help ? UCS_ERR_IO_ERROR : link->awaited_status);
+    return true;
+}
+
+static bool may_offer(const shm_link_t *link)
+{
+    return !link->gets_no_help && link->awaited == NULL && shm_cma_is_possible(link->process) &&
+           uct_link_has_feature(&link->base, UCS_WIRE_SHARED_COPY);
+}
+
+ucs_status_t shm_cma_share_copy(shm_link_t *link, const shm_key_t *where, char *local,
+                                size_t length, bool write, uct_completion_t *completion)
+{
+    shm_offer_t *offer = &link->out->offer;
+    uint64_t address = where->address;
+    uint32_t state = SHM_OFFER_NONE;
+    ucs_status_t status = UCS_OK;
+
+    while (status == UCS_OK && length >= MIN_SHARED && may_offer(link)) {
+        size_t half = ucs_size_min(ucs_round_down(length / 2, UCS_CACHE_LINE), MAX_OFFER);
+
+        offer->region = where->region;
+        offer->address = address + half;
+        offer->origin = (struct iovec){local + half, half};
+        offer->length = (uint32_t)half;
+        offer->is_put = write;
+        offer->state = SHM_OFFER_OPEN;
+        /* It is not worth waking anybody for. */
+        if (!link->peer_may_sleep)
+            shm_ring_peer(link);
+
+        status = shm_cma_copy(link->process, address, local, half, write);
+        state = settle_offer(link);
+        if (state == SHM_OFFER_AWAITED)
+            link->awaited = completion;
+        else if (state != SHM_OFFER_DONE && status == UCS_OK)
+            status = shm_cma_copy(link->process, address + half, local + half, half, write);
+        address += 2 * half;
+        local += 2 * half;
+        length -= 2 * half;
+    }
+    if (status == UCS_OK)
+        status = shm_cma_copy(link->process, address, local, length, write);
+    if (state != SHM_OFFER_AWAITED)
+        return status;
+    link->awaited_status = status;
+    return UCS_INPROGRESS;
+}
