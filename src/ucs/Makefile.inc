@@ -9,6 +9,8 @@ libucs_la_SOURCES = \
     src/ucs/async/async.c \
     src/ucs/config/kinds.c \
     src/ucs/config/names.c \
+    src/ucs/config/repair.c \
+    src/ucs/config/repair.h \
     src/ucs/config/settings.c \
     src/ucs/config/sources.c \
     src/ucs/config/sources.h \

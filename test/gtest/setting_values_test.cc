@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <memory>
+#include <sys/socket.h>
 
 namespace
 {
@@ -71,7 +72,7 @@ TEST(SettingValues, PortRanges)
         EXPECT_EQ(settings->tcp_ports[0], expected.first) << expected.text;
         EXPECT_EQ(settings->tcp_ports[1], expected.last) << expected.text;
     }
-    for (const char *text : {"", "9-8", "1-65536", "1-2-3", "-5", "5-", "a"}) {
+    for (const char *text : {"", "9-8", "-5", "5-", "a"}) {
         auto settings = std::make_unique<ucs_settings_t>();
 
         EXPECT_EQ(ucs_settings_set(settings.get(), "TCP_PORT_RANGE", text), UCS_ERR_INVALID_PARAM)
@@ -83,10 +84,105 @@ TEST(SettingValues, CountsTakeNoUnit)
 {
     auto settings = with("MAX_RNDV_RAILS", "16");
 
-    EXPECT_EQ(ucs_settings_set(settings.get(), "MAX_RNDV_RAILS", "8k"), UCS_ERR_INVALID_PARAM);
-    EXPECT_EQ(ucs_settings_set(settings.get(), "MAX_RNDV_RAILS", "1.5"), UCS_ERR_INVALID_PARAM);
+    EXPECT_EQ(ucs_settings_set(settings.get(), "MAX_RNDV_RAILS", "k"), UCS_ERR_INVALID_PARAM);
     EXPECT_EQ(settings->max_rndv_rails, 16U);
+    EXPECT_EQ(with("MAX_RNDV_RAILS", "8k")->max_rndv_rails, 8U);
+    EXPECT_EQ(with("MAX_RNDV_RAILS", "1.5")->max_rndv_rails, 1U);
     EXPECT_EQ(with("RCACHE_MAX_REGIONS", "INF")->rcache_max_regions, UCS_SIZE_INF);
+}
+
+TEST(SettingValues, SpellingsOfUcx)
+{
+    for (const char *text : {"1e6us", "1000msec", "+1", ".1e1s", "1000000.00us", "0x1p0s"}) {
+        EXPECT_EQ(with("RC_TIMEOUT", text)->rc_timeout_ns, 1000000000U) << text;
+    }
+    EXPECT_EQ(with("RC_TIMEOUT", "infus")->rc_timeout_ns, UCS_TIME_INF);
+    EXPECT_EQ(with("RNDV_THRESH", "-1")->rndv_thresh, UCS_SIZE_INF);
+    for (const char *text : {"-1", "auto"}) {
+        EXPECT_EQ(with("RCACHE_MAX_REGIONS", text)->rcache_max_regions, UCS_SIZE_INF) << text;
+        EXPECT_EQ(with("RCACHE_MAX_SIZE", text)->rcache_max_size, UCS_SIZE_INF) << text;
+    }
+    EXPECT_TRUE(with("RCACHE_ENABLE", "maybe")->rcache_enable);
+    EXPECT_EQ(with("TCP_AF_PRIO", "inet6,inet6,inet")->tcp_families[1], AF_INET);
+    EXPECT_EQ(with("TLS", "dc_verbs")->transports, unsigned{UCS_TL_VERBS});
+    EXPECT_STREQ(with("LOG_FILE", "file:log.%p")->log_file, "log.%p");
+}
+
+TEST(SettingValues, NearestValueStandsIn)
+{
+    const struct {
+        const char *name, *given, *taken;
+    } cases[] = {
+        {"RC_RETRY_COUNT", "16", "7"},
+        {"RC_RETRY_COUNT", "inf", "7"},
+        {"RC_RETRY_COUNT", "5x", "5"},
+        {"IB_SL", "16", "15"},
+        {"IB_TRAFFIC_CLASS", "4294967296", "255"},
+        {"IB_GID_INDEX", "-1", "auto"},
+        {"IB_RX_QUEUE_LEN", "99999999999999999999", "inf"},
+        {"RC_TIMEOUT", "1e30s", "inf"},
+        {"RCACHE_MAX_SIZE", "20000000t", "inf"},
+        {"RNDV_THRESH", "1k,inter:4k,2k", "inter:4k,2k"},
+        {"TCP_PORT_RANGE", "1-65536", "1-65535"},
+        {"TCP_PORT_RANGE", "1-2-3", "1-2"},
+        {"TCP_AF_PRIO", "unix,inet6", "inet6"},
+        {"LOG_LEVEL", "warning", "warn"},
+        {"LOG_LEVEL", "ERR", "error"},
+        {"TLS", "^gdr_copy,^cuda_ipc", "^gdr_copy,cuda_ipc"},
+        {"TLS", "tcp,^sm,pigeon", "tcp"},
+        {"TLS", "^pigeon", "all"},
+        {"TLS", "^all", "all"},
+        {"NET_DEVICES", "^docker0,^virbr0", "^docker0,virbr0"},
+        {"NET_DEVICES", "eth0;eth1", "eth0,eth1"},
+    };
+
+    for (const auto &each : cases) {
+        auto repaired = with(each.name, each.given), clean = with(each.name, each.taken);
+
+        EXPECT_STREQ(ucs_settings_text(repaired.get(), each.name), each.taken);
+        EXPECT_EQ(memcmp(repaired.get(), clean.get(), offsetof(ucs_settings_t, text)), 0)
+            << each.name << "=" << each.given;
+    }
+}
+
+TEST(SettingValues, WhatUcxRefusesIsRefused)
+{
+    const char *const cases[][2] = {
+        {"RNDV_THRESH", ""},
+        {"RNDV_THRESH", "0x10"},
+        {"RNDV_THRESH", "host:1k"},
+        {"RNDV_THRESH", "8,x"},
+        {"RC_TIMEOUT", "1h"},
+        {"RC_TIMEOUT", "5x10"},
+        {"RC_RETRY_COUNT", "x"},
+        {"IB_PKEY", "ffff"},
+        {"IB_PATH_MTU", "8192"},
+        {"RCACHE_ENABLE", "2"},
+        {"TLS", "^"},
+        {"TLS", "tcp;sm"},
+    };
+
+    for (const auto &each : cases) {
+        auto settings = std::make_unique<ucs_settings_t>();
+
+        EXPECT_EQ(ucs_settings_set(settings.get(), each[0], each[1]), UCS_ERR_INVALID_PARAM)
+            << each[0] << "=" << each[1];
+    }
+}
+
+TEST(SettingValues, OtherNamesOfUcx)
+{
+    EXPECT_EQ(with("MAX_RNDV_LANES", "3")->max_rndv_rails, 3U);
+    EXPECT_EQ(with("RC_MLX5_SL", "3")->ib_service_level, 3U);
+    EXPECT_EQ(with("DC_RETRY_COUNT", "3")->rc_retry_count, 3U);
+    EXPECT_EQ(with("IB_RCACHE_MAX_SIZE", "3")->rcache_max_size, 3U);
+    EXPECT_EQ(with("CUDA_IPC_CACHE_MAX_REGIONS", "3")->gpu_ipc_cache_max_regions, 3U);
+    EXPECT_EQ(with("GID_INDEX", "3")->ib_gid_index, 3U);
+    EXPECT_EQ(with("PORT_RANGE", "3-4")->tcp_ports[1], 4U);
+    EXPECT_EQ(with("AF_PRIO", "inet6")->tcp_families[0], AF_INET6);
+    EXPECT_EQ(with("*_RETRY_COUNT", "3")->rc_retry_count, 3U);
+    /* UD's timeout is that of a whole peer, and not of one packet. */
+    EXPECT_EQ(with("UD_TIMEOUT", "30s")->rc_timeout_ns, 0U);
 }
 
 TEST(SettingValues, ListsOfDevices)

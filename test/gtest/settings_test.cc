@@ -140,13 +140,13 @@ TEST(Settings, BadValueNamesTheSettingTheValueAndWhatIsAllowed)
 {
     const std::vector<std::vector<std::string>> cases = {
         {"UCX_RNDV_THRESH", "8 furlongs", "inf"},
-        {"UCX_RNDV_THRESH", "-1", "auto"},
-        {"UCX_RNDV_THRESH", "99999999999999999999", "inf"},
-        {"UCX_RNDV_THRESH", "20000000t", "inf"},
-        {"UCX_PROTO_INFO", "%s%n", "y"},
-        {"UCX_LOG_LEVEL", "chatty", "debug"},
+        {"UCX_RNDV_THRESH", "1e6", "auto"},
+        {"UCX_SEG_SIZE", "invalid-size", "8k"},
+        {"UCX_RC_VERBS_RETRY_COUNT", "often", "0 to 7"},
+        {"UCX_MAX_RNDV_LANES", "auto", "inf"},
+        {"UCX_YIELD", "%s%n", "y"},
         {"UCX_TLS", "pigeon", "tcp"},
-        {"UCX_TCP_AF_PRIO", "inet5", "inet6"},
+        {"UCX_TCP_PORT_RANGE", "9-8", "40000-40999"},
     };
     for (const auto &words : cases) {
         run_alone({{words[0], words[1]}}, [&](Rank &rank) {
@@ -157,6 +157,66 @@ TEST(Settings, BadValueNamesTheSettingTheValueAndWhatIsAllowed)
             }
         });
     }
+}
+
+TEST(Settings, ValueWithWhichUcxStartsIsRepairedWithOneWarning)
+{
+    const std::vector<std::vector<std::string>> cases = {
+        {"UCX_RNDV_THRESH", "99999999999999999999", "'inf'"},
+        {"UCX_RNDV_THRESH", "20000000t", "'inf'"},
+        {"UCX_RC_RETRY_COUNT", "14", "'7'"},
+        {"UCX_IB_GID_INDEX", "", "'auto'"},
+        {"UCX_PROTO_INFO", "%s%n", "'n'", "y"},
+        {"UCX_LOG_LEVEL", "chatty", "'warn'", "debug"},
+        {"UCX_TLS", "pigeon,tcp", "'tcp'"},
+        {"UCX_TCP_AF_PRIO", "inet5", "'inet,inet6'"},
+        {"UCX_NT_BUFFER_TRANSFER_MIN", "big", "'auto'"},
+        {"UCX_WARN_UNUSED_ENV_VARS", "never", "'y'"},
+        {"UCX_STATS_DEST", "udp:host:37873", "''"},
+    };
+    for (const auto &words : cases) {
+        run_alone({{words[0], words[1]}}, [&](Rank &rank) {
+            EXPECT_OK(try_to_start());
+            std::string message = rank.take_output();
+            EXPECT_TRUE(contains(message, "warn: " + words[0] + "='" + words[1] + "' is taken as " +
+                                              words[2]));
+            EXPECT_TRUE(contains(message, words.back()));
+            EXPECT_OK(try_to_start());
+            EXPECT_EQ(rank.take_output(), "");
+        });
+    }
+}
+
+/* UCXX's tests expect this of a setting that means nothing here. */
+TEST(Settings, SegmentSizeReadsBack)
+{
+    run_alone({{"UCX_SEG_SIZE", "2M"}}, [](Rank &rank) {
+        ucp_config_t *config = nullptr;
+        ASSERT_OK(ucp_config_read(nullptr, nullptr, &config));
+        EXPECT_TRUE(contains(printed(config), "\nUCX_SEG_SIZE=2M\n"));
+        EXPECT_OK(ucp_config_modify(config, "SEG_SIZE", "3M"));
+        EXPECT_STATUS(ucp_config_modify(config, "SEG_SIZE", "invalid-size"), UCS_ERR_INVALID_PARAM);
+        EXPECT_TRUE(contains(rank.take_output(), "invalid-size"));
+        EXPECT_TRUE(contains(printed(config), "\nUCX_SEG_SIZE=3M\n"));
+        ucp_config_release(config);
+    });
+}
+
+TEST(Settings, ModifyNamesAnUnknownSetting)
+{
+    run_alone({}, [](Rank &rank) {
+        ucp_config_t *config = nullptr;
+        ASSERT_OK(ucp_config_read(nullptr, nullptr, &config));
+        for (const char *name : {"CM_REUSEADDR", "MAX_NUM_EPS", "PUT_ENABLE", "RX_SEG_SIZE"}) {
+            EXPECT_OK(ucp_config_modify(config, name, "1"));
+        }
+        EXPECT_EQ(rank.take_output(), "");
+        EXPECT_STATUS(ucp_config_modify(config, "RNDV_TRESH", "1"), UCS_ERR_NO_ELEM);
+        EXPECT_TRUE(contains(rank.take_output(), "did you mean RNDV_THRESH?"));
+        EXPECT_STATUS(ucp_config_modify(config, "LOG_LEVEL", "chatty"), UCS_ERR_INVALID_PARAM);
+        EXPECT_TRUE(contains(rank.take_output(), "chatty"));
+        ucp_config_release(config);
+    });
 }
 
 TEST(Settings, UnknownDeviceIsNamed)

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -92,8 +93,6 @@ class Settings(Case):
     def test_errors_name_the_file_and_line(self) -> None:
         for line, message in {
             "UCX_RNDV_THRESH=8x": "UCX_RNDV_THRESH='8x' is not valid; allowed: a size",
-            "UCX_RNDV_THRESH=8,192": "UCX_RNDV_THRESH='8,192' is not valid",
-            "UCX_NET_DEVICES=eth0;eth1": "UCX_NET_DEVICES='eth0;eth1' is not valid",
             "UCX_TLS='tcp": "a quote is not closed",
             "UCX_TLS tcp": "the line is not UCX_NAME=value",
             "UCX TLS=tcp": "a name may hold only",
@@ -107,6 +106,26 @@ class Settings(Case):
         self.assertRegex(self.messages(1)[0], "ucx.conf:1: .* save it as UTF-8")
         self.write("#" * 2**21)
         self.assertRegex(self.messages(1)[0], "over the limit of 1 MiB")
+
+    def test_repairs_name_the_file_and_line(self) -> None:
+        self.write("UCX_RNDV_THRESH=8,192\nUCX_NET_DEVICES=eth0;eth1\n")
+        self.assertEqual(
+            [message.partition("; allowed")[0] for message in self.messages()],
+            [
+                "warn: ./ucx.conf:2: UCX_NET_DEVICES='eth0;eth1' is taken as 'eth0,eth1'",
+                "warn: ./ucx.conf:1: UCX_RNDV_THRESH='8,192' is taken as '192'",
+            ],
+        )
+
+    def test_the_most_specific_name_wins_and_the_loser_is_named(self) -> None:
+        self.write("UCX_RC_VERBS_SL=1\n")
+        self.assertEqual(self.values(UCX_IB_SL="1")["UCX_IB_SL"], "1")
+        self.assertEqual(self.values("--prefix", "MPI", MPI_UCX_UD_SL="3")["UCX_IB_SL"], "3")
+        result = self.info("-c", UCX_IB_SL="2")
+        self.assertIn("UCX_IB_SL=1", result.stdout.split())
+        self.assertIn("UCX_IB_SL is ignored, because ./ucx.conf:1: UCX_RC_VERBS_SL", result.stderr)
+        result = self.info("-c", UCX_MAX_RNDV_RAILS="4", UCX_MAX_RNDV_LANES="3")
+        self.assertIn("UCX_MAX_RNDV_RAILS=4", result.stdout.split())
 
     def test_a_variable_overrides_a_bad_line(self) -> None:
         self.write("UCX_TLS=nonsense\n")
@@ -134,6 +153,8 @@ class Settings(Case):
             "UCX_RNDV_TRESH": "UCX_RNDV_THRESH",
             "UCX_TCP_AF_PRI": "UCX_TCP_AF_PRIO",
             "UCX_MEMTYPE_CACH": "UCX_MEMTYPE_CACHE",
+            "UCX_RC_VERBS_TIMEOT": "UCX_RC_VERBS_TIMEOUT",
+            "UCX_PORT_RANGE": "UCX_TCP_PORT_RANGE",
             "ucx_tls": "UCX_TLS",
         }.items():
             expected = f"warn: {wrong} is not a setting and is ignored; did you mean {right}?"
@@ -203,6 +224,39 @@ class StockFiles(Case):
         self.assertEqual(self.values()["UCX_RNDV_THRESH"], "intra:auto,inter:auto")
         unknown = [line for line in self.messages(UCX_LOG_LEVEL="info") if "not a setting" in line]
         self.assertEqual(unknown, [])
+
+    def stock_names(self) -> dict[str, str]:
+        """Every name that UCX lists, and those that they inherit from, with a valid value."""
+        program = Path(os.environ["STOCK_UCX"]) / "bin/ucx_info"
+        names: dict[str, str] = {}
+        for entry in subprocess.check_output([program, "-caf"], env={}, text=True).split("\n\n"):
+            if found := re.search(r"^UCX_(\w+)=(.*)", entry, re.MULTILINE):
+                inherited = "".join(re.findall(r"^# inherits:.*", entry, re.MULTILINE))
+                names |= dict.fromkeys([found[1], *re.findall(r"UCX_(\w+)", inherited)], found[2])
+        return names
+
+    def test_config_modify_takes_every_name(self) -> None:
+        ucp, config = ctypes.CDLL(str(PREFIX / "lib/libucp.so.0")), ctypes.c_void_p()
+        ucp.ucp_config_read.restype = ucp.ucp_config_modify.restype = ctypes.c_int8
+        self.assertEqual(ucp.ucp_config_read(None, None, ctypes.byref(config)), 0)
+        names = self.stock_names()
+        self.assertIn("CM_REUSEADDR", names)
+        for name, value in names.items():
+            self.assertEqual(ucp.ucp_config_modify(config, name.encode(), value.encode()), 0, name)
+        ucp.ucp_config_release(config)
+
+    def test_every_form_for_one_transport_takes_effect(self) -> None:
+        forms, names = 0, self.stock_names()
+        for ours in self.values():
+            if not ours.startswith(("UCX_IB_", "UCX_RC_")):
+                continue
+            transports = "IB|RC|DC|UD" if ours.startswith("UCX_IB_") else "RC|DC"
+            value = {"UCX_IB_PATH_MTU": "512", "UCX_IB_GPU_DIRECT_RDMA": "n"}.get(ours, "3")
+            for name in names:
+                if re.fullmatch(f"({transports})(_VERBS|_MLX5)?_{ours[len('UCX_IB_') :]}", name):
+                    self.assertEqual(self.values(**{f"UCX_{name}": value})[ours], value, name)
+                    forms += 1
+        self.assertGreater(forms, 50)
 
 
 class OtherUser(Case):

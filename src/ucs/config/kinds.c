@@ -1,12 +1,18 @@
 /* How each kind of value is spelled. Letter case never matters, except in names and paths. */
+#include <ucs/config/repair.h>
 #include <ucs/config/sources.h>
 
 #include <ucs/log/log.h>
 #include <ucs/sys/arith.h>
 
 #include <ctype.h>
+#include <locale.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
+
+#define MAX_SERVICE_LEVEL 15
+#define MAX_RETRY_COUNT 7
 
 typedef struct {
     const char *word;
@@ -25,8 +31,7 @@ static bool look_up(const word_t *words, const char *text, uint64_t *value)
     return false;
 }
 
-/* Copies the next item of a comma-separated list, without spaces. False at the end. */
-static bool next_item(const char **list, char item[UCS_SETTING_MAX])
+bool ucs_list_next(const char **list, char item[UCS_SETTING_MAX])
 {
     *list += strspn(*list, ", \t");
     size_t length = strcspn(*list, ", \t");
@@ -36,33 +41,24 @@ static bool next_item(const char **list, char item[UCS_SETTING_MAX])
     return length > 0;
 }
 
-/* A decimal number and a unit. Not strtod, whose decimal point depends on the locale. */
+/* A number and a unit. A negative one is infinite, as -1 is in UCX. */
 static bool parse_quantity(const char *text, const word_t *units, uint64_t *result)
 {
-    double number = 0;
-    double divisor = 1;
+    /* The application's locale may have another decimal point. */
+    locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
+    char *end;
+    double number = strtod_l(text, &end, plain);
     uint64_t unit;
 
-    if (strcasecmp(text, "inf") == 0) {
+    freelocale(plain);
+    if (end == text || isnan(number) || !look_up(units, end + strspn(end, " "), &unit))
+        return false;
+    if (number < 0 || isinf(number))
         *result = UCS_SIZE_INF;
-        return true;
-    }
-    if (!isdigit((unsigned char)*text))
+    else if (number * (double)unit < 0x1p62)
+        *result = (uint64_t)(number * (double)unit);
+    else
         return false;
-    for (; isdigit((unsigned char)*text); text++)
-        number = number * 10 + (*text - '0');
-    if (*text == '.') {
-        for (text++; isdigit((unsigned char)*text); text++) {
-            number = number * 10 + (*text - '0');
-            divisor *= 10;
-        }
-    }
-    if (!look_up(units, text + strspn(text, " "), &unit))
-        return false;
-    number = number * (double)unit / divisor;
-    if (!(number < 0x1p62))
-        return false;
-    *result = (uint64_t)number;
     return true;
 }
 
@@ -86,7 +82,8 @@ bool ucs_size_parse(const char *text, size_t *size)
         {NULL, 0},
     };
 
-    return parse_quantity(text, units, size);
+    /* Only times may have an exponent, or be hexadecimal. */
+    return strpbrk(text, "eExX") == NULL && parse_quantity(text, units, size);
 }
 
 static bool parse_size(const char *text, void *field)
@@ -132,9 +129,9 @@ static bool parse_size_by_distance(const char *text, void *field)
 
 static bool parse_time(const char *text, void *field)
 {
-    static const word_t units[] = {{"ns", 1},         {"us", 1000},     {"ms", 1000000},
-                                   {"s", 1000000000}, {"", 1000000000}, {"m", 60000000000},
-                                   {NULL, 0}};
+    static const word_t units[] = {
+        {"ns", 1},         {"nsec", 1},       {"us", 1000},     {"usec", 1000},     {"ms", 1000000},
+        {"msec", 1000000}, {"s", 1000000000}, {"", 1000000000}, {"m", 60000000000}, {NULL, 0}};
 
     return parse_quantity(text, units, field);
 }
@@ -143,6 +140,11 @@ static bool parse_text(const char *text, void *field)
 {
     snprintf(field, UCS_SETTING_MAX, "%s", text);
     return true;
+}
+
+static bool parse_log_file(const char *text, void *field)
+{
+    return parse_text(strncmp(text, "file:", 5) == 0 ? text + 5 : text, field);
 }
 
 static bool parse_names(const char *text, void *field)
@@ -172,7 +174,7 @@ bool ucs_list_setting_allows(const char *list, const char *name)
     char item[UCS_SETTING_MAX];
     bool negated = list[0] == '^';
 
-    for (list += negated; next_item(&list, item);) {
+    for (list += negated; ucs_list_next(&list, item);) {
         if (item_names(item, name) || strcasecmp(item, "all") == 0)
             return !negated;
     }
@@ -252,6 +254,7 @@ static bool parse_transports(const char *text, void *field)
         {"ud_mlx5", UCS_TL_VERBS},
         {"dc", UCS_TL_VERBS},
         {"dc_x", UCS_TL_VERBS},
+        {"dc_verbs", UCS_TL_VERBS},
         {"dc_mlx5", UCS_TL_VERBS},
         {"srd", 0},
         {"ugni", 0},
@@ -275,7 +278,7 @@ static bool parse_transports(const char *text, void *field)
     bool any = false;
     uint64_t listed = 0;
 
-    for (text += negated; next_item(&text, item); any = true) {
+    for (text += negated; ucs_list_next(&text, item); any = true) {
         /* UCX's backslash means "exactly this transport", and :aux "only to connect". */
         const char *name = item + (item[0] == '\\');
         char *suffix = strchr(item, ':');
@@ -297,7 +300,7 @@ static bool parse_transports(const char *text, void *field)
         if (!only_connects)
             listed |= transports;
     }
-    if (!any)
+    if (!any || (negated && listed == UINT32_MAX))
         return false;
     /* Cross-memory attach carries only the bodies of messages that shared memory announces. */
     if (!negated && (listed & UCS_TL_CMA))
@@ -313,11 +316,12 @@ static bool parse_families(const char *text, void *field)
     int families[2] = {0, 0};
     size_t count = 0;
 
-    while (next_item(&text, item)) {
+    while (ucs_list_next(&text, item)) {
         uint64_t family;
-        if (count == 2 || !look_up(names, item, &family))
+        if (!look_up(names, item, &family))
             return false;
-        families[count++] = (int)family;
+        if (count == 0 || (count == 1 && families[0] != (int)family))
+            families[count++] = (int)family;
     }
     if (count > 0)
         memcpy(field, families, sizeof(families));
@@ -348,7 +352,8 @@ static bool parse_destination(const char *text, void *field)
 
 static bool parse_bool_or_try(const char *text, void *field)
 {
-    bool is_try = strcasecmp(text, "try") == 0 || strcasecmp(text, "auto") == 0;
+    bool is_try = strcasecmp(text, "try") == 0 || strcasecmp(text, "maybe") == 0 ||
+                  strcasecmp(text, "auto") == 0;
 
     return parse_bool(is_try ? "y" : text, field);
 }
@@ -380,7 +385,7 @@ static bool parse_byte_or_auto(const char *text, void *field)
 
 static bool parse_service_level(const char *text, void *field)
 {
-    return parse_number_or_auto(text, 15, field);
+    return parse_number_or_auto(text, MAX_SERVICE_LEVEL, field);
 }
 
 static bool parse_pkey(const char *text, void *field)
@@ -390,7 +395,7 @@ static bool parse_pkey(const char *text, void *field)
 
 static bool parse_retry_count(const char *text, void *field)
 {
-    return parse_number(text, 7, field);
+    return parse_number(text, MAX_RETRY_COUNT, field);
 }
 
 static bool parse_mtu(const char *text, void *field)
@@ -407,9 +412,20 @@ static bool parse_mtu(const char *text, void *field)
 
 static bool parse_count(const char *text, void *field)
 {
-    bool is_whole = text[strspn(text, "0123456789")] == '\0';
+    bool is_whole = text[strspn(text, "+-0123456789")] == '\0';
 
     return (is_whole || strcasecmp(text, "inf") == 0) && parse_size(text, field);
+}
+
+/* To UCX, auto sets no limit on a cache. */
+static bool parse_cache_count(const char *text, void *field)
+{
+    return parse_count(strcasecmp(text, "auto") == 0 ? "inf" : text, field);
+}
+
+static bool parse_cache_size(const char *text, void *field)
+{
+    return parse_size(strcasecmp(text, "auto") == 0 ? "inf" : text, field);
 }
 
 static bool parse_size_between(const char *text, size_t least, size_t most, void *field)
@@ -450,42 +466,84 @@ static bool parse_port_range(const char *text, void *field)
     return true;
 }
 
-const ucs_setting_kind_t ucs_kind_count = {parse_count, "a whole number, or inf"};
+const ucs_setting_kind_t ucs_kind_count = {
+    .parse = parse_count, .allowed = "a whole number, or inf", .repair = ucs_repair_number};
 const ucs_setting_kind_t ucs_kind_domains = {
-    parse_names,
-    "auto, all, none, or a comma-separated list of names, with ^ in front to exclude them"};
-const ucs_setting_kind_t ucs_kind_gpu_fragment_size = {parse_gpu_fragment_size, "16k to 64m"};
-const ucs_setting_kind_t ucs_kind_fragment_size = {parse_fragment_size, "4k to 32k, or auto"};
-const ucs_setting_kind_t ucs_kind_port_range = {parse_port_range,
-                                                "a port, a range such as 40000-40999, or 0"};
-const ucs_setting_kind_t ucs_kind_bool_or_try = {parse_bool_or_try, "y, n, or try, which is y"};
-const ucs_setting_kind_t ucs_kind_byte_or_auto = {parse_byte_or_auto, "0 to 255, or auto"};
-const ucs_setting_kind_t ucs_kind_service_level = {parse_service_level, "0 to 15, or auto"};
-const ucs_setting_kind_t ucs_kind_pkey = {parse_pkey, "a partition key such as 0x8001, or auto"};
-const ucs_setting_kind_t ucs_kind_retry_count = {parse_retry_count, "0 to 7"};
-const ucs_setting_kind_t ucs_kind_mtu = {parse_mtu, "default, 256, 512, 1024, 2048 or 4096"};
-const ucs_setting_kind_t ucs_kind_text = {parse_text, "any text"};
+    .parse = parse_names,
+    .allowed =
+        "auto, all, none, or a comma-separated list of names, with ^ in front to exclude them"};
+const ucs_setting_kind_t ucs_kind_gpu_fragment_size = {.parse = parse_gpu_fragment_size,
+                                                       .allowed = "16k to 64m"};
+const ucs_setting_kind_t ucs_kind_fragment_size = {.parse = parse_fragment_size,
+                                                   .allowed = "4k to 32k, or auto"};
+const ucs_setting_kind_t ucs_kind_port_range = {.parse = parse_port_range,
+                                                .allowed =
+                                                    "a port, a range such as 40000-40999, or 0",
+                                                .repair = ucs_repair_port_range};
+const ucs_setting_kind_t ucs_kind_bool_or_try = {.parse = parse_bool_or_try,
+                                                 .allowed = "y, n, or try, which is y"};
+const ucs_setting_kind_t ucs_kind_byte_or_auto = {.parse = parse_byte_or_auto,
+                                                  .allowed = "0 to 255, or auto",
+                                                  .repair = ucs_repair_number,
+                                                  .highest = UINT8_MAX};
+const ucs_setting_kind_t ucs_kind_service_level = {.parse = parse_service_level,
+                                                   .allowed = "0 to 15, or auto",
+                                                   .repair = ucs_repair_number,
+                                                   .highest = MAX_SERVICE_LEVEL};
+const ucs_setting_kind_t ucs_kind_pkey = {.parse = parse_pkey,
+                                          .allowed = "a partition key such as 0x8001, or auto",
+                                          .repair = ucs_repair_number,
+                                          .highest = UINT16_MAX};
+const ucs_setting_kind_t ucs_kind_retry_count = {.parse = parse_retry_count,
+                                                 .allowed = "0 to 7",
+                                                 .repair = ucs_repair_number,
+                                                 .highest = MAX_RETRY_COUNT};
+const ucs_setting_kind_t ucs_kind_mtu = {.parse = parse_mtu,
+                                         .allowed = "default, 256, 512, 1024, 2048 or 4096"};
+const ucs_setting_kind_t ucs_kind_text = {.parse = parse_text, .allowed = "any text"};
 const ucs_setting_kind_t ucs_kind_names = {
-    parse_names, "all, or a comma-separated list of names, with ^ in front to exclude them"};
-const ucs_setting_kind_t ucs_kind_bool = {parse_bool, "y or n"};
-const ucs_setting_kind_t ucs_kind_size = {parse_size, "a size such as 4096, 8k or 1m, or inf"};
-const ucs_setting_kind_t ucs_kind_size_or_auto = {parse_size_or_auto,
-                                                  "a size such as 4096, 8k or 1m, inf, or auto"};
+    .parse = parse_names,
+    .allowed = "all, or a comma-separated list of names, with ^ in front to exclude them",
+    .repair = ucs_repair_names};
+const ucs_setting_kind_t ucs_kind_bool = {.parse = parse_bool, .allowed = "y or n"};
+const ucs_setting_kind_t ucs_kind_size = {.parse = parse_size,
+                                          .allowed = "a size such as 4096, 8k or 1m, or inf",
+                                          .repair = ucs_repair_quantity};
+const ucs_setting_kind_t ucs_kind_size_or_auto = {.parse = parse_size_or_auto,
+                                                  .allowed =
+                                                      "a size such as 4096, 8k or 1m, inf, or auto",
+                                                  .repair = ucs_repair_quantity};
 const ucs_setting_kind_t ucs_kind_size_by_distance = {
-    parse_size_by_distance, "a size such as 4096, 8k or 1m, inf, or auto; or intra:SIZE,inter:SIZE "
-                            "for shared memory and for networks"};
-const ucs_setting_kind_t ucs_kind_proto_info = {parse_proto_info, "y or n"};
-const ucs_setting_kind_t ucs_kind_time = {parse_time, "a time such as 500ms, 20s or 2m, or inf"};
+    .parse = parse_size_by_distance,
+    .allowed = "a size such as 4096, 8k or 1m, inf, or auto; or intra:SIZE,inter:SIZE "
+               "for shared memory and for networks",
+    .repair = ucs_repair_size_by_distance};
+const ucs_setting_kind_t ucs_kind_proto_info = {.parse = parse_proto_info, .allowed = "y or n"};
+const ucs_setting_kind_t ucs_kind_time = {.parse = parse_time,
+                                          .allowed = "a time such as 500ms, 20s or 2m, or inf",
+                                          .repair = ucs_repair_quantity};
 const ucs_setting_kind_t ucs_kind_log_level = {
-    parse_log_level,
-    "fatal, error, warn, diag, info, debug, trace, req, data, async, func or poll"};
+    .parse = parse_log_level,
+    .allowed = "fatal, error, warn, diag, info, debug, trace, req, data, async, func or poll",
+    .repair = ucs_repair_log_level};
 const ucs_setting_kind_t ucs_kind_transports = {
-    parse_transports,
-    "all, or a comma-separated list, with ^ in front to exclude it, of self, sm, shm, mm, posix, "
-    "sysv, cma, tcp, ib, rc, rc_verbs, rc_x, cuda, cuda_copy, cuda_ipc, rocm, rocm_copy, rocm_ipc, "
-    "ze, ze_copy and ze_ipc"};
-const ucs_setting_kind_t ucs_kind_families = {parse_families,
-                                              "inet, inet6, or both in order of preference"};
+    .parse = parse_transports,
+    .allowed = "all, or a comma-separated list, with ^ in front to exclude it, of self, sm, shm, "
+               "mm, posix, "
+               "sysv, cma, tcp, ib, rc, rc_verbs, rc_x, cuda, cuda_copy, cuda_ipc, rocm, "
+               "rocm_copy, rocm_ipc, "
+               "ze, ze_copy and ze_ipc",
+    .repair = ucs_repair_transports};
+const ucs_setting_kind_t ucs_kind_families = {.parse = parse_families,
+                                              .allowed =
+                                                  "inet, inet6, or both in order of preference",
+                                              .repair = ucs_repair_list};
 const ucs_setting_kind_t ucs_kind_destination = {
-    parse_destination,
-    "stdout, stderr or file:PATH, each with :json after it for JSON; or nothing"};
+    .parse = parse_destination,
+    .allowed = "stdout, stderr or file:PATH, each with :json after it for JSON; or nothing"};
+const ucs_setting_kind_t ucs_kind_cache_count = {
+    .parse = parse_cache_count, .allowed = "a whole number, or inf", .repair = ucs_repair_number};
+const ucs_setting_kind_t ucs_kind_cache_size = {.parse = parse_cache_size,
+                                                .allowed = "a size such as 4096, 8k or 1m, or inf",
+                                                .repair = ucs_repair_quantity};
+const ucs_setting_kind_t ucs_kind_log_file = {.parse = parse_log_file, .allowed = "any text"};

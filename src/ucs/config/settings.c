@@ -1,3 +1,4 @@
+#include <ucs/config/repair.h>
 #include <ucs/config/sources.h>
 
 #include <ucs/log/log.h>
@@ -13,98 +14,14 @@ static pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
 static ucs_settings_t process_settings;
 static bool is_applied; /* from then on, reading settings leaves the log as it is */
 
+/* By any of its names. */
 static const ucs_setting_t *find_setting(const char *name)
 {
     for (size_t i = 0; i < ucs_setting_count; i++) {
-        if (strcmp(ucs_setting_table[i].name, name) == 0)
+        if (ucs_setting_rank(&ucs_setting_table[i], name) >= 0)
             return &ucs_setting_table[i];
     }
     return NULL;
-}
-
-/* `place` and `name` say where and how the user wrote the setting. */
-static ucs_status_t assign(ucs_settings_t *settings, const ucs_setting_t *setting,
-                           const char *place, const char *name, const char *value)
-{
-    char copy[UCS_SETTING_MAX];
-
-    if (snprintf(copy, sizeof(copy), "%s", value) >= (int)sizeof(copy)) {
-        ucs_log(UCS_LOG_LEVEL_ERROR, "%sthe value of %s is too long; at most %zu bytes are allowed",
-                place, name, sizeof(copy) - 1);
-        return UCS_ERR_INVALID_PARAM;
-    }
-
-    const char *text = ucs_unquote(copy);
-    if (!setting->kind->parse(text, (char *)settings + setting->offset)) {
-        ucs_log(UCS_LOG_LEVEL_ERROR, "%s%s='%s' is not valid; allowed: %s", place, name, text,
-                setting->kind->allowed);
-        return UCS_ERR_INVALID_PARAM;
-    }
-    memcpy(settings->text[setting - ucs_setting_table], text, strlen(text) + 1);
-    return UCS_OK;
-}
-
-ucs_status_t ucs_settings_set(ucs_settings_t *settings, const char *name, const char *value)
-{
-    const ucs_setting_t *setting = find_setting(name);
-    char full_name[128];
-
-    snprintf(full_name, sizeof(full_name), "UCX_%s", name);
-    if (setting != NULL)
-        return assign(settings, setting, "", full_name, value);
-    if (!ucs_setting_is_ignored(name))
-        return UCS_ERR_NO_ELEM;
-    ucs_log(UCS_LOG_LEVEL_INFO, "%s has no effect in Laneway; ignored", full_name);
-    return UCS_OK;
-}
-
-const char *ucs_settings_text(const ucs_settings_t *settings, const char *name)
-{
-    const ucs_setting_t *setting = find_setting(name);
-
-    return setting == NULL ? "" : settings->text[setting - ucs_setting_table];
-}
-
-static void set_defaults(ucs_settings_t *settings)
-{
-    for (size_t i = 0; i < ucs_setting_count; i++)
-        ucs_settings_set(settings, ucs_setting_table[i].name, ucs_setting_table[i].default_value);
-}
-
-/* What follows UCX_ or PREFIX_UCX_ in a name, in any case; NULL if it starts with neither. */
-static const char *bare_name(const char *name, const char *prefix)
-{
-    size_t length = strlen(prefix);
-
-    if (length != 0 && strncasecmp(name, prefix, length) == 0 && name[length] == '_')
-        name += length + 1;
-    return strncasecmp(name, "UCX_", 4) == 0 ? name + 4 : NULL;
-}
-
-/* The last prefixed assignment, or else the last plain one. */
-static const ucs_assignment_t *find_winner(const ucs_assignments_t *list, const char *prefix,
-                                           const char *name)
-{
-    const ucs_assignment_t *plain = NULL, *prefixed = NULL;
-
-    for (size_t i = 0; i < list->count; i++) {
-        const ucs_assignment_t *item = &list->items[i];
-        const char *bare = bare_name(item->name, prefix);
-
-        if (bare == NULL || item->undecided || strncmp(bare - 4, "UCX_", 4) != 0 ||
-            strcmp(bare, name) != 0)
-            continue;
-        *(bare == item->name + 4 ? &plain : &prefixed) = item;
-    }
-    return prefixed != NULL ? prefixed : plain;
-}
-
-static ucs_status_t take_setting(ucs_settings_t *settings, const ucs_setting_t *setting,
-                                 const ucs_assignments_t *list, const char *prefix)
-{
-    const ucs_assignment_t *item = find_winner(list, prefix, setting->name);
-
-    return item == NULL ? UCS_OK : assign(settings, setting, item->place, item->name, item->value);
 }
 
 /* A process reads its settings many times, and should mention each name once. */
@@ -125,18 +42,175 @@ static bool is_first_mention(const char *name)
     return is_first;
 }
 
+/* `text` is shorter than UCS_SETTING_MAX. */
+static bool store(ucs_settings_t *settings, const ucs_setting_t *setting, const char *text)
+{
+    if (!setting->kind->parse(text, (char *)settings + setting->offset))
+        return false;
+    memcpy(settings->text[setting - ucs_setting_table], text, strlen(text) + 1);
+    return true;
+}
+
+/* Stores the allowed value that stands in for a refused one with which a job starts on UCX. */
+static bool store_nearest(ucs_settings_t *settings, const ucs_setting_t *setting, const char *text,
+                          bool may_default)
+{
+    char repaired[UCS_SETTING_MAX] = "";
+
+    if (setting->kind->repair != NULL)
+        setting->kind->repair(setting->kind, text, repaired);
+    if (repaired[0] != '\0' && store(settings, setting, repaired))
+        return true;
+    return may_default && ucs_repair_by_default(setting->name, text) &&
+           store(settings, setting, setting->default_value);
+}
+
+/* `place` and `name` say where and how the user wrote it. ucp_config_modify has no place: NULL. */
+static ucs_status_t assign(ucs_settings_t *settings, const ucs_setting_t *setting,
+                           const char *place, const char *name, const char *value)
+{
+    char copy[UCS_SETTING_MAX], mention[2 * UCS_SETTING_MAX];
+    const char *where = place != NULL ? place : "";
+
+    if (snprintf(copy, sizeof(copy), "%s", value) >= (int)sizeof(copy)) {
+        ucs_log(UCS_LOG_LEVEL_ERROR, "%sthe value of %s is too long; at most %zu bytes are allowed",
+                where, name, sizeof(copy) - 1);
+        return UCS_ERR_INVALID_PARAM;
+    }
+
+    const char *text = ucs_unquote(copy);
+    if (store(settings, setting, text))
+        return UCS_OK;
+    snprintf(mention, sizeof(mention), "%s='%s'", name, text);
+    if (!store_nearest(settings, setting, text, place != NULL)) {
+        ucs_log(UCS_LOG_LEVEL_ERROR, "%s%s is not valid; allowed: %s", where, mention,
+                setting->kind->allowed);
+        return UCS_ERR_INVALID_PARAM;
+    }
+    if (is_first_mention(mention))
+        ucs_log(UCS_LOG_LEVEL_WARN, "%s%s is taken as '%s'; allowed: %s", where, mention,
+                settings->text[setting - ucs_setting_table], setting->kind->allowed);
+    return UCS_OK;
+}
+
+ucs_status_t ucs_settings_set(ucs_settings_t *settings, const char *name, const char *value)
+{
+    char full_name[128], nearest[UCS_SETTING_MAX];
+    bool is_ours = false;
+
+    snprintf(full_name, sizeof(full_name), "UCX_%s", name);
+    for (size_t i = 0; i < ucs_setting_count; i++) {
+        const ucs_setting_t *setting = &ucs_setting_table[i];
+
+        if (ucs_setting_rank(setting, name) < 0 && !ucs_setting_has_short_name(setting, name))
+            continue;
+        if (assign(settings, setting, NULL, full_name, value) != UCS_OK)
+            return UCS_ERR_INVALID_PARAM;
+        is_ours = true;
+    }
+    if (is_ours)
+        return UCS_OK;
+    if (ucs_setting_is_ignored(name)) {
+        ucs_log(UCS_LOG_LEVEL_INFO, "%s has no effect in Laneway; ignored", full_name);
+        return UCS_OK;
+    }
+    if (ucs_setting_nearest(name, nearest))
+        ucs_log(UCS_LOG_LEVEL_ERROR, "%s is not a setting; did you mean %s?", name, nearest);
+    else
+        ucs_log(UCS_LOG_LEVEL_ERROR,
+                "%s is not a setting; give a name from ucx_info -c, without UCX_", name);
+    return UCS_ERR_NO_ELEM;
+}
+
+const char *ucs_settings_text(const ucs_settings_t *settings, const char *name)
+{
+    const ucs_setting_t *setting = find_setting(name);
+
+    return setting == NULL ? "" : settings->text[setting - ucs_setting_table];
+}
+
+static void set_defaults(ucs_settings_t *settings)
+{
+    for (size_t i = 0; i < ucs_setting_count; i++)
+        store(settings, &ucs_setting_table[i], ucs_setting_table[i].default_value);
+}
+
+/* What follows UCX_ or PREFIX_UCX_ in a name, in any case; NULL if it starts with neither. */
+static const char *bare_name(const char *name, const char *prefix)
+{
+    size_t length = strlen(prefix);
+
+    if (length != 0 && strncasecmp(name, prefix, length) == 0 && name[length] == '_')
+        name += length + 1;
+    return strncasecmp(name, "UCX_", 4) == 0 ? name + 4 : NULL;
+}
+
+static bool is_prefixed(const ucs_assignment_t *item)
+{
+    return strncmp(item->name, "UCX_", 4) != 0;
+}
+
+/* As in UCX, a client's prefix decides first, then the rank of the name, and last the place. */
+static const ucs_assignment_t *find_winner(const ucs_assignments_t *list, const char *prefix,
+                                           const ucs_setting_t *setting)
+{
+    const ucs_assignment_t *winner = NULL;
+    int best_rank = 0;
+
+    for (size_t i = 0; i < list->count; i++) {
+        const ucs_assignment_t *item = &list->items[i];
+        const char *bare = bare_name(item->name, prefix);
+
+        if (bare == NULL || item->undecided || strncmp(bare - 4, "UCX_", 4) != 0)
+            continue;
+
+        int rank = ucs_setting_rank(setting, bare);
+        if (rank >= 0 &&
+            (winner == NULL ||
+             (is_prefixed(item) == is_prefixed(winner) ? rank <= best_rank : is_prefixed(item)))) {
+            winner = item;
+            best_rank = rank;
+        }
+    }
+    return winner;
+}
+
+static ucs_status_t take_setting(ucs_settings_t *settings, const ucs_setting_t *setting,
+                                 const ucs_assignments_t *list, const char *prefix)
+{
+    const ucs_assignment_t *item = find_winner(list, prefix, setting);
+
+    return item == NULL ? UCS_OK : assign(settings, setting, item->place, item->name, item->value);
+}
+
+/* Two names of one setting may have different values, of which the user must learn. */
+static void report_known(const ucs_assignment_t *item, const ucs_assignment_t *winner,
+                         ucs_log_level_t warning)
+{
+    if (item == winner) {
+        if (item->place[0] != '\0' && is_first_mention(item->name))
+            ucs_log(UCS_LOG_LEVEL_INFO, "%s%s is taken from here", item->place, item->name);
+    } else if (is_prefixed(item) == is_prefixed(winner) && strcmp(item->name, winner->name) != 0 &&
+               strcasecmp(item->value, winner->value) != 0 && is_first_mention(item->name)) {
+        /* UCX's ucx_info -c, a common start for a file, gives UD other defaults than RC. */
+        bool is_usual = item->place[0] != '\0' && strstr(item->name, "UCX_UD_") != NULL;
+        ucs_log(is_usual ? UCS_LOG_LEVEL_INFO : warning,
+                "%s%s is ignored, because %s%s is the same setting and outranks it", item->place,
+                item->name, winner->place, winner->name);
+    }
+}
+
 static void report_unknown(const ucs_assignment_t *item, const char *bare, ucs_log_level_t warning)
 {
-    char upper[128];
+    char upper[128], nearest[UCS_SETTING_MAX];
 
     snprintf(upper, sizeof(upper), "%s", bare);
     for (char *at = upper; *at != '\0'; at++)
         *at = (char)toupper((unsigned char)*at);
 
-    const char *nearest = ucs_setting_nearest(upper);
     /* Only a prefix stands before the bare name and keeps its own spelling. */
     int prefix_length = bare - item->name > 4 ? (int)(bare - item->name - 4) : 0;
-    if (nearest != NULL)
+    if (ucs_setting_nearest(upper, nearest))
         ucs_log(warning, "%s%s is not a setting and is ignored; did you mean %.*sUCX_%s?",
                 item->place, item->name, prefix_length, item->name, nearest);
     else
@@ -154,13 +228,14 @@ static void report(const ucs_settings_t *settings, const ucs_assignments_t *list
 
     if (bare == NULL && (!in_file || strstr(item->name, "_UCX_") != NULL))
         return;
-    if (is_well_formed && find_setting(bare) != NULL && !item->undecided) {
-        if (in_file && item == find_winner(list, prefix, bare) && is_first_mention(item->name))
-            ucs_log(UCS_LOG_LEVEL_INFO, "%s%s is taken from here", item->place, item->name);
+
+    const ucs_setting_t *setting = is_well_formed ? find_setting(bare) : NULL;
+    if (setting != NULL && !item->undecided) {
+        report_known(item, find_winner(list, prefix, setting), warning);
     } else if ((is_well_formed && strcmp(bare, "CONFIG_DIR") == 0 && !in_file) ||
                !is_first_mention(item->name)) {
         return;
-    } else if (is_well_formed && find_setting(bare) != NULL) {
+    } else if (setting != NULL) {
         /* UCX ships such sections, so only those that choose devices are worth a warning. */
         bool matters = strcmp(bare, "TLS") == 0 || strcmp(bare, "NET_DEVICES") == 0;
         ucs_log(matters ? warning : UCS_LOG_LEVEL_INFO,

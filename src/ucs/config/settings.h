@@ -75,6 +75,7 @@ typedef struct {
     bool rcache_enable;
     size_t rcache_max_regions;
     size_t rcache_max_size;
+    size_t seg_size; /* checked, and not used */
 
     /* These hold for the whole process. */
     char memory_domains[UCS_SETTING_MAX];
@@ -86,7 +87,7 @@ typedef struct {
     ucs_destination_t stats_dest;
     char module_dir[UCS_SETTING_MAX];
 
-    /* Each value as it was written, in the order of the table. */
+    /* Each value as it was written or repaired, in the order of the table. */
     char text[UCS_SETTINGS_MAX_COUNT][UCS_SETTING_MAX];
 } ucs_settings_t;
 
@@ -96,10 +97,13 @@ typedef struct {
  */
 ucs_status_t ucs_settings_read(ucs_settings_t *settings, const char *prefix, const char *file);
 
-/* `name` comes without UCX_. Returns UCS_ERR_NO_ELEM for one that neither we nor UCX have. */
+/*
+ * `name` comes without UCX_. It may be any name that UCX has for the setting, lack its transport's
+ * prefix, or hold the shell's wildcards. Returns UCS_ERR_NO_ELEM if neither we nor UCX have it.
+ */
 ucs_status_t ucs_settings_set(ucs_settings_t *settings, const char *name, const char *value);
 
-/* A value as it was written, for messages. */
+/* The value in force as text, for messages. */
 const char *ucs_settings_text(const ucs_settings_t *settings, const char *name);
 
 void ucs_settings_print(const ucs_settings_t *settings, FILE *stream, const char *title,

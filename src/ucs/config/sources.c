@@ -320,7 +320,9 @@ ucs_status_t ucs_assignments_read(ucs_assignments_t *list, const char *file)
         size_t length = strcspn(*entry, "=");
         const char *mark = strcasestr(*entry, "UCX_");
 
-        if ((*entry)[length] == '=' && mark != NULL && mark < *entry + length)
+        /* A name with wildcards, which no shell can set, would be matched as a pattern. */
+        if ((*entry)[length] == '=' && mark != NULL && mark < *entry + length &&
+            strcspn(*entry, "*?[\\") > length)
             status = add(list, *entry, length, *entry + length + 1, "", false);
     }
     return status;

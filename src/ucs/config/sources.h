@@ -26,10 +26,21 @@ void ucs_assignments_free(ucs_assignments_t *list);
 /* Drops spaces and one pair of quotes around the text, in place. */
 char *ucs_unquote(char *text);
 
-/* Whether UCX has a setting of this name (without UCX_) that means nothing here. */
-bool ucs_setting_is_ignored(const char *name);
+/* Copies the next item of a list whose separators are commas or spaces. False at the end. */
+bool ucs_list_next(const char **list, char item[UCS_SETTING_MAX]);
 
-/* The setting that a name was probably meant to be, or NULL. */
-const char *ucs_setting_nearest(const char *name);
+/* The names below come without UCX_. A pattern is a name, or one with the shell's wildcards. */
+
+/* The precedence of the setting's best name that matches: 0 is the highest, and -1 no match. */
+int ucs_setting_rank(const ucs_setting_t *setting, const char *pattern);
+
+/* Whether this is the setting's name without its transport, as AF_PRIO is for TCP_AF_PRIO. */
+bool ucs_setting_has_short_name(const ucs_setting_t *setting, const char *name);
+
+/* Whether UCX has such a setting, which has no effect in Laneway. */
+bool ucs_setting_is_ignored(const char *pattern);
+
+/* Finds the setting that a name was probably meant to be. */
+bool ucs_setting_nearest(const char *name, char nearest[UCS_SETTING_MAX]);
 
 #endif

@@ -64,9 +64,9 @@ const ucs_setting_t ucs_setting_table[] = {
      "How often it sends again before the peer's endpoints fail. Soft-RoCE takes 7 as for ever."},
     {"RCACHE_ENABLE", "try", &ucs_kind_bool_or_try, FIELD(rcache_enable),
      "Keep buffers registered with the adapters between transfers, where that is safe."},
-    {"RCACHE_MAX_REGIONS", "1024", &ucs_kind_count, FIELD(rcache_max_regions),
+    {"RCACHE_MAX_REGIONS", "1024", &ucs_kind_cache_count, FIELD(rcache_max_regions),
      "How many buffers a worker keeps registered."},
-    {"RCACHE_MAX_SIZE", "4g", &ucs_kind_size, FIELD(rcache_max_size),
+    {"RCACHE_MAX_SIZE", "4g", &ucs_kind_cache_size, FIELD(rcache_max_size),
      "Their total size. It is also held to a quarter of the locked-memory limit."},
     {"MEMORY_DOMAINS", "auto", &ucs_kind_domains, FIELD(memory_domains),
      "The GPU vendors whose memory is recognised: cuda, rocm, ze, or none. auto takes those whose "
@@ -78,9 +78,9 @@ const ucs_setting_t ucs_setting_table[] = {
     {"GPU_RELAY_SIZE", "128m", &ucs_kind_size, FIELD(gpu_relay_size),
      "What it may pin besides to stage between the GPUs of local processes with no copy by the "
      "CPU: an eighth of this for each peer and direction, but 16 to 32 fragments."},
-    {"GPU_IPC_CACHE_MAX_REGIONS", "1024", &ucs_kind_count, FIELD(gpu_ipc_cache_max_regions),
+    {"GPU_IPC_CACHE_MAX_REGIONS", "1024", &ucs_kind_cache_count, FIELD(gpu_ipc_cache_max_regions),
      "How many GPU allocations of other processes stay mapped between transfers."},
-    {"GPU_IPC_CACHE_MAX_SIZE", "1024g", &ucs_kind_size, FIELD(gpu_ipc_cache_max_size),
+    {"GPU_IPC_CACHE_MAX_SIZE", "1024g", &ucs_kind_cache_size, FIELD(gpu_ipc_cache_max_size),
      "Their total size. Memory that a peer has freed stays allocated while it is mapped here."},
     {"INSPECT", "y", &ucs_kind_bool, FIELD(inspect),
      "Answer ucx_info --pid, for the same user. It costs a descriptor, and wakes the library's "
@@ -89,7 +89,7 @@ const ucs_setting_t ucs_setting_table[] = {
      "Warn about a name that looks like a misspelled setting."},
     {"LOG_LEVEL", "warn", &ucs_kind_log_level, FIELD(log_level),
      "The least severe messages to log."},
-    {"LOG_FILE", "", &ucs_kind_text, FIELD(log_file),
+    {"LOG_FILE", "", &ucs_kind_log_file, FIELD(log_file),
      "Where to log instead of standard error: stdout, or a path in which %p stands for the "
      "process id and %h for the host name."},
     {"STATS_DEST", "", &ucs_kind_destination, FIELD(stats_dest),
@@ -97,6 +97,8 @@ const ucs_setting_t ucs_setting_table[] = {
      "%h for the host name."},
     {"MODULE_DIR", "", &ucs_kind_text, FIELD(module_dir),
      "A folder to search for modules, before laneway/ beside the libraries."},
+    {"SEG_SIZE", "8K", &ucs_kind_size_or_auto, FIELD(seg_size),
+     "Has no effect. It is checked and printed, because clients such as UCXX read it back."},
 };
 
 _Static_assert(FIELD(rndv_thresh_network) == FIELD(rndv_thresh) + sizeof(size_t),

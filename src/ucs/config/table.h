@@ -4,11 +4,19 @@
 
 #include <ucs/config/settings.h>
 
-typedef struct {
+typedef struct ucs_setting_kind ucs_setting_kind_t;
+
+struct ucs_setting_kind {
     /* Leaves the field alone when it returns false. */
     bool (*parse)(const char *text, void *field);
     const char *allowed;
-} ucs_setting_kind_t;
+    /*
+     * Optional. For text that `parse` refuses and with which UCX starts, writes the nearest allowed
+     * value. For other text it writes one that `parse` refuses too, or nothing.
+     */
+    void (*repair)(const ucs_setting_kind_t *kind, const char *text, char out[UCS_SETTING_MAX]);
+    unsigned highest; /* of a bounded number, for `repair`; otherwise 0 */
+};
 
 typedef struct {
     const char *name;
@@ -44,5 +52,8 @@ extern const ucs_setting_kind_t ucs_kind_domains;
 extern const ucs_setting_kind_t ucs_kind_gpu_fragment_size;
 extern const ucs_setting_kind_t ucs_kind_fragment_size;
 extern const ucs_setting_kind_t ucs_kind_port_range;
+extern const ucs_setting_kind_t ucs_kind_cache_count;
+extern const ucs_setting_kind_t ucs_kind_cache_size;
+extern const ucs_setting_kind_t ucs_kind_log_file;
 
 #endif
