@@ -1,7 +1,11 @@
 /* Reads a batch file into lines of words, however an editor saved it. */
-#include "perftest.h"
+#include "batch.h"
+
+#include "fail.h"
 
 #include <iconv.h>
+#include <stdbool.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -1,16 +1,22 @@
-/* Every error ends the program, and the peer's with it. */
-#include "perftest.h"
+#include "fail.h"
 
 #include <ctype.h>
 #include <pthread.h>
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+static void (*failure_hook)(const char *message);
 static bool quiet;
 static const char *location_file;
 static unsigned location_line;
+
+void perf_set_failure_hook(void (*hook)(const char *message))
+{
+    failure_hook = hook;
+}
 
 void perf_set_quiet(void)
 {
@@ -38,13 +44,14 @@ void perf_fail(const char *format, ...)
     for (char *c = message; *c != '\0'; c++) {
         *c = iscntrl((unsigned char)*c) ? '?' : *c;
     }
-    perf_output_close();
+    if (failure_hook != NULL) {
+        failure_hook(message);
+    }
     if (!quiet && location_file != NULL) {
         fprintf(stderr, "ucx_perftest: %s:%u: %s\n", location_file, location_line, message);
     } else if (!quiet) {
         fprintf(stderr, "ucx_perftest: %s\n", message);
     }
-    perf_link_send_error(message);
     _exit(1);
 }
 

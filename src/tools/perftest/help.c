@@ -1,4 +1,6 @@
-#include "perftest.h"
+#include "help.h"
+
+#include "params.h"
 
 #include <stdio.h>
 

@@ -2,7 +2,9 @@
  * The socket between the two sides: a greeting, then frames of type, length and body.
  * A thread does all the reading, so a peer that fails or vanishes ends even a spinning test.
  */
-#include "perftest.h"
+#include "link.h"
+
+#include "fail.h"
 
 #include <arpa/inet.h>
 #include <errno.h>

@@ -2,29 +2,11 @@
 #ifndef PERFTEST_LOOP_H
 #define PERFTEST_LOOP_H
 
-#include "perftest.h"
+#include "fail.h"
+#include "thread.h"
 
-/* Read once an iteration, so it must cost much less than a message. */
-static inline uint64_t perf_tick(void)
-{
-#if defined(__x86_64__)
-    return __builtin_ia32_rdtsc();
-#elif defined(__aarch64__)
-    uint64_t tick;
-
-    __asm__ volatile("mrs %0, cntvct_el0" : "=r"(tick));
-    return tick;
-#else
-    return (uint64_t)(perf_seconds() * 1e9);
-#endif
-}
-
-static inline unsigned perf_bucket(uint64_t ticks)
-{
-    unsigned shift = 63 - __builtin_clzll(ticks | 1 << PERF_BUCKET_BITS) - PERF_BUCKET_BITS;
-
-    return (shift << PERF_BUCKET_BITS) + (unsigned)(ticks >> shift);
-}
+/* About once a second: shows the progress, and sets the time to do so again. */
+void perf_report_progress(perf_thread_t *thread);
 
 static inline void perf_count_iteration(perf_thread_t *thread)
 {
@@ -39,7 +21,7 @@ static inline void perf_count_iteration(perf_thread_t *thread)
     stats->iterations++;
     stats->last_tick = now;
     if (now >= stats->next_report_tick) {
-        perf_stats_report(thread);
+        perf_report_progress(thread);
     }
 }
 
@@ -79,28 +61,6 @@ static inline void perf_wait(perf_thread_t *thread, ucs_status_ptr_t request)
     if (status != UCS_OK) {
         perf_require(status, thread->run->test->name);
     }
-}
-
-/* Without --verify all messages share one buffer, and the division is spared. */
-static inline size_t perf_slot(const perf_memory_t *memory, uint64_t message)
-{
-    return memory->slots == 1 ? 0 : message % memory->slots;
-}
-
-/* The buffer and count arguments of a UCP call. */
-static inline void *perf_buffer(const perf_memory_t *memory, uint64_t message)
-{
-    size_t slot = perf_slot(memory, message);
-
-    if (memory->is_iov) {
-        return &memory->entries[slot * memory->entry_count];
-    }
-    return memory->base + slot * memory->slot_size;
-}
-
-static inline size_t perf_count(const perf_memory_t *memory)
-{
-    return memory->is_iov ? memory->entry_count : memory->entries[0].length;
 }
 
 #endif

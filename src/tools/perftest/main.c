@@ -1,5 +1,11 @@
-/* Chooses this process's role, and walks the batch lines and sizes. */
-#include "perftest.h"
+/*
+ * Chooses this process's role, and walks the batch lines and sizes.
+ * ucx_perftest uses only the public UCP interface, so that it also builds against UCX.
+ */
+#include "fail.h"
+#include "link.h"
+#include "output.h"
+#include "run.h"
 
 #include <endian.h>
 #include <inttypes.h>
@@ -175,6 +181,13 @@ static int spawn_server(const perf_options_t *options, pid_t *child)
     return ends[0];
 }
 
+/* The finished results stay readable, and the peer ends with the same reason. */
+static void on_failure(const char *message)
+{
+    perf_output_close();
+    perf_link_send_error(message);
+}
+
 int main(int argc, char **argv)
 {
     static plan_t plan;
@@ -182,6 +195,7 @@ int main(int argc, char **argv)
     pid_t child = 0;
     int status = 0;
 
+    perf_set_failure_hook(on_failure);
     perf_parse_command_line(argc, argv, &plan.options);
     if (!options->spawn) {
         pin(options->cpus, options->cpu_count);

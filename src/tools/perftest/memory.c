@@ -1,6 +1,6 @@
-/* Buffers of any memory type, and the patterns of --verify. Device memory is reached through UCP.
- */
-#include "loop.h"
+#include "memory.h"
+
+#include "fail.h"
 
 #include <endian.h>
 #include <inttypes.h>
@@ -110,6 +110,19 @@ void perf_memory_destroy(perf_thread_t *thread, int direction)
     free(memory->entries);
 }
 
+void perf_wait_for_copy(perf_thread_t *thread, ucs_status_ptr_t request, const char *what)
+{
+    ucs_status_t status = UCS_PTR_STATUS(request);
+
+    if (UCS_PTR_IS_PTR(request)) {
+        while ((status = ucp_request_check_status(request)) == UCS_INPROGRESS) {
+            ucp_worker_progress(thread->copy_worker);
+        }
+        ucp_request_free(request);
+    }
+    perf_require(status, what);
+}
+
 static void copy_in(perf_thread_t *thread, const perf_memory_t *memory, char *to, const void *from,
                     size_t length)
 {
@@ -119,11 +132,10 @@ static void copy_in(perf_thread_t *thread, const perf_memory_t *memory, char *to
         memcpy(to, from, length);
         return;
     }
-    perf_wait_on(thread->copy_worker,
-                 ucp_put_nbx(thread->copy_ep, from, length, (uintptr_t)to, memory->own_key, &param),
-                 "writing device memory");
-    perf_wait_on(thread->copy_worker, ucp_ep_flush_nbx(thread->copy_ep, &param),
-                 "writing device memory");
+    perf_wait_for_copy(
+        thread, ucp_put_nbx(thread->copy_ep, from, length, (uintptr_t)to, memory->own_key, &param),
+        "writing device memory");
+    perf_wait_for_copy(thread, ucp_ep_flush_nbx(thread->copy_ep, &param), "writing device memory");
 }
 
 static void copy_out(perf_thread_t *thread, const perf_memory_t *memory, void *to, const char *from,
@@ -135,9 +147,9 @@ static void copy_out(perf_thread_t *thread, const perf_memory_t *memory, void *t
         memcpy(to, from, length);
         return;
     }
-    perf_wait_on(thread->copy_worker,
-                 ucp_get_nbx(thread->copy_ep, to, length, (uintptr_t)from, memory->own_key, &param),
-                 "reading device memory");
+    perf_wait_for_copy(
+        thread, ucp_get_nbx(thread->copy_ep, to, length, (uintptr_t)from, memory->own_key, &param),
+        "reading device memory");
 }
 
 static const ucp_dt_iov_t *entries_of(const perf_memory_t *memory, uint64_t message)

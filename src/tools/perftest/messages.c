@@ -1,5 +1,7 @@
-/* The loops of the two-sided tests: tags, streams and active messages. */
+#include "messages.h"
+
 #include "loop.h"
+#include "memory.h"
 
 #include <inttypes.h>
 #include <string.h>

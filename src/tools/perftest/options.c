@@ -1,5 +1,8 @@
 /* Reads flags, from the command line and from lines of batch files. */
-#include "perftest.h"
+#include "options.h"
+
+#include "fail.h"
+#include "help.h"
 
 #include <ctype.h>
 #include <errno.h>

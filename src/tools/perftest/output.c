@@ -1,7 +1,8 @@
 /* Tables and CSV in UCX's layout, which scripts parse, and JSON. */
-#include "perftest.h"
+#include "output.h"
 
 #include "../json.h"
+#include "fail.h"
 
 #include <inttypes.h>
 #include <locale.h>

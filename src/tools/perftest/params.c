@@ -1,5 +1,7 @@
 /* The tests, their defaults, and what combinations of parameters make sense. */
-#include "perftest.h"
+#include "params.h"
+
+#include "fail.h"
 
 #include <inttypes.h>
 

@@ -1,6 +1,10 @@
 /* The loops of the one-sided tests. Local data is in send memory, and the target in receive memory.
  */
+#include "rma.h"
+
 #include "loop.h"
+#include "memory.h"
+#include "messages.h"
 
 #include <inttypes.h>
 #include <string.h>

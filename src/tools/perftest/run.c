@@ -1,5 +1,12 @@
 /* One test from start to end: context, workers, endpoints, threads and shutdown. */
-#include "loop.h"
+#include "run.h"
+
+#include "fail.h"
+#include "link.h"
+#include "memory.h"
+#include "messages.h"
+#include "output.h"
+#include "rma.h"
 
 #include <endian.h>
 #include <pthread.h>
@@ -78,19 +85,6 @@ static ucs_status_t settle(const perf_run_t *run, ucs_status_ptr_t request)
     }
     ucp_request_free(request);
     return status;
-}
-
-void perf_wait_on(ucp_worker_h worker, ucs_status_ptr_t request, const char *what)
-{
-    ucs_status_t status = UCS_PTR_STATUS(request);
-
-    if (UCS_PTR_IS_PTR(request)) {
-        while ((status = ucp_request_check_status(request)) == UCS_INPROGRESS) {
-            ucp_worker_progress(worker);
-        }
-        ucp_request_free(request);
-    }
-    perf_require(status, what);
 }
 
 static uint64_t needed_features(const perf_run_t *run)
@@ -266,8 +260,7 @@ static void close_thread(perf_thread_t *thread)
         free(thread->scratch[direction]);
     }
     if (thread->copy_worker != NULL) {
-        perf_wait_on(thread->copy_worker, ucp_ep_close_nbx(thread->copy_ep, &param),
-                     "ucp_ep_close_nbx");
+        perf_wait_for_copy(thread, ucp_ep_close_nbx(thread->copy_ep, &param), "ucp_ep_close_nbx");
         ucp_worker_destroy(thread->copy_worker);
     }
     ucp_worker_destroy(thread->worker);

@@ -1,5 +1,5 @@
 /* Times of iterations. Ticks become seconds by the wall clock over the same stretch. */
-#include "loop.h"
+#include "stats.h"
 
 #include <time.h>
 
@@ -31,20 +31,6 @@ void perf_stats_stop(perf_stats_t *stats)
     stats->last_tick = now > stats->start_tick ? now : stats->start_tick + 1;
     stats->tick_seconds =
         (perf_seconds() - stats->start_seconds) / (double)(stats->last_tick - stats->start_tick);
-}
-
-void perf_stats_report(perf_thread_t *thread)
-{
-    perf_stats_t *stats = &thread->stats;
-    bool is_first_look = stats->tick_seconds == 0;
-
-    perf_stats_stop(stats);
-    if (!is_first_look && stats->iterations < thread->run->params->iterations) {
-        perf_output_progress(thread);
-        stats->reported_iterations = stats->iterations;
-        stats->reported_tick = stats->last_tick = perf_tick();
-    }
-    stats->next_report_tick = stats->reported_tick + (uint64_t)(1 / stats->tick_seconds);
 }
 
 /* The seconds for one message that rank percent of the iterations did not exceed. */
