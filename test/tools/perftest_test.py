@@ -337,5 +337,26 @@ class Errors(Case):
         self.assertEqual([result["names"] for result in json.loads(output)["results"]], [["good"]])
 
 
+class Firewall(Case):
+    """Changes the routing rules, so it must run in a network namespace of its own."""
+
+    def test_every_test_ends_with_the_reason_at_both_sides(self) -> None:
+        # Rule 0 delivers to local addresses before any other rule is read.
+        for rule in (
+            "add pref 1 ipproto tcp dport 20000-20099 prohibit",
+            "add pref 2 lookup local",
+            "del pref 0",
+        ):
+            subprocess.run(["ip", "rule", *rule.split()], check=True)
+        settings = {"UCX_TLS": "tcp", "UCX_TCP_PORT_RANGE": "20000-20099"}
+        variants = ["tag_lat -e", "tag_lat -T 2", "tag_bw -U", "ucp_am_lat -E sleep"]
+        variants += ["stream_lat -r recv_data", "ucp_put_lat -o", "ucp_get -o"]
+        for test in TRANSFERS + ATOMICS + variants:
+            with self.subTest(test):
+                server = self.server(**settings)
+                for side in self.start(f"127.0.0.1 -t {test}", **settings), server:
+                    self.assert_fails(side, "no transport reaches the peer: .* no firewall")
+
+
 if __name__ == "__main__":
     unittest.main()

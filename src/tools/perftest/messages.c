@@ -8,7 +8,6 @@
 
 enum {
     DATA_TAG = 0x1337,
-    MEET_TAG = 0x1338,
     AM_ID = 1
 };
 
@@ -20,8 +19,8 @@ void perf_meet_peer(perf_thread_t *thread)
     if ((thread->run->initiator && thread->run->responder) || perf_has(thread, PERF_ONE_SIDED)) {
         return;
     }
-    request = ucp_tag_send_nbx(thread->ep, NULL, 0, MEET_TAG, &param);
-    perf_wait(thread, ucp_tag_recv_nbx(thread->worker, NULL, 0, MEET_TAG, UINT64_MAX, &param));
+    request = ucp_tag_send_nbx(thread->ep, NULL, 0, PERF_MEET_TAG, &param);
+    perf_wait(thread, ucp_tag_recv_nbx(thread->worker, NULL, 0, PERF_MEET_TAG, UINT64_MAX, &param));
     perf_wait(thread, request);
 }
 

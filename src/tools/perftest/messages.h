@@ -4,6 +4,11 @@
 
 #include "thread.h"
 
+/* Of the empty messages by which the two sides keep in step. */
+enum {
+    PERF_MEET_TAG = 0x1338
+};
+
 void perf_prepare_messages(perf_thread_t *thread);
 
 /* Runs `count` iterations. */

@@ -16,7 +16,8 @@
 
 enum {
     IDLE_US = 100,
-    ONE_SIDED_PATIENCE_S = 3
+    ONE_SIDED_PATIENCE_S = 3,
+    PEER_REASON_PATIENCE_US = 100000
 };
 
 static bool is_loopback(const perf_run_t *run)
@@ -118,11 +119,31 @@ static ucp_worker_h create_worker(const perf_run_t *run)
     return worker;
 }
 
+/* If the peer has failed, its own reason is on the link, whose thread then ends the program. */
+static void await_peer_reason(void)
+{
+    usleep(PEER_REASON_PATIENCE_US);
+}
+
+static void require_connection(ucs_status_t status)
+{
+    if (status != UCS_OK) {
+        await_peer_reason();
+        perf_fail("no transport reaches the peer: %s; check UCX_TLS and UCX_NET_DEVICES on both "
+                  "sides, and that no firewall closes the ports of UCX_TCP_PORT_RANGE",
+                  ucs_status_string(status));
+    }
+}
+
 static void on_peer_error(void *arg, ucp_ep_h ep, ucs_status_t status)
 {
     const perf_thread_t *thread = arg;
 
+    if (!thread->connected) {
+        require_connection(status);
+    }
     if (!thread->closing) {
+        await_peer_reason();
         perf_fail("the peer went away: %s", ucs_status_string(status));
     }
 }
@@ -140,10 +161,14 @@ static ucp_ep_h connect_worker(perf_thread_t *thread, ucp_worker_h worker, bool 
         theirs = exchange(thread->run, ours, length, 1);
     }
     params.address = to_peer ? theirs : ours;
-    if (to_peer && perf_has(thread, PERF_PEER_ERRORS)) {
-        params.field_mask |= UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
-        params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    /* Nothing else tells a side that only waits to receive. */
+    if (to_peer) {
+        params.field_mask |= UCP_EP_PARAM_FIELD_ERR_HANDLER;
         params.err_handler = (ucp_err_handler_t){.cb = on_peer_error, .arg = thread};
+    }
+    if (to_peer && perf_has(thread, PERF_PEER_ERRORS)) {
+        params.field_mask |= UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE;
+        params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
     }
     status = ucp_ep_create(worker, &params, &ep);
     if (status != UCS_OK) {
@@ -276,11 +301,17 @@ static void for_each_thread(const perf_run_t *run, void (*visit)(perf_thread_t *
     }
 }
 
-static void flush_thread(perf_thread_t *thread)
+/* An endpoint may connect only at its first message, which must not be one of the test's. */
+static void greet_peer(perf_thread_t *thread)
 {
     const ucp_request_param_t param = {0};
+    ucs_status_ptr_t send = ucp_tag_send_nbx(thread->ep, NULL, 0, PERF_MEET_TAG, &param);
 
-    perf_require(settle(thread->run, ucp_worker_flush_nbx(thread->worker, &param)), "connecting");
+    require_connection(settle(thread->run, send));
+    require_connection(settle(
+        thread->run, ucp_tag_recv_nbx(thread->worker, NULL, 0, PERF_MEET_TAG, UINT64_MAX, &param)));
+    require_connection(settle(thread->run, ucp_worker_flush_nbx(thread->worker, &param)));
+    thread->connected = true;
 }
 
 static void expect_close(perf_thread_t *thread)
@@ -307,7 +338,7 @@ void perf_run(const perf_params_t *params, bool initiator, bool responder)
         run.threads[i].index = i;
     }
     for_each_thread(&run, open_thread);
-    for_each_thread(&run, flush_thread);
+    for_each_thread(&run, greet_peer);
     barrier(&run, true);
     /* After this one, the peer has stopped progressing too. */
     barrier(&run, false);

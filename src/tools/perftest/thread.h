@@ -43,7 +43,7 @@ typedef struct {
     size_t stream_used, stream_length;
     uint64_t next; /* the number of the next message */
     double deadline;
-    bool timing, closing;
+    bool connected, timing, closing;
     perf_stats_t stats;
 } perf_thread_t;
 
