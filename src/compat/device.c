@@ -1,5 +1,5 @@
-/* The host's side of calls from GPU kernels. ucp_init refuses UCP_FEATURE_DEVICE, so these refuse
- * too; they exist for programs that link them and decide at run time whether to use the feature. */
+/* The host's side of calls from GPU kernels. ucp_init accepts UCP_FEATURE_DEVICE, since NIXL always
+ * asks for it. These are the only calls that need it, and they refuse. */
 #include <compat/compat.h>
 
 #include <stdio.h>

@@ -94,13 +94,23 @@ TEST(Context, PrintInfoListsResourcesAsOpenMpiReadsThem)
     });
 }
 
+TEST(Context, TheDeviceFeatureIsAccepted)
+{
+    run_alone({}, [](Rank &rank) {
+        ucp_context_h context = nullptr;
+        ucp_params_t params = params_with(UCP_FEATURE_RMA | UCP_FEATURE_DEVICE);
+        ASSERT_OK(ucp_init(&params, nullptr, &context));
+        EXPECT_EQ(rank.take_output(), "");
+        ucp_cleanup(context);
+    });
+}
+
 TEST(Context, BadParametersAreRefused)
 {
     run_alone({}, [](Rank &rank) {
         ucp_context_h context = nullptr;
-        ucp_params_t params = params_with(UCP_FEATURE_TAG | UCP_FEATURE_DEVICE);
-        EXPECT_STATUS(ucp_init(&params, nullptr, &context), UCS_ERR_UNSUPPORTED);
-        EXPECT_TRUE(contains(rank.take_output(), "UCP_FEATURE_DEVICE"));
+        ucp_params_t params = params_with(UCP_FEATURE_DEVICE << 1);
+        EXPECT_STATUS(ucp_init(&params, nullptr, &context), UCS_ERR_INVALID_PARAM);
         params.field_mask = 0;
         EXPECT_STATUS(ucp_init(&params, nullptr, &context), UCS_ERR_INVALID_PARAM);
 

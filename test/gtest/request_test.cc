@@ -497,6 +497,9 @@ TEST_P(Request, QueryDescribesAPendingSend)
             EXPECT_GT(strnlen(attr.debug_string, room), 0U);
             EXPECT_LT(strnlen(attr.debug_string, room), room);
             EXPECT_TRUE(text.guards_intact());
+            if (room == worker_attr.max_debug_string) {
+                EXPECT_TRUE(contains(attr.debug_string, "length 1048576, host memory"));
+            }
         }
         rank.barrier();
         EXPECT_OK(rank.wait(rank.receive(in, 1)));

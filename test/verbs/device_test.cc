@@ -52,6 +52,28 @@ TEST_F(Devices, VerbsAreChosenOverTcp)
     expect_packets(64 * KiB, [](uint64_t first, uint64_t) { EXPECT_GE(first, 64U); });
 }
 
+TEST_F(Devices, RdmaMemoryIsListedAndCanBeAllocated)
+{
+    job.ranks = 1;
+    job.start = Start::worker;
+    run([](Rank &rank) {
+        ucp_context_attr_t attr = {};
+        attr.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES;
+        ASSERT_OK(ucp_context_query(rank.context, &attr));
+        EXPECT_NE(attr.memory_types & UCS_BIT(UCS_MEMORY_TYPE_RDMA), 0U);
+
+        ucp_mem_map_params_t params = {};
+        params.field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS |
+                            UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE;
+        params.length = 64;
+        params.flags = UCP_MEM_MAP_ALLOCATE;
+        params.memory_type = UCS_MEMORY_TYPE_RDMA;
+        ucp_mem_h memh = nullptr;
+        ASSERT_OK(ucp_mem_map(rank.context, &params, &memh));
+        EXPECT_OK(ucp_mem_unmap(rank.context, memh));
+    });
+}
+
 TEST_F(Devices, EverySpellingGivesRcVerbs)
 {
     job.ranks = 1;

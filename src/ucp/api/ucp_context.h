@@ -49,7 +49,7 @@ enum ucp_feature {
     UCP_FEATURE_STREAM = UCS_BIT(5),
     UCP_FEATURE_AM = UCS_BIT(6),            /* active messages */
     UCP_FEATURE_EXPORTED_MEMH = UCS_BIT(7), /* export and import of memory handles */
-    UCP_FEATURE_DEVICE = UCS_BIT(8)         /* calls from GPU kernels: Laneway refuses it */
+    UCP_FEATURE_DEVICE = UCS_BIT(8)         /* accepted, but the ucp_device_* calls refuse */
 };
 
 enum ucp_params_field {

@@ -66,11 +66,6 @@ static ucs_status_t take_params(ucp_context_t *context, const ucp_params_t *para
     context->features = given & UCP_PARAM_FIELD_FEATURES ? params->features : 0;
     if (context->features == 0 || (context->features & ~(uint64_t)KNOWN_FEATURES))
         return ucp_invalid("ucp_init: give UCP_PARAM_FIELD_FEATURES, with UCP_FEATURE_* bits only");
-    if (context->features & UCP_FEATURE_DEVICE) {
-        ucs_log(UCS_LOG_LEVEL_ERROR, "ucp_init: UCP_FEATURE_DEVICE (calls from GPU kernels) is not "
-                                     "supported; start transfers from the host");
-        return UCS_ERR_UNSUPPORTED;
-    }
     if (given & UCP_PARAM_FIELD_REQUEST_SIZE)
         context->request_size = params->request_size;
     if (context->request_size > MAX_REQUEST_SIZE)
@@ -185,14 +180,27 @@ void ucp_cleanup(ucp_context_h context)
     free(context);
 }
 
+bool ucp_context_has_rdma(const ucp_context_t *context)
+{
+    for (unsigned i = 0; i < context->resource_count; i++) {
+        const uct_transport_t *transport = context->resources[i].transport;
+
+        if (transport != NULL && transport->ops.is_network && transport->bulk_name != NULL)
+            return true;
+    }
+    return false;
+}
+
 ucs_status_t ucp_context_query(ucp_context_h context, ucp_context_attr_t *attr)
 {
     if (attr->field_mask & UCP_ATTR_FIELD_REQUEST_SIZE)
         attr->request_size = sizeof(ucp_request_t);
     if (attr->field_mask & UCP_ATTR_FIELD_THREAD_MODE)
         attr->thread_mode = context->is_shared ? UCS_THREAD_MODE_MULTI : UCS_THREAD_MODE_SINGLE;
+    /* NIXL takes a missing RDMA bit to mean that the adapters go unused, and warns. */
     if (attr->field_mask & UCP_ATTR_FIELD_MEMORY_TYPES)
-        attr->memory_types = uct_memory_types();
+        attr->memory_types = uct_memory_types() |
+                             (ucp_context_has_rdma(context) ? UCS_BIT(UCS_MEMORY_TYPE_RDMA) : 0);
     if (attr->field_mask & UCP_ATTR_FIELD_NAME)
         memcpy(attr->name, context->name, sizeof(attr->name));
     if (attr->field_mask & UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE)

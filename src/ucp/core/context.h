@@ -36,6 +36,9 @@ struct ucp_context {
 /* In a forked child, the objects of the parent's context must be left alone. */
 bool ucp_context_is_inherited(const ucp_context_t *context);
 
+/* Whether a network transport is open that reads and writes remote memory. */
+bool ucp_context_has_rdma(const ucp_context_t *context);
+
 /* Copies a name given by the user or, if there is none, makes one from the object's address. */
 void ucp_set_name(char name[UCP_ENTITY_NAME_MAX], const char *given, const void *object);
 

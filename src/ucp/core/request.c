@@ -282,9 +282,11 @@ ucs_status_t ucp_request_query(void *handle, ucp_request_attr_t *attr)
         attr->status = status;
     if (attr->field_mask & UCP_REQUEST_ATTR_FIELD_MEM_TYPE)
         attr->mem_type = (ucs_memory_type_t)request->buffer.memory_type;
+    /* Clients search the text for "length N" and for the memory type. */
     if (attr->field_mask & UCP_REQUEST_ATTR_FIELD_INFO_STRING)
-        snprintf(attr->debug_string, attr->debug_string_size, "%s of %zu bytes%s%s%s: %s",
+        snprintf(attr->debug_string, attr->debug_string_size, "%s, length %zu, %s memory%s%s%s: %s",
                  kinds[request->kind], request->buffer.length,
+                 ucs_memory_type_names[request->buffer.memory_type],
                  request->flags & UCP_REQUEST_RENDEZVOUS ? " by rendezvous" : "",
                  lane != NULL ? " over " : "", lane != NULL ? lane->ops->name : "",
                  ucs_status_string(status));

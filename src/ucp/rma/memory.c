@@ -63,6 +63,9 @@ static ucs_status_t place_in_domain(struct ucp_mem *memh, const ucp_mem_map_para
                                  : UCS_MEMORY_TYPE_UNKNOWN;
 
     if (*flags & UCP_MEM_MAP_ALLOCATE) {
+        /* Registered host memory can do all that an adapter's own memory can. */
+        if (type == UCS_MEMORY_TYPE_RDMA && ucp_context_has_rdma(memh->context))
+            region->memory_type = UCS_MEMORY_TYPE_HOST;
         if (region->memory_type == UCS_MEMORY_TYPE_HOST)
             return UCS_OK;
 
