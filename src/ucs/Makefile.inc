@@ -2,7 +2,8 @@
 # since its thread and its fork handlers outlive dlclose.
 LIBRARY_LDFLAGS = $(AM_LDFLAGS) -version-info 0:0:0 -Wl,-z,nodelete -Wl,-Bsymbolic-functions
 # In a moved prefix the libraries must still find each other, and not the system's UCX.
-LIBRARY_LDFLAGS += -Wl,-rpath,'$$ORIGIN'
+# The second entry is padding: the loader reads past a final $ORIGIN, and valgrind reports that.
+LIBRARY_LDFLAGS += -Wl,-rpath,'$$ORIGIN:$$ORIGIN/./././././././././././././.'
 
 lib_LTLIBRARIES += libucs.la
 libucs_la_SOURCES = \
@@ -32,6 +33,7 @@ libucs_la_SOURCES = \
     src/ucs/sys/copy.c \
     src/ucs/sys/fd.c \
     src/ucs/sys/file.c \
+    src/ucs/sys/memcheck.h \
     src/ucs/sys/module.c \
     src/ucs/sys/socket.c \
     src/ucs/sys/system.c \

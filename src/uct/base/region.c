@@ -3,6 +3,7 @@
 #include <ucs/log/log.h>
 #include <ucs/sys/arith.h>
 #include <ucs/sys/fd.h>
+#include <ucs/sys/memcheck.h>
 #include <ucs/sys/system.h>
 
 #include <errno.h>
@@ -77,6 +78,9 @@ ucs_status_t uct_region_create(uct_region_t *region, uct_placement_t placement)
     pthread_mutex_lock(&lock);
     ucs_status_t status = create(region, placement);
     pthread_mutex_unlock(&lock);
+    if (status == UCS_OK && region->memory_type == UCS_MEMORY_TYPE_HOST &&
+        (region->access & UCT_ACCESS_WRITE))
+        ucs_memcheck_mark_written((const void *)region->address, region->length);
     return status;
 }
 

@@ -10,6 +10,7 @@
 
 #include <ucs/log/log.h>
 #include <ucs/sys/fd.h>
+#include <ucs/sys/memcheck.h>
 #include <ucs/sys/system.h>
 
 #include <errno.h>
@@ -160,6 +161,8 @@ ucs_status_t shm_cma_share_copy(shm_link_t *link, const shm_key_t *where, char *
     while (status == UCS_OK && length >= MIN_SHARED && may_offer(link)) {
         size_t half = ucs_size_min(ucs_round_down(length / 2, UCS_CACHE_LINE), MAX_OFFER);
 
+        if (!write)
+            ucs_memcheck_mark_written(local + half, half);
         offer->region = where->region;
         offer->address = address + half;
         offer->origin = (struct iovec){local + half, half};

@@ -7,6 +7,7 @@
 
 #include <ucs/log/log.h>
 #include <ucs/sys/arith.h>
+#include <ucs/sys/memcheck.h>
 
 #include <stdlib.h>
 
@@ -361,6 +362,8 @@ static ucs_status_t start(verbs_link_t *link, enum ibv_wr_opcode opcode, const u
         free(transfer);
         return UCS_ERR_UNSUPPORTED;
     }
+    if (is_read && type == UCS_MEMORY_TYPE_HOST)
+        ucs_memcheck_mark_written(local, length);
     post_stripes(transfer, (uintptr_t)local, key.address + offset);
     return UCS_INPROGRESS;
 }
