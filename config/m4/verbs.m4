@@ -23,6 +23,7 @@ AS_IF([test "$with_verbs" != no], [
     AS_IF([test "$verbs_note" != yes && test "$with_verbs" != check],
         [AC_MSG_ERROR([verbs: $verbs_note])])
 ])
+AS_IF([test "$verbs_note" = yes], [AC_DEFINE([HAVE_VERBS], [1], [The verbs transport is built])])
 AC_SUBST([VERBS_CPPFLAGS])
 AC_SUBST([VERBS_LIBS])
 AM_CONDITIONAL([HAVE_VERBS], [test "$verbs_note" = yes])

@@ -42,10 +42,12 @@ dist_man_MANS += src/tools/info/ucx_info.1
 ucx_info_LDADD = libucp.la libuct.la libucs.la -ldl
 ucx_info_LDFLAGS = $(TOOL_LINK_FLAGS)
 ucx_info_SOURCES = \
+    src/tools/info/build.c \
     src/tools/info/child.c \
     src/tools/info/devices.c \
     src/tools/info/doctor.c \
     src/tools/info/info.h \
     src/tools/info/live.c \
     src/tools/info/main.c \
+    src/tools/info/objects.c \
     src/tools/info/trial.c

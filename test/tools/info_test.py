@@ -45,6 +45,39 @@ class Info(unittest.TestCase):
         self.assertNotIn("Transport: tcp", text)
         self.assertIn("Inactive: tcp: left out by UCX_TLS=^tcp", text)
 
+    def test_a_search_of_the_devices_finds_only_what_works(self) -> None:
+        text = self.info("-d")
+        self.assertLessEqual({"posix", "sysv", "cma"}, set(re.findall(r"Transport: (\w+)", text)))
+        self.assertEqual(re.findall(r"Transport: (\w+)", self.info("-d -t posix")), ["posix"])
+        self.assertNotRegex(self.info("-d", UCX_TLS="tcp"), "cuda|rocm|ze_|verbs")
+        self.assertIn("Inactive: verbs: left out", self.info("-d 2>&1", UCX_TLS="tcp"))
+
+    def test_build_names_the_installed_modules(self) -> None:
+        build, version = self.info("-b"), self.info("-v")
+        self.assertRegex(build, r"(?m)^#define ENABLE_MT +1$")
+        self.assertRegex(build, r'(?m)^#define PACKAGE_VERSION +"1.22"$')
+        self.assertRegex(version, r"# Configured with: --enable-mt")
+        for part, macro in ("cuda", "CUDA"), ("rocm", "ROCM"), ("ze", "ZE"), ("verbs", "IB"):
+            is_built = any((PREFIX / "lib/laneway").glob(f"*_{part}.so"))
+            self.assertEqual(f"#define HAVE_{macro} " in build, is_built, part)
+            self.assertEqual(f"--with-{part}" in version, is_built, part)
+
+    def test_machine(self) -> None:
+        text = self.info("-sTM")
+        self.assertIn(f"# Page size: {os.sysconf('SC_PAGE_SIZE')}\n", text)
+        self.assertRegex(text, r"# Distances from NUMA node 0: 10\b")
+        self.assertRegex(text, r" 1048576 bytes: [1-9][\d.]+ MB/s")
+
+    def test_objects(self) -> None:
+        self.assertRegex(self.info("-p -u t"), r"resource .* tcp/lo\n")
+        self.assertNotIn("tcp/", self.info("-p -u t -D shm"))
+        self.assertRegex(self.info("-w -u tew -D net"), r"transports: tcp\n")
+        self.assertIn("allocated 1048576 bytes of host memory", self.info("-m 1m -u ra"))
+        for peer, lane in ("self", "self"), ("intra", "shm"), ("inter", "tcp"):
+            text = self.info(f"-e -u t -n 64 -N 2 -P {peer}")
+            self.assertEqual(set(re.findall(r"\b(self|shm|tcp)\b", text)), {lane}, text)
+        self.info("-e -u t -P inter -D shm", 1)
+
     def test_settings(self) -> None:
         self.assertRegex(self.info("-c"), r"\A(UCX_\w+=.*\n)+\Z")
         self.assertEqual(self.info("-c -F rndv_thr", UCX_RNDV_THRESH="1k"), "UCX_RNDV_THRESH=1k\n")
@@ -94,7 +127,7 @@ class Info(unittest.TestCase):
         self.assertEqual(findings["lane shm"]["state"], "absent")
 
     def test_bad_options(self) -> None:
-        for arguments in "", "--json", "-y", "-v extra", "-c -F":
+        for arguments in "", "--json", "-y", "-v extra", "-c -F", "-b --json", "-pu q", "-eP x":
             self.assertIn("see --help", self.info(arguments, 2))
         self.info("-v >/dev/full", 1)
 

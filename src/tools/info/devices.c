@@ -7,6 +7,8 @@
 
 #include <string.h>
 
+#define MAX_NAMES 4
+
 static void add_transport(const ucs_settings_t *settings, const uct_transport_ops_t *ops,
                           info_lane_t *lane)
 {
@@ -75,20 +77,60 @@ void info_take_inventory(const ucs_settings_t *settings, info_inventory_t *inven
     uct_domains_close();
 }
 
-/* Scripts search for UCX's "Transport:" and "Device:", so only usable lanes carry those words. */
-static void print_lane_text(const info_lane_t *lane)
+static void print_transport(const info_lane_t *lane, const char *name)
 {
-    if (!lane->is_active) {
-        printf("#\n#       Inactive: %s: %s\n", lane->name, lane->why_inactive);
-        return;
-    }
+    const char *type = lane->kind == INFO_NETWORK  ? "network"
+                       : lane->kind == INFO_GPU    ? "accelerator"
+                       : strcmp(name, "self") == 0 ? "loopback"
+                                                   : "intra-node";
+
     for (unsigned i = 0; i < lane->device_count; i++) {
-        printf("#\n#      Transport: %s\n#         Device: %s\n", lane->name,
-               lane->devices[i].name);
+        printf("#\n#      Transport: %s\n#         Device: %s\n#           Type: %s\n", name,
+               lane->devices[i].name, type);
         if (lane->devices[i].detail[0] != '\0')
             printf("#         Detail: %s\n", lane->devices[i].detail);
-        if (lane->bulk_name[0] != '\0')
+        if (lane->bulk_name[0] != '\0' && name == lane->name)
             printf("#     Large data: %s\n", lane->bulk_name);
+    }
+}
+
+/* Its own name, then those that it has in UCX_TLS and in UCX's list. Returns their number. */
+static unsigned names_of(const info_lane_t *lane, const char *names[MAX_NAMES])
+{
+    unsigned count = 0;
+
+    names[count++] = lane->name;
+    if (strcmp(lane->name, "shm") == 0) {
+        names[count++] = "posix";
+        names[count++] = "sysv";
+    }
+    if (lane->bulk_name[0] != '\0' && lane->kind != INFO_NETWORK)
+        names[count++] = lane->bulk_name;
+    return count;
+}
+
+/*
+ * Scripts search for UCX's "Transport:" and "Device:", so only usable lanes carry those words. They
+ * also take any "cuda" or "verbs" in the output for a device, so missing hardware goes to
+ * standard error.
+ */
+static void print_lane_text(const info_lane_t *lane, const char *only)
+{
+    const char *names[MAX_NAMES];
+    unsigned count = names_of(lane, names);
+    bool is_wanted = only == NULL || strcmp(only, lane->name) == 0;
+
+    if (!lane->is_active && is_wanted) {
+        bool is_hardware = lane->kind == INFO_GPU || strstr(lane->name, "verbs") != NULL;
+
+        fflush(stdout);
+        fprintf(is_hardware ? stderr : stdout, "#\n#       Inactive: %s: %s\n", lane->name,
+                lane->why_inactive);
+    }
+    for (unsigned i = 0; i < count && lane->is_active; i++) {
+        if (only == NULL || strcmp(only, names[i]) == 0 ||
+            (lane->kind == INFO_NETWORK && strcmp(only, lane->bulk_name) == 0))
+            print_transport(lane, names[i]);
     }
 }
 
@@ -114,11 +156,10 @@ void info_print_devices(const info_inventory_t *inventory, const char *only, boo
 
     for (const info_lane_t *lane = inventory->lanes; lane < inventory->lanes + inventory->count;
          lane++) {
-        if (only != NULL && strcmp(only, lane->name) != 0 && strcmp(only, lane->bulk_name) != 0)
-            continue;
-        if (json)
+        if (!json)
+            print_lane_text(lane, only);
+        else if (only == NULL || strcmp(only, lane->name) == 0 ||
+                 strcmp(only, lane->bulk_name) == 0)
             print_lane_json(lane, shown++ == 0);
-        else
-            print_lane_text(lane);
     }
 }

@@ -53,6 +53,33 @@ typedef struct {
     bool is_loopback;
 } info_trial_t;
 
+typedef enum {
+    INFO_PEER_SELF,
+    INFO_PEER_INTRA,
+    INFO_PEER_INTER
+} info_peer_t;
+
+/* Which objects of UCP to make and describe. */
+typedef struct {
+    bool context, worker, endpoint;
+    const char *memory;     /* SIZE[,TYPE] to allocate, or NULL */
+    const char *features;   /* letters from INFO_FEATURE_LETTERS */
+    const char *transports; /* in place of UCX_TLS, or NULL */
+    info_peer_t peer;
+} info_objects_t;
+
+#define INFO_FEATURE_LETTERS "adermstwx"
+
+/* objects.c. `prefix` is a client's prefix for settings, or NULL. Returns whether all were made. */
+bool info_print_objects(const info_objects_t *wanted, const char *prefix);
+
+/* build.c */
+void info_print_build(void);
+void info_print_build_options(void);
+void info_print_system(void);
+void info_print_topology(void);
+bool info_print_copy_bandwidth(void);
+
 /* devices.c. Listing a domain's devices starts its driver. */
 void info_take_inventory(const ucs_settings_t *settings, info_inventory_t *inventory);
 void info_print_devices(const info_inventory_t *inventory, const char *only, bool json);
