@@ -57,7 +57,7 @@ include src/uct/verbs/Makefile.inc
 include src/ucp/Makefile.inc
 include src/compat/Makefile.inc
 include src/tools/Makefile.inc
-include src/tools/run.inc
+include src/tools/run/Makefile.inc
 include test/gtest/Makefile.inc
 include test/faults/Makefile.inc
 include test/doubles/Makefile.inc
