@@ -218,7 +218,7 @@ int main(int argc, char **argv)
     trade_by_listener();
     if (strcmp(mode, "overrun") == 0) {
         am_buffer = calloc(1, 8);
-        check_and_free(am_buffer, 9);
+        source[0] = am_buffer[8];
     }
     if (strcmp(mode, "unfinished") != 0)
         return finish_pair(&pair);
