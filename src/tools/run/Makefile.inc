@@ -2,15 +2,16 @@
 RUN_CFLAGS = -std=gnu11 $(WARN_FLAGS)
 
 # A wheel puts laneway-run outside the prefix, and so gives another way.
-LIBDIR_FROM_BINDIR = `realpath -ms --relative-to='$(bindir)' '$(libdir)'`
+LIBDIR_FROM_BINDIR = $(shell realpath -ms --relative-to='$(bindir)' '$(libdir)')
 
 bin_PROGRAMS += laneway-run
 dist_man_MANS += src/tools/run/laneway-run.1
 laneway_run_SOURCES = src/tools/run/main.c
 laneway_run_CPPFLAGS = $(AM_CPPFLAGS) -DLIBDIR_FROM_BINDIR=\"$(LIBDIR_FROM_BINDIR)\" \
-    -DBINDIR_FROM_LIBDIR=\"`realpath -ms --relative-to='$(libdir)' '$(bindir)'`\"
+    -DBINDIR_FROM_LIBDIR=\"$(shell realpath -ms --relative-to='$(libdir)' '$(bindir)')\"
 laneway_run_CFLAGS = $(RUN_CFLAGS)
 laneway_run_LDFLAGS =
+$(laneway_run_OBJECTS): Makefile
 
 preloaddir = $(moduledir)/run
 preload_LTLIBRARIES = preload.la
