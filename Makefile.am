@@ -1,5 +1,7 @@
 # One make for the whole tree: each part adds its own targets from its Makefile.inc.
 ACLOCAL_AMFLAGS = -I config/m4
+# test/Makefile.am builds nothing: it only runs the tests.
+SUBDIRS = . test
 
 AM_CPPFLAGS = -D_GNU_SOURCE -I$(top_srcdir)/src
 # Merged loads of fields that were just stored would wait for the last store into a ring.

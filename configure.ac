@@ -59,7 +59,8 @@ AS_IF([test "$with_gtest" != no], [
 AM_CONDITIONAL([HAVE_GTEST], [test "$gtest_note" = yes])
 LANEWAY_SUMMARY([tests], [$gtest_note])
 
-AC_CONFIG_FILES([Makefile ucx.pc])
+AC_REQUIRE_AUX_FILE([tap-driver.sh])
+AC_CONFIG_FILES([Makefile test/Makefile ucx.pc])
 AC_OUTPUT
 
 AS_ECHO(["

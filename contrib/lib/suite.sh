@@ -88,24 +88,27 @@ run_case() {
     run_function "$1" isolated "${@:2}"
 }
 
-# run_gtest NAME SECONDS PROGRAM...: a case for each test of a GoogleTest program, which runs
-# isolated in GTEST_SHARDS parts at once. The default is one part for each core.
+# run_gtest NAME SECONDS PROGRAM...: a case for each test of a GoogleTest program. The harness of
+# `make check` in $BUILD runs it, isolated, in GTEST_SHARDS parts at once: by default one a core.
 run_gtest() {
-    local name=$1 shards=${GTEST_SHARDS:-$JOBS} shard pids=() status before log
-    before=$(wc -l <"$RESULTS")
-    for ((shard = 0; shard < shards; shard++)); do
-        GTEST_TOTAL_SHARDS=$shards GTEST_SHARD_INDEX=$shard GTEST_COLOR=no \
-            isolated "${@:2}" >"$(log_of "$name.$shard")" 2>&1 </dev/null &
-        pids+=($!)
-    done
-    for ((shard = 0; shard < shards; shard++)); do
-        status=0
-        wait "${pids[shard]}" || status=$?
-        log=$(log_of "$name.$shard")
-        awk -v name="$name" -v status="$status" -v ending="$(describe_status $status)" \
-            -v results="$RESULTS" -f "$ROOT/contrib/lib/gtest.awk" "$log"
-    done
-    if (($(wc -l <"$RESULTS") == before)); then fail_case "$name" "no test ran"; fi
+    local shards=${GTEST_SHARDS:-$JOBS} log stem
+    log=$(log_of "$1") stem=${log%.log}
+    LANEWAY_TEST_COMMAND=$(printf '%q ' "${@:2}") make -s -C "$BUILD/test" -j"$shards" check-TESTS \
+        TESTS="$(seq -s ' ' -f "$stem.%g-of-$shards.shard" "$shards")" TEST_SUITE_LOG="$log" \
+        >"$stem.out" 2>&1 </dev/null || true
+    # ERROR is a crash or the time limit, and the end of the shard's log shows in which test.
+    sed -En 's/^ERROR: (.*)\.shard .*/\1.log/p' "$stem.out" | sort -u | xargs -r tail -n 40 |
+        sed 's/^/    /'
+    sed -En 's/^# .*\.shard: /    /p' "$stem.out"
+    sed -En -e 's/^(PASS|SKIP): \S+ [0-9]+ /\1 /' -e 's/ # SKIP /: /' \
+        -e 's/missing test plan/the program ended early, and later tests did not run/' \
+        -e 's/^(FAIL|ERROR): (\S+)\.shard ([0-9]+|-) (.*)/FAIL \4: see \2.log/' \
+        -e '/^(PASS|FAIL|SKIP) /p' "$stem.out" >"$stem.results"
+    tee -a "$RESULTS" <"$stem.results" | sed '/^PASS/d'
+    echo "$1: $(grep -c ^PASS "$stem.results") of $(wc -l <"$stem.results") tests passed"
+    if [[ ! -s $stem.results ]] || ! grep -q '^# TOTAL' "$stem.out"; then
+        fail_case "$1" "no test ran, or make did not finish; see $stem.out"
+    fi
 }
 
 finish_suite() {

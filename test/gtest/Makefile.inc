@@ -1,7 +1,7 @@
 if HAVE_GTEST
 # Another suite reuses the harness by taking these two variables as its CPPFLAGS and LDADD.
 HARNESS_CPPFLAGS = $(AM_CPPFLAGS) -I$(top_srcdir)/test/gtest $(GTEST_CFLAGS)
-HARNESS_LIBS = libharness.la libucp.la libucs.la -lgtest_main $(GTEST_LIBS)
+HARNESS_LIBS = libharness.la libucp.la libucs.la $(GTEST_LIBS)
 
 check_LTLIBRARIES += libharness.la
 libharness_la_CPPFLAGS = $(HARNESS_CPPFLAGS)
@@ -9,6 +9,7 @@ libharness_la_SOURCES = \
     test/gtest/harness/harness.h \
     test/gtest/harness/buffer.cc \
     test/gtest/harness/job.cc \
+    test/gtest/harness/main.cc \
     test/gtest/harness/rank.cc \
     test/gtest/harness/sandbox.cc \
     test/gtest/harness/wire.cc \

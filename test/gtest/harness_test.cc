@@ -77,4 +77,25 @@ TEST(Harness, BuffersNoticeWrongBytes)
     }
 }
 
+/* contrib/suites/gtest runs these in order, to see that each ending is counted as what it is. */
+TEST(DISABLED_Ending, Passes)
+{
+    EXPECT_NE(getenv("LANEWAY_TEST_TAP"), nullptr);
+}
+
+TEST(DISABLED_Ending, Skips)
+{
+    run_alone({}, [](Rank &) { GTEST_SKIP() << "the reason"; });
+}
+
+TEST(DISABLED_Ending, Fails)
+{
+    run_alone({}, [](Rank &) { FAIL() << "the detail"; });
+}
+
+TEST(DISABLED_Ending, Crashes)
+{
+    raise(SIGKILL);
+}
+
 } // namespace
