@@ -20,7 +20,7 @@ EXAMPLES = """examples:
   contrib/compare latency-8 'put-*' tcp    rows and groups, by name or pattern
   contrib/compare --lib build/.libs --pairs 5 rate-8
   contrib/compare --commands stream-1m     the command lines, to run under perf
-  contrib/compare --docs                   everything, into docs/performance.md
+  contrib/compare --docs                   everything, summed up in docs/performance.md
 """
 PAIRS, SWEEP_PAIRS = 25, 7
 # Other work on the two cores hurts UCX, which never yields, far more than Laneway.
@@ -175,12 +175,11 @@ def python_with_matplotlib() -> str:
 def write_docs(results: list[Result], json: Path, origin: str) -> None:
     page = launch.ROOT / "docs/performance.md"
     before, after = report.split_page(page)
-    if any(result.row.name.startswith("sweep-") for result in results):
+    has_plots = any(result.row.name.startswith("sweep-") for result in results)
+    if has_plots:
         plot = Path(__file__).with_name("plot.py")
         subprocess.run([python_with_matplotlib(), plot, json, page.parent], check=True)
-        origin += "\n\n![Latency against size](latency.svg)"
-        origin += "\n![Bandwidth against size](bandwidth.svg)"
-    page.write_text(before + report.markdown(results, origin) + after)
+    page.write_text(before + report.markdown(results, origin, has_plots) + after)
     print(f"Wrote {page}")
 
 

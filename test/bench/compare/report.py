@@ -12,6 +12,13 @@ from .launch import CompareError
 from .rows import GROUPS, MIB, Row
 
 BEGIN, END = "<!-- contrib/compare writes from here -->", "<!-- to here -->"
+# The rows that docs/performance.md always shows. It adds every row that Laneway loses.
+HEADLINES = """
+    latency-8 latency-64k rate-8 stream-1m match-posted one-core first-message
+    tcp-latency-8 tcp-rate-8 tcp-stream-1m put-heap-latency-8 get-heap-stream-1m fadd-heap-rate-8
+    openmpi-latency-8 openmpi-rate-8 openmpi-stream-1m
+""".split()
+PLOTS = "![Latency against size](latency.svg)\n![Bandwidth against size](bandwidth.svg)"
 
 
 @dataclass
@@ -114,25 +121,34 @@ def write_json(path: Path, results: list[Result], origin: str) -> None:
     path.write_text(json.dumps({"origin": origin, "rows": rows}, indent=1) + "\n")
 
 
-def markdown(results: list[Result], origin: str) -> str:
-    by_name = {result.row.name: result for result in results}
-    lines = [origin]
+def table(results: list[Result]) -> list[str]:
+    lines = ["| Work | Laneway | Other | Ratio | Quartiles |", "|---|--:|--:|--:|--:|"]
     for group in GROUPS:
-        members = [by_name[row.name] for row in group.rows if row.name in by_name]
-        if not members:
-            continue
-        table = [["Work", *headings(group.reference)[:-1], "Verdict"]]
-        table += [[result.row.title, *result.cells()] for result in members]
-        used = [i for i in range(len(table[0])) if any(cells[i] for cells in table[1:])]
-        table.insert(1, ["---"] + ["--:"] * 6)
-        body = ["| " + " | ".join(cells[i] for i in used) + " |" for cells in table]
-        count = max(len(result.subject) for result in members)
-        note = f"`contrib/compare {group.name}`, median of {count}."
-        if group.sweep:
-            met = sum(result.verdict() == "met" for result in members)
-            summary = f"<details><summary>{met} of {len(members)} rows meet the target</summary>"
-            body = [summary, "", *body, "", "</details>"]
-        lines += ["", f"### {group.title}", "", note, "", *body]
+        members = [result for result in results if result.row in group.rows]
+        if members:
+            lines.append(f"| **{group.title}** | | {group.reference} | | |")
+        lines += [f"| {' | '.join([each.row.title, *each.cells()[:4]])} |" for each in members]
+    return lines
+
+
+def markdown(results: list[Result], origin: str, has_plots: bool) -> str:
+    """The figures for docs/performance.md. Targets and verdicts stay in the tool's output."""
+    rivals = [r for r in results if r.row.reference and r.row.reference.library != "laneway"]
+    void = [result.row.name for result in rivals if result.verdict() in ("failed", "busy")]
+    valid = [result for result in rivals if result.row.name not in void]
+    losses = [result for result in valid if median(result.ratios()) < 1]
+    headlines = [result for result in valid if result.row.name in HEADLINES]
+
+    lines = [origin, ""]
+    if void:
+        lines += [f"Left out, because they failed or the machine was busy: {', '.join(void)}.", ""]
+    lines += table(headlines)
+    if has_plots:
+        lines += ["", "Tagged messages over shared memory, at every size:", "", PLOTS]
+    lines += ["", "### Where Laneway is slower", ""]
+    lines.append(f"Laneway lost {len(losses)} of {len(valid)} comparisons.")
+    if losses:
+        lines += ["", *table(losses)]
     return "\n".join(lines)
 
 
