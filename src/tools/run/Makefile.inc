@@ -19,7 +19,7 @@ preload_la_SOURCES = \
     src/tools/run/alias.c \
     src/tools/run/needed.c \
     src/tools/run/preload.c \
-    src/tools/run/preload.h
+    src/tools/run/elf_files.h
 preload_la_CFLAGS = $(RUN_CFLAGS) -fvisibility=hidden
 preload_la_LDFLAGS = -module -avoid-version
 preload_la_LIBADD = -ldl

@@ -1,5 +1,5 @@
 /* The smallest library that the loader takes: it gives other libraries one more name. */
-#include "preload.h"
+#include "elf_files.h"
 
 #include <link.h>
 #include <stddef.h>

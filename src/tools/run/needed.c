@@ -1,6 +1,6 @@
 /* Follows what a library needs before the loader does. This is in every process of a job, so it
  * reads the few fields itself rather than bring libelf along. */
-#include "preload.h"
+#include "elf_files.h"
 
 #include <fcntl.h>
 #include <link.h>

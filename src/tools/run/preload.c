@@ -9,7 +9,7 @@
  * An LD_AUDIT module would be shorter. But it slows every call between libraries before glibc 2.35,
  * and leaves no room for ThreadSanitizer's thread-local storage.
  */
-#include "preload.h"
+#include "elf_files.h"
 
 #include <dlfcn.h>
 #include <errno.h>

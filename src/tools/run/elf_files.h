@@ -1,5 +1,5 @@
-#ifndef TOOLS_RUN_PRELOAD_H
-#define TOOLS_RUN_PRELOAD_H
+#ifndef TOOLS_RUN_ELF_FILES_H
+#define TOOLS_RUN_ELF_FILES_H
 
 #include <limits.h>
 #include <stdbool.h>
