@@ -36,7 +36,7 @@ bool ucs_list_next(const char **list, char item[UCS_SETTING_MAX])
     *list += strspn(*list, ", \t");
     size_t length = strcspn(*list, ", \t");
 
-    snprintf(item, UCS_SETTING_MAX, "%.*s", (int)length, *list);
+    *(char *)mempcpy(item, *list, ucs_size_min(length, UCS_SETTING_MAX - 1)) = '\0';
     *list += length;
     return length > 0;
 }

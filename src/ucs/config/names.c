@@ -154,10 +154,15 @@ static void consider(const char *name, const char *candidates, char *nearest, si
     char candidate[UCS_SETTING_MAX];
 
     while (ucs_list_next(&candidates, candidate)) {
-        size_t edits = distance(name, candidate);
+        size_t length = strlen(candidate), own_length = strlen(name);
 
+        /* An edit changes the length by one at most, which rules out most names cheaply. */
+        if (length >= own_length + *limit || own_length >= length + *limit)
+            continue;
+
+        size_t edits = distance(name, candidate);
         if (edits < *limit) {
-            memcpy(nearest, candidate, strlen(candidate) + 1);
+            memcpy(nearest, candidate, length + 1);
             *limit = edits;
         }
     }
