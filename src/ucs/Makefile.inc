@@ -21,6 +21,8 @@ libucs_la_SOURCES = \
     src/ucs/container/extents.h \
     src/ucs/container/map.c \
     src/ucs/container/pool.c \
+    src/ucs/container/slab.c \
+    src/ucs/container/slab.h \
     src/ucs/container/slots.h \
     src/ucs/log/log.c \
     src/ucs/memory/memory_type.c \
@@ -34,6 +36,7 @@ libucs_la_SOURCES = \
     src/ucs/sys/fd.c \
     src/ucs/sys/file.c \
     src/ucs/sys/memcheck.h \
+    src/ucs/sys/memory_limit.c \
     src/ucs/sys/module.c \
     src/ucs/sys/socket.c \
     src/ucs/sys/system.c \
