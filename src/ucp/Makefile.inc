@@ -58,6 +58,7 @@ libucp_la_SOURCES = \
     src/ucp/rma/target.c \
     src/ucp/stream/stream.c \
     src/ucp/stream/stream.h \
+    src/ucp/tag/backlog.c \
     src/ucp/tag/match.c \
     src/ucp/tag/match.h \
     src/ucp/tag/tag.c \

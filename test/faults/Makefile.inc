@@ -11,6 +11,7 @@ laneway_faults_SOURCES = \
     test/faults/container_test.cc \
     test/faults/death_test.cc \
     test/faults/load_test.cc \
+    test/faults/mix_test.cc \
     test/faults/process_test.cc \
     test/faults/stranger_test.cc
 endif

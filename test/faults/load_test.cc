@@ -4,6 +4,13 @@
 #include <algorithm>
 #include <sys/mman.h>
 
+/* Stands in for the C library's, which would take its time over the application's whole heap. */
+extern "C" int malloc_trim(size_t)
+{
+    ADD_FAILURE() << "the library trimmed the application's heap";
+    return 0;
+}
+
 using namespace harness;
 
 namespace
@@ -127,6 +134,127 @@ TEST_P(Load, HeldSendsOfAnySizeCostTheReceiver256BytesEach)
             EXPECT_OK(rank.wait(rank.receive(in, 9)));
         }
         EXPECT_TRUE(contains(rank.take_output(), "UCX_MAX_UNEXPECTED"));
+    });
+}
+
+constexpr size_t DEFAULT_BUDGET = 128 * MiB;
+
+/* As programs that rely on buffering do, each rank sends everything before it receives. */
+TEST_P(Load, DefaultBudgetGrowsWhereAJobWouldDeadlock)
+{
+    job.features |= UCP_FEATURE_WAKEUP;
+    for (bool by_stream : {false, true}) {
+        run([&](Rank &rank) {
+            const size_t size = 7 * KiB, count = (DEFAULT_BUDGET + 32 * MiB) / size;
+            Buffer data = Buffer::patterned(size + count, 0), in(size);
+            ucp_request_param_t all = with_flags(UCP_STREAM_RECV_FLAG_WAITALL);
+            size_t length = 0;
+            for (size_t i = 0; i < count; i++) {
+                void *send = by_stream
+                                 ? ucp_stream_send_nbx(rank.ep(), data.data() + i, size, &NO_PARAM)
+                                 : ucp_tag_send_nbx(rank.ep(), data.data() + i, size, 1, &NO_PARAM);
+                while (is_pending(send)) {
+                    if (ucp_worker_progress(rank.worker) == 0 && is_pending(send)) {
+                        ASSERT_OK(ucp_worker_wait(rank.worker));
+                    }
+                }
+                ASSERT_OK(rank.wait(send));
+            }
+            rank.barrier();
+            EXPECT_EQ(occurrences(rank.take_output(), "now buffers up to 256 MiB"), 1u);
+            for (size_t i = 0; i < count; i++) {
+                ASSERT_OK(rank.wait(
+                    by_stream ? ucp_stream_recv_nbx(rank.ep(), in.data(), size, &length, &all)
+                              : rank.receive(in, 1)));
+                ASSERT_TRUE(has_pattern(in.data(), size, 0, i));
+            }
+        });
+    }
+}
+
+/* For rank 0: sends until one has been held for some time, and returns that one. */
+void *send_until_held(Rank &rank, const Buffer &message, double seconds, size_t *sent)
+{
+    for (*sent = 0;; ++*sent) {
+        void *send = rank.send(message, 1);
+        double end = now() + seconds;
+        rank.progress_until([&] { return !is_pending(send) || now() > end; });
+        if (is_pending(send)) {
+            return send;
+        }
+        EXPECT_OK(rank.wait(send));
+    }
+}
+
+TEST_P(Load, BudgetThatWasSetOrHasReachedItsShareStaysFirm)
+{
+    for (bool was_set : {true, false}) {
+        job.settings["UCX_MAX_UNEXPECTED"] = was_set ? "16m" : "auto";
+        run([&](Rank &rank) {
+            Buffer message(7 * KiB);
+            const size_t limit = was_set ? BUDGET : 160 * MiB;
+            size_t sent = 0;
+#ifdef __SANITIZE_ADDRESS__
+            if (!was_set) {
+                GTEST_SKIP() << "the sanitizer's own mappings count against RLIMIT_DATA";
+            }
+#endif
+            if (!was_set) {
+                set_limit(RLIMIT_DATA, 4 * limit);
+            }
+            void *held = rank.id == 0 ? send_until_held(rank, message, 3, &sent) : nullptr;
+            sent = rank.gather(sent)[0];
+            EXPECT_GT(sent * message.size(), limit - 4 * MiB);
+            EXPECT_LT(sent * message.size(), limit + OVERSHOOT);
+            for (size_t i = 0; i <= sent && rank.id == 1; i++) {
+                ASSERT_OK(rank.wait(rank.receive(message, 1)));
+            }
+            EXPECT_OK(rank.wait(held));
+            EXPECT_EQ(contains(rank.take_output(), "UCX_MAX_UNEXPECTED"), rank.id == 1);
+        });
+    }
+}
+
+TEST_P(Load, FloodThatKeepsMovingStaysNearTheDefaultBudget)
+{
+    run([&](Rank &rank) {
+        Buffer message(7 * KiB);
+        const size_t count = 3 * DEFAULT_BUDGET / message.size(), before = heap_bytes();
+        for (size_t i = 0; i < count; i++) {
+            double end = now() + (i < 40 ? 0.05 : 0);
+            rank.progress_until([&] { return rank.id == 0 || now() >= end; });
+            if (rank.id == 1 && i == 40) {
+                EXPECT_LT(heap_bytes(), before + DEFAULT_BUDGET + OVERSHOOT);
+            }
+            ASSERT_OK(rank.wait(rank.id == 0 ? rank.send(message, 1) : rank.receive(message, 1)));
+        }
+        EXPECT_EQ(rank.take_output(), "");
+    });
+}
+
+/* The receiver has taken its backlog, and wants a later message before the one that was held. */
+TEST_P(Load, HeldSendEndsOnceThereIsRoomAgain)
+{
+    job.settings["UCX_MAX_UNEXPECTED"] = "64k";
+    run([&](Rank &rank) {
+        Buffer filler(KiB), out = Buffer::patterned(3 * KiB, 1), in(out.size());
+        size_t sent = 0;
+        void *last = rank.id == 0 ? send_until_held(rank, filler, 0.2, &sent) : nullptr;
+        void *held = rank.id == 0 ? rank.send(out, 2) : nullptr;
+        sent = rank.gather(sent)[0];
+        if (rank.id == 0) {
+            EXPECT_OK(rank.wait(last));
+            EXPECT_OK(rank.wait(held));
+            EXPECT_OK(rank.wait(rank.send(filler, 3)));
+            return;
+        }
+        for (size_t i = 0; i <= sent; i++) {
+            ASSERT_OK(rank.wait(rank.receive(filler, 1)));
+        }
+        EXPECT_OK(rank.wait(rank.receive(filler, 3)));
+        EXPECT_OK(rank.wait(rank.receive(in, 2)));
+        EXPECT_TRUE(in.holds(1));
+        rank.take_output();
     });
 }
 

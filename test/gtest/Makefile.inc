@@ -25,11 +25,13 @@ laneway_gtest_SOURCES = \
     test/gtest/bulk_test.cc \
     test/gtest/context_test.cc \
     test/gtest/datatype_test.cc \
+    test/gtest/ending_test.cc \
     test/gtest/endpoint_test.cc \
     test/gtest/harness_test.cc \
     test/gtest/listener_test.cc \
     test/gtest/matching_test.cc \
     test/gtest/memory_test.cc \
+    test/gtest/order_test.cc \
     test/gtest/request_test.cc \
     test/gtest/rma_test.cc \
     test/gtest/segments_test.cc \

@@ -165,12 +165,11 @@ TEST(UnusedLink, EndsQuietlyWhenItsPeerLeaves)
             return;
         }
 
-        ucs_status_t status = UCS_OK;
-        rank.progress_until([&] {
-            status = rank.wait(ucp_ep_flush_nbx(ep, &NO_PARAM));
-            return status != UCS_OK;
-        });
-        EXPECT_STATUS(status, UCS_ERR_CONNECTION_RESET);
+        char byte = 0;
+        size_t length = 0;
+        EXPECT_STATUS(rank.wait(ucp_stream_recv_nbx(ep, &byte, 1, &length, &NO_PARAM)),
+                      UCS_ERR_CONNECTION_RESET);
+        EXPECT_OK(rank.wait(ucp_ep_flush_nbx(ep, &NO_PARAM)));
         EXPECT_EQ(ucs_counter_read("links.opened"), 1u);
         EXPECT_EQ(rank.take_output(), "");
     });

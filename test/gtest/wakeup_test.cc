@@ -351,6 +351,100 @@ TEST_P(Wakeup, ProgressThreadSleepsWhileAnotherPosts)
     });
 }
 
+/* A poll in vain undoes what the lane was armed for, whichever thread makes it. */
+TEST_P(WakeupByPeer, BlockedSenderWakesThoughItsWorkerWasPolledSinceArming)
+{
+    job.worker_params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+    job.worker_params.thread_mode = UCS_THREAD_MODE_MULTI;
+    job.settings["UCX_RNDV_THRESH"] = "inf";
+    for (bool by_another_thread : {false, true}) {
+        run([=](Rank &rank) {
+            Buffer buffer = Buffer::patterned(24 * MiB, 1);
+            rank.expect_traffic();
+            rank.barrier();
+            rank.barrier_without_progress();
+            if (rank.id == 1) {
+                rank.barrier_without_progress();
+                EXPECT_OK(rank.wait(rank.receive(buffer, 1)));
+                return;
+            }
+            void *send = rank.send(buffer, 1);
+            do {
+                drain_and_arm(rank.worker);
+            } while (readable(descriptor_of(rank.worker), 50));
+
+            unsigned events = 0;
+            auto poll_once = [&] { events = ucp_worker_progress(rank.worker); };
+            by_another_thread ? std::thread(poll_once).join() : poll_once();
+            rank.barrier_without_progress();
+            if (events == 0 || by_another_thread) {
+                EXPECT_TRUE(readable(descriptor_of(rank.worker), 10000));
+            }
+            EXPECT_OK(sleep_for(rank, Sleep::in_poll, send));
+        });
+    }
+}
+
+/* The other thread takes the event, and arms again before the sleeper has looked. */
+TEST_P(Wakeup, SleeperWakesWhenAnotherThreadEndsItsRequest)
+{
+    job.worker_params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+    for (auto mode : {UCS_THREAD_MODE_MULTI, UCS_THREAD_MODE_SERIALIZED}) {
+        job.worker_params.thread_mode = mode;
+        run([](Rank &rank) {
+            Buffer out(8), in(8);
+            for (bool by_cancelling : {false, true}) {
+                void *receive = rank.receive(in, 1);
+                rank.settle();
+                drain_and_arm(rank.worker);
+                rank.barrier_without_progress();
+                std::thread([&] {
+                    if (by_cancelling) {
+                        ucp_request_cancel(rank.worker, receive);
+                    } else {
+                        EXPECT_OK(rank.wait(rank.send(out, 1)));
+                    }
+                    rank.progress_until([&] { return ucp_request_is_completed(receive); });
+                    ucp_worker_arm(rank.worker);
+                }).join();
+                EXPECT_TRUE(readable(descriptor_of(rank.worker), 0));
+                EXPECT_STATUS(rank.wait(receive), by_cancelling ? UCS_ERR_CANCELED : UCS_OK);
+            }
+        });
+    }
+}
+
+TEST_P(WakeupByPeer, ThreadsThatEachSleepForTheirOwnMessagesLoseNone)
+{
+    job.worker_params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;
+    job.worker_params.thread_mode = UCS_THREAD_MODE_MULTI;
+    run([](Rank &rank) {
+        std::vector<std::thread> threads;
+        for (ucp_tag_t tag = 0; tag < 3; tag++) {
+            threads.emplace_back([&rank, tag] {
+                Buffer buffer(tag * 20 * KiB + 8);
+                for (int i = 0; i < 100; i++) {
+                    void *request =
+                        rank.id == i % 2 ? rank.send(buffer, tag) : rank.receive(buffer, tag);
+                    /* Looking after arming, since another thread may end it just before. */
+                    while (UCS_PTR_IS_PTR(request) && !ucp_request_is_completed(request)) {
+                        if (ucp_worker_progress(rank.worker) != 0 ||
+                            ucp_worker_arm(rank.worker) != UCS_OK) {
+                            relax();
+                        } else if (!ucp_request_is_completed(request)) {
+                            readable(descriptor_of(rank.worker), -1);
+                        }
+                    }
+                    EXPECT_OK(rank.wait(request));
+                }
+            });
+        }
+        for (std::thread &thread : threads) {
+            thread.join();
+        }
+    });
+}
+
 TEST_P(WakeupByPeer, EventsGoToTheCallersEpollSet)
 {
     job.start = Start::process;

@@ -1,6 +1,7 @@
 /*
  * Active messages. Handlers always get whole messages, in the order of sending. A short one is
- * handed over where it lies in the transport; one that the user may keep is copied first.
+ * handed over where it lies in the transport; one that the user may keep is copied first, and so is
+ * one that has to wait for the callbacks of what happened before it.
  *
  * A message's word holds its id in bits 0 to 15, the length of its header in bits 16 to 31, and in
  * bit 32 whether the prelude starts with a channel to reply on.
@@ -140,6 +141,7 @@ static UCS_F_NOINLINE ucs_status_ptr_t send_any(ucp_ep_t *ep, unsigned id, const
                                       {(void *)buffer, length}};
 
         ep->uses_channel |= wants_reply;
+        ep->asked_for_reply |= wants_reply;
         is_plain = is_plain && word != id &&
                    ucp_conn_send_direct_parts(ep->conn, UCP_WIRE_AM, word, parts, 3);
         if (!is_plain)
@@ -189,6 +191,8 @@ static ucp_ep_t *reply_endpoint(ucp_conn_t *conn, const char *prelude)
         ep = ucp_ep_create_for_peer(conn, channel);
     if (ep != NULL)
         ep->was_lent = true;
+    if (ep != NULL && !ep->is_users && ep->conn != &ucp_no_conn)
+        ep->conn->is_pinned = true;
     return ep;
 }
 
@@ -215,8 +219,8 @@ static UCS_F_ALWAYS_INLINE ucs_status_t call_handler(ucp_conn_t *conn, const han
 static void drop(ucp_worker_t *worker, ucp_message_t *message, ucs_status_t status)
 {
     if (message->envelope.is_rendezvous)
-        ucp_conn_send_status(message->conn, UCP_WIRE_DONE, message->envelope.send_id,
-                             status < 0 && status > UCS_ERR_LAST ? status : UCS_OK);
+        ucp_conn_send_done(message->conn, message->envelope.send_id,
+                           status < 0 && status > UCS_ERR_LAST ? status : UCS_OK);
     ucp_message_free(worker, message);
 }
 
@@ -244,19 +248,16 @@ static void hand_over(ucp_conn_t *conn, const handler_t *handler, ucp_message_t 
     }
 }
 
-static void make_wait(ucp_conn_t *conn, ucs_list_t *before, ucp_message_t *message)
-{
-    if (ucs_list_is_empty(&conn->in_am_waiting)) {
-        ucs_list_append(&conn->worker->am_waiting, &conn->in_am_waiting);
-        conn->holders++;
-    }
-    ucs_list_append(before, &message->link);
-}
+static void go_on(ucp_event_t *event);
 
-static void fetched(void *request, ucs_status_t status, void *message)
+static void fetched(void *request, ucs_status_t status, void *arg)
 {
-    ((ucp_message_t *)message)->status = status;
-    ucp_worker_add_chore(ucp_request_of(request)->worker);
+    ucp_message_t *message = arg;
+    ucp_conn_t *conn = message->deferred.conn;
+
+    message->status = status;
+    ucs_list_remove(&conn->ams_may_go_on.link);
+    ucp_event_queue(conn->worker, &conn->ams_may_go_on, go_on);
 }
 
 /* For a handler of the old kind. Later messages wait behind it. */
@@ -267,7 +268,8 @@ static void fetch(ucp_conn_t *conn, ucp_message_t *announced)
     ucp_request_t *request = whole == NULL ? NULL : ucp_request_new_internal(worker, NULL);
 
     if (request == NULL) {
-        free(whole);
+        if (whole != NULL)
+            ucp_message_free(worker, whole);
         drop(worker, announced, UCS_ERR_NO_MEMORY);
         return;
     }
@@ -276,7 +278,9 @@ static void fetch(ucp_conn_t *conn, ucp_message_t *announced)
     request->user_data = whole;
     whole->filled = whole->length;
     whole->status = UCS_INPROGRESS;
-    make_wait(conn, conn->waiting_ams.next, whole);
+    whole->deferred.conn = conn;
+    conn->holders++;
+    ucs_list_append(conn->waiting_ams.next, &whole->link);
     ucp_receive_message(request, announced);
     ucp_message_free(worker, announced);
 }
@@ -303,12 +307,48 @@ static void deliver_now(ucp_conn_t *conn, ucp_message_t *message)
         hand_over(conn, handler, message);
 }
 
+/* Handlers behave alike wherever they run, so progress does nothing inside them here either. */
+static void deliver_waiting(ucp_conn_t *conn)
+{
+    ucp_message_t *message;
+
+    conn->worker->is_polling = true;
+    while ((message = ucs_list_first(&conn->waiting_ams, ucp_message_t, link)) != NULL &&
+           message->status != UCS_INPROGRESS) {
+        ucs_list_pop(&conn->waiting_ams);
+        deliver_now(conn, message);
+        ucp_conn_release(conn);
+    }
+    conn->worker->is_polling = false;
+}
+
+static void go_on(ucp_event_t *event)
+{
+    deliver_waiting(ucs_container_of(event, ucp_conn_t, ams_may_go_on));
+}
+
+static void take_turn(ucp_event_t *event)
+{
+    ucp_message_t *message = ucs_container_of(event, ucp_message_t, deferred.event);
+
+    ucs_list_append(&message->deferred.conn->waiting_ams, &message->link);
+    deliver_waiting(message->deferred.conn);
+}
+
+static bool has_to_wait(const ucp_conn_t *conn)
+{
+    return ucp_events_are_due(conn->worker) || !ucs_list_is_empty(&conn->waiting_ams);
+}
+
 void ucp_am_deliver(ucp_conn_t *conn, ucp_message_t *message)
 {
-    if (ucs_list_is_empty(&conn->waiting_ams))
+    if (!has_to_wait(conn)) {
         deliver_now(conn, message);
-    else
-        make_wait(conn, &conn->waiting_ams, message);
+        return;
+    }
+    message->deferred.conn = conn;
+    conn->holders++;
+    ucp_event_queue(conn->worker, &message->deferred.event, take_turn);
 }
 
 static UCS_F_NOINLINE ucs_status_t hold(ucp_conn_t *conn, const ucp_arrival_t *arrival)
@@ -335,8 +375,11 @@ ucs_status_t ucp_hear_am(void *arg, uint64_t word, const void *body, size_t leng
 
     char *data = (char *)body + prelude_length;
     if (ucs_unlikely(handler == NULL || handler->keeps_data ||
-                     ((uintptr_t)data & (conn->worker->am_alignment - 1)) ||
-                     !ucs_list_is_empty(&conn->waiting_ams))) {
+                     ((uintptr_t)data & (conn->worker->am_alignment - 1)) || has_to_wait(conn))) {
+        /* Where it can wait in the transport for the callbacks to run, that spares a copy. */
+        if (conn->link->may_defer && ucp_events_are_due(conn->worker))
+            return UCS_ERR_NO_RESOURCE;
+
         const ucp_arrival_t arrival = ucp_arrival_whole(word, prelude_length, body, length);
         return hold(conn, &arrival);
     }
@@ -356,32 +399,15 @@ ucs_status_t ucp_hear_am_begin(void *conn, uint64_t word, const void *body, size
     return hold(conn, &arrival);
 }
 
-unsigned ucp_am_progress(ucp_worker_t *worker)
-{
-    unsigned count = 0;
-
-    worker->is_polling = true;
-    ucs_list_for_each_safe (conn, &worker->am_waiting, ucp_conn_t, in_am_waiting) {
-        ucp_message_t *message;
-
-        while ((message = ucs_list_first(&conn->waiting_ams, ucp_message_t, link)) != NULL &&
-               message->status != UCS_INPROGRESS) {
-            ucs_list_pop(&conn->waiting_ams);
-            deliver_now(conn, message);
-            count++;
-        }
-        if (message == NULL) {
-            ucs_list_detach(&conn->in_am_waiting);
-            ucp_conn_release(conn);
-        }
-    }
-    worker->is_polling = false;
-    return count;
-}
-
 void ucp_am_cleanup(ucp_worker_t *worker)
 {
-    ucs_list_for_each (conn, &worker->am_waiting, ucp_conn_t, in_am_waiting) {
+    ucs_list_for_each_safe (event, &worker->events, ucp_event_t, link) {
+        if (event->run == take_turn) {
+            ucs_list_remove(&event->link);
+            ucp_message_free(worker, ucs_container_of(event, ucp_message_t, deferred.event));
+        }
+    }
+    ucs_list_for_each (conn, &worker->conns, ucp_conn_t, in_worker) {
         ucs_list_for_each_safe (message, &conn->waiting_ams, ucp_message_t, link)
             ucp_message_free(worker, message);
     }
@@ -410,7 +436,7 @@ static void let_go(ucp_worker_t *worker, ucp_message_t *message)
 static void release(ucp_worker_t *worker, ucp_message_t *message, ucs_status_t status)
 {
     if (message->envelope.is_rendezvous)
-        ucp_conn_send_status(message->conn, UCP_WIRE_DONE, message->envelope.send_id, status);
+        ucp_conn_send_done(message->conn, message->envelope.send_id, status);
     let_go(worker, message);
 }
 

@@ -9,8 +9,6 @@ ucs_status_t ucp_hear_am_begin(void *conn, uint64_t word, const void *body, size
 /* Takes over a message that has become whole. */
 void ucp_am_deliver(ucp_conn_t *conn, ucp_message_t *message);
 
-/* Delivers messages that had to wait. Returns how many. */
-unsigned ucp_am_progress(ucp_worker_t *worker);
 void ucp_am_cleanup(ucp_worker_t *worker);
 
 #endif

@@ -152,10 +152,11 @@ void ucp_cm_finish_connecting(ucp_cm_request_t *request)
         return;
     }
 
-    ucp_conn_t *shared = ep->pending == 0 ? ucp_conn_find(ep->worker, ep->peer, ep->address) : NULL;
+    ucp_conn_t *shared = ucp_conn_find(ep->worker, ep->peer, ep->address);
     if (shared == NULL) {
         ucp_conn_connect(ep->conn, ep->peer, ep->address);
     } else {
+        ucp_conn_take_over(shared, ep->conn);
         ucp_ep_unbind(ep);
         ucp_ep_bind(ep, shared);
     }

@@ -23,11 +23,16 @@ static bool nothing_is_ahead(const ucp_conn_t *conn)
     return may_send(conn) && ucs_list_is_empty(&conn->control) && ucs_list_is_empty(&conn->ordered);
 }
 
-/* The first message takes the long way, which notes that the link is in use. */
+/*
+ * The first message takes the long way, which notes that the link is in use. So does every one on a
+ * link that gathers, since its send may have to wait until it has left.
+ */
 static void update_direct_limit(ucp_conn_t *conn)
 {
     conn->direct_limit =
-        nothing_is_ahead(conn) && conn->was_used ? conn->lane->thresholds.whole : 0;
+        nothing_is_ahead(conn) && conn->was_used && conn->lane->ops->departs_at_once == NULL
+            ? conn->lane->thresholds.whole
+            : 0;
 }
 
 void ucp_conn_mark_busy(ucp_conn_t *conn)
@@ -83,8 +88,59 @@ void ucp_conn_tie(ucp_conn_t *conn, ucp_ep_t *ep, ucp_request_t *request)
     request->since = ucp_coarse_seconds();
     ucs_list_init(&request->link);
     ucs_list_append(&conn->requests, &request->in_conn);
-    if (ep != NULL)
+    if (ep != NULL) {
         ep->pending++;
+        ucs_list_append(&ep->requests, &request->in_owner);
+    } else if (request->kind != UCP_REQUEST_SEND) {
+        request->mark = ++conn->receives_begun;
+        ucs_list_append(&conn->receives, &request->in_owner);
+    }
+}
+
+void ucp_conn_take_over(ucp_conn_t *conn, ucp_conn_t *from)
+{
+    ucs_list_for_each (request, &from->requests, ucp_request_t, in_conn)
+        request->conn = conn;
+    ucs_list_move_all(&conn->requests, &from->requests);
+    ucs_list_move_all(&conn->control, &from->control);
+    ucs_list_move_all(&conn->ordered, &from->ordered);
+    conn->accesses_sent += from->accesses_sent;
+    ucp_conn_mark_busy(conn);
+}
+
+static bool holds_anything(const ucp_conn_t *conn)
+{
+    return conn->link->departed != conn->link->taken;
+}
+
+unsigned ucp_conn_settle_departures(void *arg)
+{
+    ucp_conn_t *conn = arg;
+    unsigned count = 0;
+
+    for (ucp_request_t *oldest;
+         (oldest = ucs_list_first(&conn->departing, ucp_request_t, link)) != NULL &&
+         oldest->mark <= conn->link->departed;
+         count++)
+        ucp_request_complete(oldest, UCS_OK);
+    return count;
+}
+
+void ucp_conn_complete_sent(ucp_request_t *request)
+{
+    ucp_conn_t *conn = request->conn;
+
+    if (holds_anything(conn) && (request->flags & UCP_REQUEST_AT_ONCE))
+        conn->lane->ops->is_flushed(conn->link);
+    ucp_conn_settle_departures(conn);
+    if (!holds_anything(conn) || (request->flags & UCP_REQUEST_AT_ONCE)) {
+        ucp_request_complete(request, UCS_OK);
+        return;
+    }
+    request->mark = conn->link->taken;
+    ucs_list_remove(&request->link);
+    ucs_list_append(&conn->departing, &request->link);
+    ucp_worker_note_work(conn->worker);
 }
 
 bool ucp_conn_name_request(ucp_request_t *request)
@@ -93,7 +149,7 @@ bool ucp_conn_name_request(ucp_request_t *request)
     uint32_t slot;
 
     if (request->id == 0 && ucs_slots_add(&worker->named, request, &slot))
-        request->id = UCS_BIT(63) | (uint64_t)++worker->last_serial << 32 | slot;
+        request->id = UCP_REQUEST_ID_BIT | (uint64_t)++worker->last_serial << 32 | slot;
     return request->id != 0;
 }
 
@@ -120,8 +176,13 @@ void ucp_conn_untie(ucp_request_t *request)
     request->flags &= ~(uint32_t)UCP_REQUEST_TIED;
     if (request->scratch != NULL)
         free(request->scratch);
-    if (request->ep != NULL)
+    if (request->ep != NULL) {
         ucp_ep_disown(request);
+    } else if (request->kind != UCP_REQUEST_SEND) {
+        ucs_list_remove(&request->in_owner);
+        if (!ucs_list_is_empty(&conn->parting_eps))
+            ucp_eps_part(conn);
+    }
     if (conn->user_eps == 0 && (conn->peer_retired || conn->has_ended))
         ucp_conn_mark_busy(conn);
 }
@@ -149,6 +210,8 @@ static bool run_step(ucp_conn_t *conn, ucp_request_t *request)
     bool has_left = request->step(request);
 
     conn->was_used |= has_left || conn->activity != activity;
+    if (!ucs_list_is_empty(&conn->departing))
+        ucp_conn_settle_departures(conn);
     return has_left;
 }
 
@@ -172,8 +235,17 @@ static bool send_queued_control(ucp_request_t *request)
     if (!conn->send(conn->link, request->type, request->word, request->scratch,
                     request->prelude_length))
         return false;
+    conn->owes_flush = holds_anything(conn);
     ucp_request_complete(request, UCS_OK);
     return true;
+}
+
+/* The peer waits for a control message, and this process may end as soon as the call returns. */
+static unsigned flush_control(ucp_conn_t *conn)
+{
+    conn->owes_flush = false;
+    conn->lane->ops->is_flushed(conn->link);
+    return ucp_conn_settle_departures(conn);
 }
 
 void ucp_conn_queue_control(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word, const void *body,
@@ -198,11 +270,30 @@ void ucp_conn_queue_control(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t wor
 void ucp_conn_send_control(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word, const void *body,
                            size_t length)
 {
-    if (may_send(conn) && ucs_list_is_empty(&conn->control) &&
-        conn->send(conn->link, type, word, body, length))
-        conn->was_used = true;
-    else if (conn->status == UCS_OK)
-        ucp_conn_queue_control(conn, type, word, body, length);
+    if (!may_send(conn) || !ucs_list_is_empty(&conn->control) ||
+        !conn->send(conn->link, type, word, body, length)) {
+        if (conn->status == UCS_OK)
+            ucp_conn_queue_control(conn, type, word, body, length);
+        return;
+    }
+    conn->was_used = true;
+    /* The caller may be amid a request, so whatever else this ends is left to progress. */
+    if (holds_anything(conn) || !ucs_list_is_empty(&conn->departing)) {
+        conn->owes_flush = true;
+        ucp_conn_mark_busy(conn);
+        if (!conn->worker->is_polling)
+            conn->lane->ops->is_flushed(conn->link);
+    }
+}
+
+void ucp_conn_send_done(ucp_conn_t *conn, uint64_t send_id, ucs_status_t status)
+{
+    if (conn->peer == NULL)
+        return;
+    ucs_list_for_each (other, &conn->peer->conns, ucp_conn_t, in_peer) {
+        if (other == conn || other->was_used || !ucs_list_is_empty(&other->eps))
+            ucp_conn_send_status(other, UCP_WIRE_DONE, send_id, status);
+    }
 }
 
 void ucp_conn_send_status(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word,
@@ -217,6 +308,7 @@ bool ucp_conn_await_flushed(ucp_request_t *request)
 {
     if (!request->conn->lane->ops->is_flushed(request->conn->link))
         return false;
+    ucp_conn_settle_departures(request->conn);
     ucp_request_complete(request, UCS_OK);
     return true;
 }
@@ -239,11 +331,15 @@ static unsigned run_queues(ucp_conn_t *conn)
 
     if (conn->fetched_count > 0)
         ucp_send_fetched(conn);
+    if (conn->peer != NULL && conn->peer->open_eps == 0)
+        ucp_send_served(conn);
 
     unsigned count = run_queue(conn, &conn->control);
     count += run_queue(conn, &conn->ordered);
     count += run_queue(conn, &conn->pushes);
     count += run_queue(conn, &conn->pulls);
+    if (conn->owes_flush && may_send(conn))
+        count += flush_control(conn);
     update_direct_limit(conn);
     return count + (conn->activity != activity);
 }
@@ -265,7 +361,7 @@ unsigned ucp_conns_progress(ucp_worker_t *worker)
         ucp_conn_t *conn = ucs_container_of(ucs_list_pop(&turn), ucp_conn_t, in_busy);
 
         count += run_queues(conn);
-        if (has_queued(conn) && ucs_list_is_empty(&conn->in_busy))
+        if (has_queued(conn) && conn->status == UCS_OK && ucs_list_is_empty(&conn->in_busy))
             ucs_list_append(&worker->busy_conns, &conn->in_busy);
         if (conn->status != UCS_OK || conn->user_eps == 0)
             count += ucp_conn_review(conn);
@@ -282,7 +378,7 @@ bool ucp_conns_are_waiting(ucp_worker_t *worker)
     ucs_list_for_each (conn, &worker->busy_conns, ucp_conn_t, in_busy) {
         const ucp_request_t *pull = ucs_list_first(&conn->pulls, ucp_request_t, link);
 
-        count += conn->status != UCS_OK ||
+        count += conn->status != UCS_OK || !has_queued(conn) ||
                  (conn->wants_credit && !ucs_list_is_empty(&conn->ordered)) ||
                  (pull != NULL && (pull->flags & UCP_REQUEST_MAY_READ));
     }

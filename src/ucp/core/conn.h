@@ -17,12 +17,18 @@
 /* What a message costs its receiver beyond its data, roughly. */
 #define UCP_MESSAGE_OVERHEAD 128
 
+/* Set in the id of every request, so that a message can hold either that or something else. */
+#define UCP_REQUEST_ID_BIT UCS_BIT(63)
+
 /* Another worker. */
 struct ucp_peer {
     uint64_t id;
     ucs_list_t conns;
     ucs_list_t spare_eps; /* reply endpoints whose channel has closed */
+    ucs_list_t closing_eps; /* whose operations may be waiting for its application */
     size_t ep_count;      /* the library's own too */
+    size_t handled_eps;   /* that have an error handler */
+    uint64_t failures;    /* of its connections */
     size_t open_eps;      /* the user's */
     uint64_t channels_made;
     uint64_t loop_channels_made;
@@ -46,7 +52,13 @@ struct ucp_conn {
     ucs_list_t ordered;
     ucs_list_t pushes;
     ucs_list_t pulls;
-    ucs_list_t requests; /* all that are tied to it, queued or not */
+    ucs_list_t departing; /* sends that the link has taken, and holds in this process */
+    ucs_list_t requests;  /* all that are tied to it, queued or not */
+    ucs_list_t receives;  /* the users' among those, numbered in their order */
+    uint64_t receives_begun;
+    ucs_list_t parting_eps; /* whose other end has closed, until earlier receives have ended */
+    uint64_t pinged;        /* the peer's count of failures at our last PING, and its last PONG */
+    uint64_t ponged;
     ucs_list_t eps;
     size_t user_eps;
     size_t holders;    /* messages and streams that may have to answer on it */
@@ -56,6 +68,8 @@ struct ucp_conn {
     bool was_used; /* so that it can no longer move to another lane */
     bool throttles_peer;
     bool had_user_eps;
+    bool is_pinned;  /* a reply endpoint at either end may use it at any time */
+    bool owes_flush; /* a control message may have been gathered */
     bool is_retired;
     bool peer_retired;
     bool has_ended;
@@ -68,8 +82,13 @@ struct ucp_conn {
     ucp_request_t *filling_request;
     ucp_message_t *filling_message;
     ucs_list_t waiting_ams;
-    ucs_list_t in_am_waiting;
-    ucs_status_t rma_error; /* of the peer's puts and atomics, for its next flush */
+    ucp_event_t ams_may_go_on;
+    uint64_t accesses_sent; /* our puts and atomics that have no answer */
+    uint64_t accesses_confirmed;
+    uint64_t accesses_served; /* the peer's */
+    uint64_t accesses_told;
+    uint64_t last_refused; /* a source, which need not hear of its failure twice */
+    ucs_list_t asking_flushes;
     size_t fetched_count;   /* answers to its atomics, which leave together after the poll */
     ucp_wire_fetched_t fetched[UCT_MIN_BODY / sizeof(ucp_wire_fetched_t)];
     uint64_t arrivals; /* of data fragments */
@@ -152,6 +171,24 @@ void ucp_conn_queue_control(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t wor
 void ucp_conn_send_status(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word,
                           ucs_status_t status);
 
+/*
+ * Tells a send that it has ended. Our answer to its message may take another connection to that
+ * peer, and must not overtake this, so each gets a copy.
+ */
+void ucp_conn_send_done(ucp_conn_t *conn, uint64_t send_id, ucs_status_t status);
+
+/* Whether the link would hold a message back, for a call that has to end at once. */
+static inline bool ucp_conn_would_hold(const ucp_conn_t *conn, size_t length)
+{
+    const uct_transport_ops_t *ops = conn->lane->ops;
+
+    return ops->departs_at_once != NULL && !ops->departs_at_once(conn->link, length);
+}
+
+/* Completes a send whose last byte the link has taken, once that has left this process. */
+void ucp_conn_complete_sent(ucp_request_t *request);
+unsigned ucp_conn_settle_departures(void *conn);
+
 /* Makes a request end when the connection does, or when `ep`, which may be NULL, is aborted. */
 void ucp_conn_tie(ucp_conn_t *conn, ucp_ep_t *ep, ucp_request_t *request);
 
@@ -164,6 +201,18 @@ static inline ucp_request_t *ucp_conn_find_request(const ucp_conn_t *conn, uint6
 
     return request != NULL && request->id == id && request->conn == conn ? request : NULL;
 }
+
+/* The same on any connection to that peer. */
+static inline ucp_request_t *ucp_peer_find_request(const ucp_conn_t *conn, uint64_t id)
+{
+    ucp_request_t *request = ucs_slots_get(&conn->worker->named, (uint32_t)id);
+
+    return request != NULL && request->id == id && request->conn->peer == conn->peer ? request
+                                                                                     : NULL;
+}
+
+/* Moves all that waits on a connection that never had a link to the end of another's queue. */
+void ucp_conn_take_over(ucp_conn_t *conn, ucp_conn_t *from);
 
 /* For request.c: no message will concern it any more; and then, it has no parts left. */
 void ucp_conn_withdraw(ucp_request_t *request, ucs_status_t status);
@@ -217,5 +266,7 @@ void ucp_conns_cleanup(ucp_worker_t *worker);
 
 ucs_status_t ucp_hear_closed(void *conn, uint64_t word, const void *body, size_t length);
 ucs_status_t ucp_hear_retire(void *conn, uint64_t word, const void *body, size_t length);
+ucs_status_t ucp_hear_ping(void *conn, uint64_t number, const void *body, size_t length);
+ucs_status_t ucp_hear_pong(void *conn, uint64_t number, const void *body, size_t length);
 
 #endif

@@ -4,7 +4,11 @@
  *
  * A connection outlives its endpoints, since the next one to that peer would need it again. Past a
  * few such, the oldest is retired: we promise to begin nothing more on it, and the peer closes the
- * link when it has no use for it either.
+ * link when it has no use for it either. One that a reply endpoint may use is never retired.
+ *
+ * Two workers that open links to each other at once have two connections. The end of one could
+ * overtake the peer's last data on the other, so it waits until that has ended too, or has answered
+ * a PING that was sent after the failure.
  */
 #include <ucp/core/conn.h>
 
@@ -12,6 +16,7 @@
 #include <ucp/device/device.h>
 #include <ucp/proto/message.h>
 #include <ucp/proto/transfer.h>
+#include <ucp/rma/rma.h>
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -32,6 +37,7 @@ ucp_peer_t *ucp_peer_get(ucp_worker_t *worker, uint64_t id)
     peer->id = id;
     ucs_list_init(&peer->conns);
     ucs_list_init(&peer->spare_eps);
+    ucs_list_init(&peer->closing_eps);
     return peer;
 }
 
@@ -50,14 +56,42 @@ void ucp_peer_tell_closed(ucp_peer_t *peer, bool closed)
     if (peer->told_closed == closed)
         return;
     peer->told_closed = closed;
-    ucs_list_for_each (conn, &peer->conns, ucp_conn_t, in_peer)
+    ucs_list_for_each (conn, &peer->conns, ucp_conn_t, in_peer) {
+        ucp_send_served(conn);
         ucp_conn_send_control(conn, UCP_WIRE_CLOSED, closed, NULL, 0);
+    }
 }
 
-ucs_status_t ucp_hear_closed(void *conn, uint64_t word, const void *body, size_t length)
+ucs_status_t ucp_hear_closed(void *arg, uint64_t word, const void *body, size_t length)
 {
-    ((ucp_conn_t *)conn)->peer->has_closed = word != 0;
-    ucp_worker_add_chore(((ucp_conn_t *)conn)->worker);
+    ucp_conn_t *conn = arg;
+
+    conn->peer->has_closed = word != 0;
+    if (word != 0)
+        ucp_eps_start_patience(conn->peer);
+    return UCS_OK;
+}
+
+static void review_failed_conns(ucp_peer_t *peer)
+{
+    ucs_list_for_each (conn, &peer->conns, ucp_conn_t, in_peer) {
+        if (conn->status != UCS_OK)
+            ucp_conn_mark_busy(conn);
+    }
+}
+
+ucs_status_t ucp_hear_ping(void *conn, uint64_t number, const void *body, size_t length)
+{
+    ucp_conn_send_control(conn, UCP_WIRE_PONG, number, NULL, 0);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_hear_pong(void *arg, uint64_t number, const void *body, size_t length)
+{
+    ucp_conn_t *conn = arg;
+
+    conn->ponged = number;
+    review_failed_conns(conn->peer);
     return UCS_OK;
 }
 
@@ -75,9 +109,22 @@ ucp_conn_t *ucp_conn_create(ucp_worker_t *worker)
     if (conn == NULL)
         return NULL;
 
-    ucs_list_t *lists[] = {&conn->control,     &conn->ordered,       &conn->pushes,  &conn->pulls,
-                           &conn->requests,    &conn->eps,           &conn->in_peer, &conn->in_busy,
-                           &conn->waiting_ams, &conn->in_am_waiting, &conn->in_idle, NULL};
+    ucs_list_t *lists[] = {&conn->control,
+                           &conn->ordered,
+                           &conn->pushes,
+                           &conn->pulls,
+                           &conn->requests,
+                           &conn->eps,
+                           &conn->in_peer,
+                           &conn->in_busy,
+                           &conn->waiting_ams,
+                           &conn->in_idle,
+                           &conn->departing,
+                           &conn->receives,
+                           &conn->asking_flushes,
+                           &conn->parting_eps,
+                           &conn->ams_may_go_on.link,
+                           NULL};
     ucs_list_init_all(lists);
     conn->worker = worker;
     conn->credit_progress = worker->progress_count - 1;
@@ -158,6 +205,10 @@ void ucp_conn_fail(void *arg, ucs_status_t status, const char *why)
     conn->status = status;
     add_reason(conn, why);
     ucp_conn_mark_busy(conn);
+    if (conn->peer != NULL) {
+        conn->peer->failures++;
+        review_failed_conns(conn->peer);
+    }
 }
 
 /* Tries the lanes from index `first` on. If none connects, the status is the last one's. */
@@ -200,6 +251,7 @@ void ucp_conn_connect(ucp_conn_t *conn, ucp_peer_t *peer, const void *address)
     memcpy(conn->address, address, ucp_packed_length(address));
     conn->status = UCS_ERR_UNREACHABLE;
     open_link(conn, 0);
+    peer->failures += conn->status != UCS_OK;
 }
 
 static void close_link(ucp_conn_t *conn)
@@ -216,37 +268,49 @@ static void close_link(ucp_conn_t *conn)
     conn->direct_limit = 0;
 }
 
-static ucp_request_t *first_unfinished(ucp_conn_t *conn)
+/* A flush loses nothing by a peer that has left in good order, unless some data does. */
+static ucs_status_t status_for_flushes(const ucp_conn_t *conn)
 {
     ucs_list_for_each (request, &conn->requests, ucp_request_t, in_conn) {
-        if (!(request->flags & UCP_REQUEST_WITHDRAWN))
-            return request;
+        if (request->kind == UCP_REQUEST_SEND &&
+            !(request->flags & (UCP_REQUEST_NO_DATA | UCP_REQUEST_INTERNAL)))
+            return conn->status;
     }
-    return NULL;
+    return conn->peer != NULL && conn->peer->has_closed ? UCS_OK : conn->status;
 }
 
-/* Endpoints to the peer may be on another connection than the one that its messages came by. */
-static bool has_handler(const ucp_conn_t *conn)
+/* Ending one request can end others, so those that stay are set aside and not stepped over. */
+static void fail_requests(ucp_conn_t *conn)
 {
-    ucs_list_for_each (ep, &conn->worker->eps, ucp_ep_t, in_worker) {
-        if (ep->peer == conn->peer && ep->on_error.cb != NULL)
-            return true;
+    ucs_status_t for_flushes = status_for_flushes(conn);
+    ucs_list_t unfinished;
+
+    ucs_list_init(&unfinished);
+    ucs_list_move_all(&unfinished, &conn->requests);
+    while (!ucs_list_is_empty(&unfinished)) {
+        ucp_request_t *request =
+            ucs_container_of(ucs_list_pop(&unfinished), ucp_request_t, in_conn);
+
+        ucs_list_append(&conn->requests, &request->in_conn);
+        if (!(request->flags & UCP_REQUEST_WITHDRAWN))
+            ucp_request_complete(request,
+                                 request->flags & UCP_REQUEST_NO_DATA ? for_flushes : conn->status);
     }
-    return false;
 }
 
 /* A peer that goes while nothing is pending is no news. Nor is a failure that a handler hears. */
 static void report_failure(const ucp_conn_t *conn)
 {
     bool is_loss = conn->status != UCS_ERR_CONNECTION_RESET && conn->user_eps > 0;
-    bool is_handled = false;
+    /* Endpoints to the peer may be on another connection than the one that its messages came by. */
+    bool is_handled = conn->peer != NULL && conn->peer->handled_eps > 0;
+    uint32_t harmless =
+        UCP_REQUEST_INTERNAL | (status_for_flushes(conn) == UCS_OK ? UCP_REQUEST_NO_DATA : 0);
 
     ucs_list_for_each (request, &conn->requests, ucp_request_t, in_conn)
-        is_loss |= !(request->flags & UCP_REQUEST_INTERNAL);
+        is_loss |= !(request->flags & harmless);
     ucs_list_for_each (ep, &conn->eps, ucp_ep_t, in_conn)
         is_handled |= ep->on_error.cb != NULL || (ep->close_request != NULL && ep->pending <= 1);
-    if (is_loss && !is_handled && conn->peer != NULL)
-        is_handled = has_handler(conn);
     ucs_log(!is_loss                                              ? UCS_LOG_LEVEL_DEBUG
             : is_handled && conn->status != UCS_ERR_INVALID_PARAM ? UCS_LOG_LEVEL_DIAG
                                                                   : UCS_LOG_LEVEL_ERROR,
@@ -267,13 +331,18 @@ static void end(ucp_conn_t *conn)
 {
     ucp_peer_t *peer = conn->peer;
 
+    if (conn->link != NULL)
+        ucp_conn_settle_departures(conn);
     close_link(conn);
     conn->has_ended = true;
     ucp_abort_filling(conn, conn->status);
-    for (ucp_request_t *request; (request = first_unfinished(conn)) != NULL;)
-        ucp_request_complete(request, conn->status);
+    ucs_list_for_each (ep, &conn->eps, ucp_ep_t, in_conn)
+        ucp_ep_count_losses(ep, conn->status, peer != NULL && peer->has_closed);
+    fail_requests(conn);
     while (!ucs_list_is_empty(&conn->eps))
-        ucp_ep_lose_conn(ucs_list_first(&conn->eps, ucp_ep_t, in_conn));
+        ucp_ep_fail(ucs_list_first(&conn->eps, ucp_ep_t, in_conn), conn->status);
+    while (!ucs_list_is_empty(&conn->parting_eps))
+        ucp_ep_part(ucs_container_of(conn->parting_eps.next, ucp_ep_t, in_ending));
 
     ucp_relays_close(conn);
     if (conn->imports_from != 0)
@@ -285,6 +354,8 @@ static void end(ucp_conn_t *conn)
     conn->peer = NULL;
     if (peer != NULL)
         peer->is_gone = !conn->is_retired && !conn->peer_retired;
+    if (peer != NULL)
+        review_failed_conns(peer);
     ucp_peer_free_if_unused(conn->worker, peer);
 }
 
@@ -292,6 +363,7 @@ static void destroy(ucp_conn_t *conn)
 {
     ucs_list_remove(&conn->in_worker);
     ucs_list_remove(&conn->in_busy);
+    ucs_list_remove(&conn->ams_may_go_on.link);
     free(conn->address);
     free(conn->reasons);
     free(conn);
@@ -308,7 +380,7 @@ static void retire_oldest(ucp_worker_t *worker)
     ucp_conn_t *oldest = ucs_list_first(&worker->idle_conns, ucp_conn_t, in_idle);
 
     leave_idle_list(oldest);
-    if (oldest->user_eps > 0)
+    if (oldest->user_eps > 0 || oldest->is_pinned)
         return;
     oldest->is_retired = true;
     ucp_conn_send_control(oldest, UCP_WIRE_RETIRE, 0, NULL, 0);
@@ -319,8 +391,8 @@ static void review_unused(ucp_conn_t *conn)
 {
     ucp_worker_t *worker = conn->worker;
 
-    if (conn->link == NULL ||
-        (conn->peer_retired && conn->holders == 0 && ucs_list_is_empty(&conn->requests))) {
+    if (conn->link == NULL || (conn->peer_retired && !conn->is_pinned && conn->holders == 0 &&
+                               ucs_list_is_empty(&conn->requests))) {
         conn->status = UCS_ERR_NOT_CONNECTED;
         end(conn);
     } else if (conn->had_user_eps && !conn->is_retired && ucs_list_is_empty(&conn->ordered)) {
@@ -339,6 +411,34 @@ static bool may_fall_back(const ucp_conn_t *conn)
            conn->status != UCS_ERR_CONNECTION_RESET;
 }
 
+/* For a failed connection: whether more from the same peer may still come on another. */
+static bool awaits_other_conns(ucp_conn_t *conn)
+{
+    ucp_worker_t *worker = conn->worker;
+    ucp_peer_t *peer = conn->peer;
+    bool has_to_wait = false;
+
+    if (peer == NULL || (ucs_list_is_empty(&conn->eps) && ucs_list_is_empty(&conn->requests)) ||
+        conn->status == UCS_ERR_INVALID_PARAM || conn->status == UCS_ERR_NO_MEMORY)
+        return false;
+    for (unsigned i = 0; i < worker->iface_count; i++) {
+        uct_iface_t *iface = worker->ifaces[i];
+
+        if (iface->transport->ops.is_accepting(iface, peer->id)) {
+            ucp_conn_mark_busy(conn);
+            return true;
+        }
+    }
+    ucs_list_for_each (other, &peer->conns, ucp_conn_t, in_peer) {
+        if (other->status != UCS_OK || other->ponged == peer->failures)
+            continue;
+        if (other->pinged != peer->failures)
+            ucp_conn_send_control(other, UCP_WIRE_PING, other->pinged = peer->failures, NULL, 0);
+        has_to_wait = true;
+    }
+    return has_to_wait;
+}
+
 bool ucp_conn_review(ucp_conn_t *conn)
 {
     bool had_ended = conn->has_ended;
@@ -352,6 +452,8 @@ bool ucp_conn_review(ucp_conn_t *conn)
             if (conn->status == UCS_OK)
                 return true;
         }
+        if (awaits_other_conns(conn))
+            return false;
         report_failure(conn);
         end(conn);
     }
@@ -366,6 +468,12 @@ bool ucp_conn_review(ucp_conn_t *conn)
 
 void ucp_conns_end_all(ucp_worker_t *worker)
 {
+    ucs_list_for_each (conn, &worker->conns, ucp_conn_t, in_worker) {
+        if (conn->peer != NULL && conn->was_used) {
+            ucp_send_served(conn);
+            ucp_peer_tell_closed(conn->peer, true);
+        }
+    }
     ucs_list_for_each (conn, &worker->conns, ucp_conn_t, in_worker) {
         if (!conn->has_ended) {
             conn->status = UCS_ERR_CANCELED;

@@ -91,7 +91,8 @@ static ucs_status_t wait_for(ucp_worker_t *worker, ucs_status_ptr_t request,
 
 int ucp_request_is_completed(void *request)
 {
-    return ucp_request_check_status(request) != UCS_INPROGRESS;
+    return atomic_load_explicit(&ucp_request_of(request)->status, memory_order_acquire) !=
+           UCS_INPROGRESS;
 }
 
 ucs_status_t ucp_request_test(void *request, ucp_tag_recv_info_t *info)

@@ -52,16 +52,28 @@ ucp_ep_t *ucp_ep_new(ucp_worker_t *worker, ucp_peer_t *peer, uint64_t channel)
     ep->conn = &ucp_no_conn;
     ep->worker = worker;
     ep->peer = peer;
-    if (!take_channel(ep, channel)) {
+    do {
+        ep->rma.id = ++worker->last_ep_id & INT32_MAX;
+    } while (ep->rma.id == 0 || ucs_map_get(&worker->eps_by_id, 0, ep->rma.id) != NULL);
+    if (!ucs_map_put(&worker->eps_by_id, 0, ep->rma.id, ep) || !take_channel(ep, channel)) {
+        ucs_map_remove(&worker->eps_by_id, 0, ep->rma.id);
         free(ep);
         return NULL;
     }
 
-    ucs_list_t *lists[] = {&ep->rma.operations, &ep->rma.in_dirty,
-                           &ep->stream.data,    &ep->stream.receives,
-                           &ep->stream.parked,  &ep->stream.in_ready,
-                           &ep->in_conn,        &ep->in_ending,
-                           &ep->in_spare,       NULL};
+    ucs_list_t *lists[] = {&ep->rma.operations,
+                           &ep->rma.in_dirty,
+                           &ep->rma.flushes,
+                           &ep->stream.data,
+                           &ep->stream.receives,
+                           &ep->stream.parked,
+                           &ep->in_conn,
+                           &ep->stream.in_ready,
+                           &ep->in_ending,
+                           &ep->in_spare,
+                           &ep->requests,
+                           &ep->event.link,
+                           NULL};
     ucs_list_init_all(lists);
     ucs_list_append(&worker->eps, &ep->in_worker);
     if (peer != NULL)
@@ -86,6 +98,7 @@ void ucp_ep_unbind(ucp_ep_t *ep)
     ep->conn = &ucp_no_conn;
     ucs_list_detach(&ep->in_conn);
     conn->user_eps -= ep->is_users;
+    conn->is_pinned |= ep->asked_for_reply && conn->link != NULL;
     if (ep->is_users && conn->user_eps == 0)
         ucp_conn_mark_busy(conn);
 }
@@ -101,6 +114,9 @@ void ucp_ep_free(ucp_ep_t *ep)
     ucp_ep_leave_channel(ep);
     ucs_list_remove(&ep->in_worker);
     ucs_list_remove(&ep->in_ending);
+    ucs_list_remove(&ep->event.link);
+    ucs_map_remove(&ep->worker->eps_by_id, 0, ep->rma.id);
+    ucp_ep_set_handler(ep, (ucp_err_handler_t){0});
     ucs_list_remove(&ep->in_spare);
     ucs_list_remove(&ep->rma.in_dirty);
     if (peer != NULL) {
@@ -125,6 +141,7 @@ ucp_ep_t *ucp_ep_create_for_peer(ucp_conn_t *conn, uint64_t channel)
     ucs_list_detach(&ep->in_spare);
     if (ep->conn == &ucp_no_conn)
         ucp_ep_bind(ep, conn);
+    ucs_list_detach(&ep->event.link);
     ep->status = UCS_OK;
     ep->stream.end = UCS_OK;
     return ep;
@@ -132,6 +149,7 @@ ucp_ep_t *ucp_ep_create_for_peer(ucp_conn_t *conn, uint64_t channel)
 
 ucs_status_t ucp_ep_connect(ucp_ep_t *ep)
 {
+    ep->lost_nothing = false;
     if (ep->status != UCS_OK || ep->conn != &ucp_no_conn)
         return ep->status != UCS_OK ? ep->status : ep->conn->was_used ? ep->conn->status : UCS_OK;
 
@@ -202,7 +220,7 @@ void ucp_ep_take_params(ucp_ep_t *ep, const ucp_ep_params_t *params)
     if (given & UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE)
         ep->error_mode = params->err_mode;
     if (given & UCP_EP_PARAM_FIELD_ERR_HANDLER)
-        ep->on_error = params->err_handler;
+        ucp_ep_set_handler(ep, params->err_handler);
     /* In UCX the two are one value, so programs expect either to stand in for the other. */
     if (given & UCP_EP_PARAM_FIELD_USER_DATA)
         ep->user_data = params->user_data;
@@ -214,11 +232,15 @@ void ucp_ep_take_params(ucp_ep_t *ep, const ucp_ep_params_t *params)
 
 void ucp_ep_open(ucp_ep_t *ep, ucp_peer_t *peer)
 {
-    if (ep->peer == NULL)
+    if (ep->peer == NULL) {
         peer->ep_count++;
+        peer->handled_eps += ep->on_error.cb != NULL;
+    }
     ep->peer = peer;
     /* A client may have begun to close before it knew its peer. */
     peer->open_eps += ep->close_request == NULL;
+    if (ep->close_request != NULL)
+        ucs_list_append(&peer->closing_eps, &ep->in_ending);
     ucp_peer_tell_closed(peer, peer->open_eps == 0);
 }
 
@@ -232,8 +254,7 @@ static void take_over(ucp_ep_t *ep)
     if (conn != &ucp_no_conn && (ep->was_lent || (!conn->is_retired && !conn->peer_retired)))
         ucp_ep_bind(ep, conn);
     ep->status = UCS_OK;
-    ep->coming_failure = UCS_OK;
-    ucs_list_detach(&ep->in_ending);
+    ucs_list_detach(&ep->event.link);
     ucp_stream_announce(ep);
 }
 

@@ -23,13 +23,18 @@ typedef struct {
     uint64_t acknowledged; /* the last that it is known to have */
     uint64_t fenced;       /* in_order at the last fence */
     uint64_t last_atomic;
+    uint64_t last_unanswered;
+    uint32_t id;            /* of the endpoint, in its worker */
+    uint32_t flushes_begun; /* so the number of the flush that covers an operation posted now */
     unsigned unordered;
     unsigned barriers;
     bool has_unconfirmed; /* puts or atomics that nothing will answer */
     bool is_releasing;
     ucs_status_t error;    /* for the next flush */
+    ucs_status_t loss;     /* of the operation that ended last, for the flushes that awaited it */
     ucp_request_t *asking; /* a flush of our own, for the acknowledgement */
     ucs_list_t operations;
+    ucs_list_t flushes; /* those among them that report errors */
     ucs_list_t in_dirty;
 } ucp_rma_state_t;
 
@@ -50,19 +55,25 @@ struct ucp_ep {
     bool is_users;
     bool was_lent;     /* to the user, as a reply endpoint */
     bool uses_channel; /* so the other end wants to hear of its closing */
+    bool asked_for_reply;
     ucp_rma_state_t rma;
     ucp_stream_state_t stream;
     ucp_peer_t *peer; /* NULL while a client awaits its server */
     uint64_t channel;
-    size_t pending; /* tied requests */
+    ucs_list_t requests; /* that are tied to it */
+    size_t pending;      /* their number */
     void *address;
 
-    /* While it is among the worker's ending endpoints */
+    /* Its end */
+    ucp_event_t event;
     ucp_request_t *close_request;
     bool has_flushed;
-    ucs_status_t coming_failure;
+    bool peer_said_bye;       /* in good order */
+    bool lost_nothing;        /* it was idle when its peer left in good order, and has been since */
+    bool was_reported;        /* to its handler */
+    ucp_conn_t *parting_conn; /* that brought BYE, until `last_receive` is known */
+    uint64_t last_receive;    /* of that connection, which its failure comes after */
     uint64_t quiet_since_ns;
-    unsigned quiet_since_progress;
     uint64_t seen_activity;
 
     ucp_err_handling_mode_t error_mode;
@@ -73,7 +84,7 @@ struct ucp_ep {
     ucs_inet_t remote_socket;
     ucs_list_t in_worker;
     ucs_list_t in_conn;
-    ucs_list_t in_ending;
+    ucs_list_t in_ending; /* among those that are closing, patient or parting */
     ucs_list_t in_spare;
     char name[UCP_ENTITY_NAME_MAX];
 };
@@ -126,8 +137,18 @@ void ucp_ep_free(ucp_ep_t *ep);
 
 /* ep_close.c */
 void ucp_ep_disown(ucp_request_t *request);
-void ucp_ep_lose_conn(ucp_ep_t *ep);
-void ucp_ep_note_activity(ucp_ep_t *ep);
+void ucp_ep_set_handler(ucp_ep_t *ep, ucp_err_handler_t handler);
+
+/* The two steps of a failure, between which the endpoint's requests may be ended. */
+void ucp_ep_count_losses(ucp_ep_t *ep, ucs_status_t status, bool in_good_order);
+void ucp_ep_fail(ucp_ep_t *ep, ucs_status_t status);
+
+/* Fails an endpoint whose other end has closed; and those of a connection whose time has come. */
+void ucp_ep_part(ucp_ep_t *ep);
+void ucp_eps_part(ucp_conn_t *conn);
+
+/* For a peer that has closed its endpoints: ours that are closing stop waiting for it, in time. */
+void ucp_eps_start_patience(ucp_peer_t *peer);
 unsigned ucp_eps_progress(ucp_worker_t *worker);
 void ucp_eps_cleanup(ucp_worker_t *worker);
 ucs_status_t ucp_hear_attach(void *conn, uint64_t channel, const void *body, size_t length);

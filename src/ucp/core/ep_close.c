@@ -1,9 +1,9 @@
 /*
  * The end of an endpoint: closing, and failing.
  *
- * Closing waits for the endpoint's own operations and for no answer. Those that only the peer's
- * application can finish are waited for until that has closed too; then they stay on the
- * connection, and the endpoint goes.
+ * A graceful close is a flush, and waits for the endpoint's other operations too. Those that only
+ * the peer's application can finish are waited for until that has closed as well; then they stay on
+ * the connection, and the endpoint goes.
  */
 #include <ucp/core/ep.h>
 
@@ -14,31 +14,19 @@
 /* A peer that has closed may still be receiving. */
 #define CLOSE_PATIENCE_NS UCS_NS_PER_S
 
-/*
- * Both workers may have opened a link, and the end of one can overtake the last data on the other.
- * So a failure is reported only after the endpoint has been quiet for this long.
- */
-#define SETTLE_NS (10 * UCS_NS_PER_MS)
-#define SETTLE_POLLS 8
+static void go_on_closing(ucp_event_t *event);
 
-void ucp_ep_note_activity(ucp_ep_t *ep)
+static void queue_event(ucp_ep_t *ep, void (*run)(ucp_event_t *event))
 {
-    ep->quiet_since_ns = ucs_now_ns();
-    ep->quiet_since_progress = ep->worker->progress_count;
+    ucs_list_remove(&ep->event.link);
+    ucp_event_queue(ep->worker, &ep->event, run);
 }
 
-static bool has_been_quiet(const ucp_ep_t *ep, uint64_t time_ns)
+void ucp_ep_set_handler(ucp_ep_t *ep, ucp_err_handler_t handler)
 {
-    return ep->worker->progress_count - ep->quiet_since_progress >= SETTLE_POLLS &&
-           ucs_now_ns() - ep->quiet_since_ns >= time_ns;
-}
-
-static void start_ending(ucp_ep_t *ep)
-{
-    ucp_ep_note_activity(ep);
-    if (ucs_list_is_empty(&ep->in_ending))
-        ucs_list_append(&ep->worker->ending_eps, &ep->in_ending);
-    ucp_worker_add_chore(ep->worker);
+    if (ep->peer != NULL)
+        ep->peer->handled_eps += (size_t)(handler.cb != NULL) - (ep->on_error.cb != NULL);
+    ep->on_error = handler;
 }
 
 void ucp_ep_disown(ucp_request_t *request)
@@ -46,36 +34,41 @@ void ucp_ep_disown(ucp_request_t *request)
     ucp_ep_t *ep = request->ep;
 
     request->ep = NULL;
+    ucs_list_remove(&request->in_owner);
     if (request->flags & UCP_REQUEST_RMA)
         ucp_rma_untrack(ep, request);
     if (--ep->pending == 0 && ep->close_request != NULL)
-        ucp_worker_add_chore(ep->worker);
+        queue_event(ep, go_on_closing);
+}
+
+static void disown_early(ucp_request_t *request)
+{
+    ucp_ep_t *ep = request->ep;
+
+    ucp_ep_disown(request);
+    ucp_rma_release_flushes(ep);
 }
 
 /* With UCS_OK, the requests go on without their endpoint. */
 static void let_go_of_requests(ucp_ep_t *ep, ucs_status_t status)
 {
-    ucp_conn_t *conn = ep->conn;
-    ucs_list_t passed;
+    ucp_request_t *request;
 
     if (ep->pending == 0)
         return;
+    if (ep->conn->link != NULL)
+        ucp_conn_settle_departures(ep->conn);
     if (status == UCS_OK)
-        ucp_conn_queue_first(conn, &ep->stream.parked);
-    /* Ending one request can end others, so those that stay are set aside and not stepped over. */
-    ucs_list_init(&passed);
-    while (ep->pending > 0 && !ucs_list_is_empty(&conn->requests)) {
-        ucp_request_t *request = ucs_list_first(&conn->requests, ucp_request_t, in_conn);
-
-        if (request->ep != ep)
-            ucs_list_append(&passed, ucs_list_pop(&conn->requests));
-        else if (status == UCS_OK ||
-                 (request->flags & (UCP_REQUEST_WITHDRAWN | UCP_REQUEST_IN_TRANSPORT)))
-            ucp_ep_disown(request);
+        ucp_conn_queue_first(ep->conn, &ep->stream.parked);
+    while ((request = ucs_list_first(&ep->requests, ucp_request_t, in_owner)) != NULL) {
+        if (status == UCS_OK ||
+            (request->flags & (UCP_REQUEST_WITHDRAWN | UCP_REQUEST_IN_TRANSPORT)))
+            disown_early(request);
         else
-            ucp_transfer_abort(request, status);
+            ucp_transfer_abort(request, ep->lost_nothing && (request->flags & UCP_REQUEST_NO_DATA)
+                                            ? UCS_OK
+                                            : status);
     }
-    ucs_list_move_all(conn->requests.next, &passed);
 }
 
 static void free_if_unwanted(ucp_ep_t *ep)
@@ -90,19 +83,69 @@ static void free_if_unwanted(ucp_ep_t *ep)
     }
 }
 
-static void schedule_failure(ucp_ep_t *ep, ucs_status_t status)
+/* The handler may close the endpoint. */
+static void report_failure(ucp_event_t *event)
 {
-    if (ep->coming_failure == UCS_OK)
-        ep->coming_failure = status;
-    start_ending(ep);
+    ucp_ep_t *ep = ucs_container_of(event, ucp_ep_t, event);
+
+    ep->was_reported = ep->on_error.cb != NULL;
+    if (ep->was_reported)
+        ep->on_error.cb(ep->user_data, ep, ep->status);
+    else
+        free_if_unwanted(ep);
 }
 
-void ucp_ep_lose_conn(ucp_ep_t *ep)
+void ucp_ep_count_losses(ucp_ep_t *ep, ucs_status_t status, bool in_good_order)
 {
-    ep->status = ep->conn->status;
-    let_go_of_requests(ep, ep->status);
+    ep->lost_nothing = !ucp_rma_lose_unconfirmed(ep, status) && in_good_order;
+    ucs_list_for_each (request, &ep->requests, ucp_request_t, in_owner)
+        ep->lost_nothing &= (request->flags & UCP_REQUEST_NO_DATA) != 0;
+}
+
+void ucp_ep_fail(ucp_ep_t *ep, ucs_status_t status)
+{
+    ep->status = status;
+    ucs_list_detach(&ep->in_ending);
+    let_go_of_requests(ep, status);
     ucp_ep_unbind(ep);
-    schedule_failure(ep, ep->status);
+    ucp_stream_end(ep, status);
+    queue_event(ep, ep->close_request != NULL ? go_on_closing : report_failure);
+}
+
+void ucp_ep_part(ucp_ep_t *ep)
+{
+    ucs_list_detach(&ep->in_ending);
+    if (ep->conn->link != NULL)
+        ucp_conn_settle_departures(ep->conn);
+    ucp_ep_count_losses(ep, UCS_ERR_CONNECTION_RESET, ep->peer_said_bye);
+    ucp_ep_fail(ep, UCS_ERR_CONNECTION_RESET);
+}
+
+static void part_now(ucp_event_t *event)
+{
+    ucp_ep_part(ucs_container_of(event, ucp_ep_t, event));
+}
+
+void ucp_eps_part(ucp_conn_t *conn)
+{
+    const ucp_request_t *oldest = ucs_list_first(&conn->receives, ucp_request_t, in_owner);
+    ucp_ep_t *ep;
+
+    while ((ep = ucs_list_first(&conn->parting_eps, ucp_ep_t, in_ending)) != NULL &&
+           ep->parting_conn == NULL && (oldest == NULL || oldest->mark > ep->last_receive)) {
+        ucs_list_detach(&ep->in_ending);
+        queue_event(ep, part_now);
+    }
+}
+
+/* Where the client's data goes, so that the answer comes behind it. */
+static ucp_conn_t *conn_in_use(ucp_conn_t *arrival)
+{
+    ucs_list_for_each (conn, &arrival->peer->conns, ucp_conn_t, in_peer) {
+        if (conn->was_used && conn->status == UCS_OK && !conn->is_retired && !conn->peer_retired)
+            return conn;
+    }
+    return arrival;
 }
 
 ucs_status_t ucp_hear_attach(void *conn, uint64_t channel, const void *body, size_t length)
@@ -110,43 +153,47 @@ ucs_status_t ucp_hear_attach(void *conn, uint64_t channel, const void *body, siz
     const ucp_ep_t *ep = ucp_ep_find(conn, channel);
 
     if (ep == NULL || !ep->is_users)
-        ucp_conn_send_control(conn, UCP_WIRE_BYE, ucp_channel_mate(channel), &(uint8_t){0}, 1);
+        ucp_conn_send_control(conn_in_use(conn), UCP_WIRE_BYE, ucp_channel_mate(channel),
+                              &(uint8_t){0}, 1);
     return UCS_OK;
+}
+
+/* The handlers of earlier active messages have run, and may have begun receives too. */
+static void await_receives(ucp_event_t *event)
+{
+    ucp_ep_t *ep = ucs_container_of(event, ucp_ep_t, event);
+    ucp_conn_t *conn = ep->parting_conn;
+
+    ep->parting_conn = NULL;
+    ep->last_receive = conn->receives_begun;
+    ucp_eps_part(conn);
+}
+
+/* The failure comes after all that the peer sent before, and so after receives that have begun. */
+static void hear_bye_in_turn(ucp_ep_t *ep, ucp_conn_t *conn)
+{
+    ep->parting_conn = conn;
+    ucs_list_append(&conn->parting_eps, &ep->in_ending);
+    queue_event(ep, await_receives);
 }
 
 ucs_status_t ucp_hear_bye(void *conn, uint64_t channel, const void *body, size_t length)
 {
     ucp_ep_t *ep = ucp_ep_find(conn, channel);
-    uint8_t is_in_order;
+    uint8_t in_good_order;
 
-    if (!ucp_wire_read(&is_in_order, sizeof(is_in_order), body, length))
+    if (!ucp_wire_read(&in_good_order, sizeof(in_good_order), body, length))
         return UCS_ERR_INVALID_PARAM;
-    if (ep == NULL)
+    if (ep == NULL || ep->stream.end != UCS_OK)
         return UCS_OK;
-    if (is_in_order)
-        ucp_stream_end(ep, UCS_ERR_CONNECTION_RESET);
+    ucp_stream_end(ep, UCS_ERR_CONNECTION_RESET);
+    ep->peer_said_bye = in_good_order;
     /* An endpoint made from a worker's address leads to that worker for as long as it lives. */
     if (ep->is_users && (channel & UCP_CHANNEL_SOCKET))
-        schedule_failure(ep, UCS_ERR_CONNECTION_RESET);
+        hear_bye_in_turn(ep, conn);
     else
         free_if_unwanted(ep);
     return UCS_OK;
-}
-
-/* The handler may close the endpoint, so it comes last. */
-static void report_failure(ucp_ep_t *ep)
-{
-    ucs_status_t status = ep->coming_failure;
-
-    ep->status = status;
-    ucs_list_detach(&ep->in_ending);
-    let_go_of_requests(ep, status);
-    ucp_ep_unbind(ep);
-    ucp_stream_end(ep, status);
-    if (ep->on_error.cb != NULL)
-        ep->on_error.cb(ep->user_data, ep, status);
-    else
-        free_if_unwanted(ep);
 }
 
 /* Behind the endpoint's data, also where that is parked. */
@@ -156,7 +203,7 @@ static bool say_bye(ucp_request_t *request)
 
     if (ucp_stream_park(request))
         return true;
-    if (!conn->send(conn->link, UCP_WIRE_BYE, request->word, &(uint8_t){1}, 1))
+    if (!conn->send(conn->link, UCP_WIRE_BYE, request->word, &(uint8_t){request->ep != NULL}, 1))
         return false;
     ucp_request_complete(request, UCS_OK);
     return true;
@@ -169,6 +216,7 @@ static void post_last_step(ucp_ep_t *ep, ucp_ep_t *owner, ucp_step_t step)
     if (request == NULL)
         return;
     ucp_conn_tie(ep->conn, owner, request);
+    request->flags |= UCP_REQUEST_NO_DATA;
     request->word = ucp_channel_mate(ep->channel);
     ucp_conn_post(request, step);
 }
@@ -185,11 +233,19 @@ static void stop_using(ucp_ep_t *ep, bool force)
     bool owes_bye = ep->uses_channel && ep->conn != &ucp_no_conn && ep->conn->status == UCS_OK &&
                     (ep->cm_request == NULL || ep->pending > 0);
 
-    ep->on_error.cb = NULL;
+    ucp_ep_set_handler(ep, (ucp_err_handler_t){0});
+    ucs_list_detach(&ep->in_ending);
+    ucs_list_detach(&ep->event.link);
     ucp_stream_end(ep, UCS_ERR_CANCELED);
     ucp_stream_cleanup(ep);
     if (force)
         let_go_of_requests(ep, UCS_ERR_CANCELED);
+    else
+        ucp_rma_ask_acknowledgement(ep);
+    if (owes_bye && ep->peer != NULL) {
+        ucs_list_for_each (conn, &ep->peer->conns, ucp_conn_t, in_peer)
+            ucp_send_served(conn);
+    }
     if (owes_bye && (!force || ep->cm_request == NULL))
         post_last_step(ep, force ? NULL : ep, say_bye);
     if (ep->is_users && ep->peer != NULL && --ep->peer->open_eps == 0)
@@ -199,24 +255,47 @@ static void stop_using(ucp_ep_t *ep, bool force)
 /* True when the endpoint can be freed. */
 static bool has_closed(ucp_ep_t *ep)
 {
+    ucp_rma_ask_acknowledgement(ep);
     if (ep->pending == 0 && !ep->has_flushed && has_carried_anything(ep)) {
         ep->has_flushed = true;
         post_last_step(ep, ep, ucp_conn_await_flushed);
     }
-    if (ep->pending == 0)
-        return true;
-    if (ep->peer == NULL || !ep->peer->has_closed || ep->conn->activity != ep->seen_activity) {
-        ep->seen_activity = ep->conn->activity;
-        ucp_ep_note_activity(ep);
-    }
-    if (ep->peer == NULL || !ep->peer->has_closed)
-        return false;
-    if (!has_been_quiet(ep, CLOSE_PATIENCE_NS)) {
-        ucp_worker_add_chore(ep->worker);
-        return false;
-    }
-    let_go_of_requests(ep, UCS_OK);
-    return true;
+    return ep->pending == 0;
+}
+
+/*
+ * Each operation has reported its own fate, so a peer that went first does not fail the close. But
+ * as the last flush, it reports the error of an access that nobody has heard of.
+ */
+static void finish_closing(ucp_ep_t *ep, ucp_request_t *request, bool force)
+{
+    ucs_status_t status = force || ep->was_reported ? UCS_OK : ep->rma.error;
+
+    ucp_ep_free(ep);
+    ucp_request_complete(request, status);
+}
+
+static void go_on_closing(ucp_event_t *event)
+{
+    ucp_ep_t *ep = ucs_container_of(event, ucp_ep_t, event);
+
+    if (has_closed(ep))
+        finish_closing(ep, ep->close_request, false);
+}
+
+static void be_patient(ucp_ep_t *ep, uint64_t now)
+{
+    ep->quiet_since_ns = now;
+    ep->seen_activity = ep->conn->activity;
+    ucs_list_remove(&ep->in_ending);
+    ucs_list_append(&ep->worker->patient_eps, &ep->in_ending);
+    ucp_worker_add_chore(ep->worker);
+}
+
+void ucp_eps_start_patience(ucp_peer_t *peer)
+{
+    ucs_list_for_each_safe (ep, &peer->closing_eps, ucp_ep_t, in_ending)
+        be_patient(ep, ucs_now_ns());
 }
 
 static ucs_status_ptr_t close_ep(ucp_ep_t *ep, const ucp_request_param_t *param)
@@ -230,13 +309,16 @@ static ucs_status_ptr_t close_ep(ucp_ep_t *ep, const ucp_request_param_t *param)
     ucp_request_t *request = ucp_request_new_bare(worker, param);
     if (request == NULL)
         return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
+    request->flags |= UCP_REQUEST_NO_DATA;
     stop_using(ep, force);
     if (force || has_closed(ep)) {
-        ucp_ep_free(ep);
-        ucp_request_complete(request, UCS_OK);
+        finish_closing(ep, request, force);
     } else {
         ep->close_request = request;
-        start_ending(ep);
+        if (ep->peer != NULL)
+            ucs_list_append(&ep->peer->closing_eps, &ep->in_ending);
+        if (ep->peer != NULL && ep->peer->has_closed)
+            ucp_eps_start_patience(ep->peer);
     }
     return ucp_request_return(request, param, UCP_RETURN_ANY);
 }
@@ -255,37 +337,30 @@ ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
     return result;
 }
 
-/* Each operation has reported its own fate, so a peer that went first does not fail the close. */
-static void finish_closing(ucp_ep_t *ep)
-{
-    ucp_request_t *request = ep->close_request;
-
-    ucp_ep_free(ep);
-    ucp_request_complete(request, UCS_OK);
-}
-
 unsigned ucp_eps_progress(ucp_worker_t *worker)
 {
     unsigned count = 0;
-    ucs_list_t turn;
+    ucp_ep_t *ep;
 
-    ucs_list_init(&turn);
-    ucs_list_move_all(&turn, &worker->ending_eps);
-    while (!ucs_list_is_empty(&turn)) {
-        ucp_ep_t *ep = ucs_container_of(ucs_list_pop(&turn), ucp_ep_t, in_ending);
+    while ((ep = ucs_list_first(&worker->patient_eps, ucp_ep_t, in_ending)) != NULL) {
+        uint64_t now = ucs_now_ns();
 
-        ucs_list_append(&worker->ending_eps, &ep->in_ending);
-        if (ep->close_request != NULL) {
-            if (!has_closed(ep))
-                continue;
-            finish_closing(ep);
-        } else if (ucs_list_is_empty(&worker->completed) && has_been_quiet(ep, SETTLE_NS)) {
-            report_failure(ep);
-        } else {
+        if (now - ep->quiet_since_ns < CLOSE_PATIENCE_NS) {
             ucp_worker_add_chore(worker);
-            continue;
+            break;
         }
-        count++;
+        ucs_list_detach(&ep->in_ending);
+        ucp_rma_ask_acknowledgement(ep);
+        if (!ep->peer->has_closed) {
+            ucs_list_append(&ep->peer->closing_eps, &ep->in_ending);
+        } else if (ep->conn->activity != ep->seen_activity ||
+                   !ucs_list_is_empty(&ep->rma.operations)) {
+            be_patient(ep, now);
+        } else {
+            ep->has_flushed = true;
+            let_go_of_requests(ep, UCS_OK);
+            count++;
+        }
     }
     return count;
 }
@@ -297,4 +372,5 @@ void ucp_eps_cleanup(ucp_worker_t *worker)
         ucp_ep_free(ep);
     }
     ucs_map_clear(&worker->channels);
+    ucs_map_clear(&worker->eps_by_id);
 }

@@ -3,6 +3,7 @@
 #include <ucp/core/cm.h>
 #include <ucp/core/ep.h>
 #include <ucp/device/device.h>
+#include <ucp/tag/tag.h>
 
 #include <sched.h>
 #include <sys/resource.h>
@@ -70,7 +71,8 @@ static UCS_F_NOINLINE unsigned do_chores(ucp_worker_t *worker)
     if (worker->has_cm_events)
         count += ucp_cm_progress(worker);
     count += ucp_devices_progress(worker);
-    count += ucp_am_progress(worker);
+    if (worker->budget.is_due)
+        count += ucp_backlog_look(worker);
     return count + ucp_eps_progress(worker);
 }
 
@@ -80,7 +82,8 @@ static UCS_F_ALWAYS_INLINE unsigned poll_lanes(ucp_worker_t *worker)
 
     worker->progress_count++;
     worker->is_polling = true;
-    for (unsigned i = 0; i < worker->iface_count; i++) {
+    /* The network first, whose sends may have left meanwhile and been answered on another lane. */
+    for (unsigned i = worker->iface_count; i-- > 0;) {
         uct_iface_t *iface = worker->ifaces[i];
         if (uct_iface_is_active(iface))
             count += iface->poll(iface);
@@ -97,7 +100,7 @@ static UCS_F_ALWAYS_INLINE unsigned poll_lanes(ucp_worker_t *worker)
  */
 static UCS_F_ALWAYS_INLINE bool is_behind(ucp_worker_t *worker)
 {
-    return !ucs_list_is_empty(&worker->completed) && ++worker->polls_put_off % MAX_PUT_OFF != 0;
+    return ucp_events_are_due(worker) && ++worker->polls_put_off % MAX_PUT_OFF != 0;
 }
 
 static UCS_F_ALWAYS_INLINE unsigned progress(ucp_worker_t *worker)
@@ -105,14 +108,20 @@ static UCS_F_ALWAYS_INLINE unsigned progress(ucp_worker_t *worker)
     unsigned count = ucs_unlikely(is_behind(worker)) ? 0 : poll_lanes(worker);
 
     /* Bounded, since callbacks may post operations that complete at once. */
-    for (unsigned left = 1024; !ucs_list_is_empty(&worker->completed) && left > 0; left--) {
-        ucp_request_call_back(
-            ucs_container_of(ucs_list_pop(&worker->completed), ucp_request_t, link));
+    for (unsigned left = 1024; ucp_events_are_due(worker) && left > 0; left--) {
+        ucp_event_t *event = ucs_container_of(ucs_list_pop(&worker->events), ucp_event_t, link);
+
+        event->run(event);
         count++;
     }
     if (ucs_unlikely(atomic_load_explicit(&worker->has_chores, memory_order_relaxed)))
         count += do_chores(worker);
     return count;
+}
+
+static UCS_F_NOINLINE unsigned progress_apart(ucp_worker_t *worker)
+{
+    return progress(worker);
 }
 
 unsigned ucp_worker_progress(ucp_worker_h worker)
@@ -122,17 +131,13 @@ unsigned ucp_worker_progress(ucp_worker_h worker)
     ucp_worker_enter(worker);
     /* An active message's handler runs inside a transport, which cannot be polled again. */
     if (ucs_likely(!worker->is_polling)) {
-        /* The sleep may still come after a poll in vain, and may be going on in another thread. */
-        bool was_armed = worker->is_armed;
-        worker->is_armed = was_armed && worker->is_shared;
-        count = progress(worker);
-        if (count > 0) {
+        count = ucs_unlikely(worker->sleepers.count > 0)
+                    ? ucp_wakeup_progress(worker, progress_apart)
+                    : progress(worker);
+        if (count > 0)
             worker->idle.polls = 0;
-        } else {
-            worker->is_armed = was_armed;
-            if (++worker->idle.polls % POLLS_PER_CHECK == 0 && has_spun_enough(worker))
-                give_way(worker);
-        }
+        else if (++worker->idle.polls % POLLS_PER_CHECK == 0 && has_spun_enough(worker))
+            give_way(worker);
     }
     ucp_worker_leave(worker);
     return count;

@@ -2,7 +2,8 @@
  * Requests. The user's handle points just past one, at the user's own area.
  *
  * Protocols never call the user. They end a request with ucp_request_complete, and its callback
- * runs later from the top of ucp_worker_progress, where it may do anything.
+ * runs later from the top of ucp_worker_progress, where it may do anything. While any event is due,
+ * later ones queue behind it, so the application sees them in the order in which they happened.
  */
 #ifndef UCP_CORE_REQUEST_H
 #define UCP_CORE_REQUEST_H
@@ -41,6 +42,10 @@ enum {
     UCP_REQUEST_RMA = 1 << 16,          /* in its endpoint's list of operations */
     UCP_REQUEST_UNORDERED = 1 << 17,    /* later messages could overtake it */
     UCP_REQUEST_FLUSH = 1 << 18, /* holds a part until all before it in that list have ended */
+    UCP_REQUEST_NO_DATA = 1 << 24,   /* loses nothing if the peer leaves in good order */
+    UCP_REQUEST_ACCESS = 1 << 25,    /* a flush reports its error, unless the user sees that */
+    UCP_REQUEST_UNCLAIMED = 1 << 26, /* such a request that has failed */
+    UCP_REQUEST_HELD = 1 << 27,      /* a rendezvous only because the peer lacks room */
     UCP_REQUEST_WAIT_ALL = 1 << 19,
     UCP_REQUEST_BARRIER = 1 << 22,
     UCP_REQUEST_REPORTS = 1 << 23,   /* the errors of its endpoint's earlier puts and atomics */
@@ -52,11 +57,15 @@ enum {
 typedef bool (*ucp_step_t)(ucp_request_t *request);
 
 struct ucp_request {
-    _Alignas(16) ucs_list_t link; /* in the queue where it waits */
+    union {
+        _Alignas(16) ucs_list_t link; /* in the queue where it waits */
+        ucp_event_t event;            /* once it has ended */
+    };
     uint32_t flags;
     _Atomic int8_t status; /* as the user sees it */
     int8_t result;         /* the first error so far */
     uint8_t kind;
+    atomic_bool was_seen; /* the error of an unclaimed request */
     uint32_t since; /* by ucp_coarse_seconds, once it is posted or tied */
     uint32_t parts; /* it ends when the last of these does */
     ucp_worker_t *worker;
@@ -89,6 +98,8 @@ struct ucp_request {
             ucp_conn_t *conn;
             ucp_ep_t *ep; /* NULL for receives, and once the endpoint has gone */
             ucs_list_t in_conn;
+            ucs_list_t in_owner; /* among its endpoint's requests, or its connection's receives */
+            uint64_t mark; /* where it ends on its link; for a receive, its number among them */
             ucp_step_t step;
             uint64_t id;        /* by which the peer names it; 0 if it does not */
             uint64_t remote_id; /* the peer's request */
@@ -96,7 +107,7 @@ struct ucp_request {
             uint64_t region; /* of this process, which must outlast the transfer; or 0 */
             size_t expected; /* the bytes that have yet to arrive */
             void *scratch;   /* freed with it: a key, a long prelude, or a control message */
-            uint64_t short_prelude;
+            uint64_t short_prelude[2];
             uint16_t prelude_length;
             uint16_t prelude_sent;
             uint8_t type;
@@ -108,8 +119,14 @@ struct ucp_request {
                 ucs_list_t in_ep;
                 uint64_t number;
                 uint64_t after; /* it may go directly once this operation is acknowledged */
-                uint64_t operand;
-                uint64_t swap;
+                uint64_t source; /* see ucp_rma_source */
+                union {
+                    struct {
+                        uint64_t operand;
+                        uint64_t swap;
+                    };
+                    ucs_list_t in_flushes;
+                };
             } rma;
         };
     };
@@ -175,12 +192,16 @@ static inline void ucp_request_note(ucp_request_t *request, ucs_status_t status)
         request->result = (int8_t)status;
 }
 
-/* Makes a finished request visible: now, or through its callback. */
+/* Makes the status of a request that is on no list final, and runs its callback. */
+void ucp_request_call_back(ucp_event_t *event);
+
+/* Makes a finished request visible: now, or as an event. Outside progress, wake the worker too. */
 static UCS_F_ALWAYS_INLINE void ucp_request_publish(ucp_request_t *request)
 {
-    if (request->callback.send != NULL)
-        ucs_list_append(&request->worker->completed, &request->link);
-    else if (ucs_unlikely(request->flags & UCP_REQUEST_RELEASED))
+    if (request->callback.send != NULL || ucs_unlikely(ucp_events_are_due(request->worker))) {
+        request->event.run = ucp_request_call_back;
+        ucs_list_append(&request->worker->events, &request->link);
+    } else if (ucs_unlikely(request->flags & UCP_REQUEST_RELEASED))
         ucs_pool_put(&request->worker->requests, request);
     else
         atomic_store_explicit(&request->status, request->result, memory_order_release);
@@ -190,9 +211,6 @@ void ucp_request_end_part(ucp_request_t *request, ucs_status_t status);
 
 /* Ends the protocol's own part. A tied request leaves its queue; any other must be in none. */
 void ucp_request_complete(ucp_request_t *request, ucs_status_t status);
-
-/* Runs the callback of a request that is on no list. */
-void ucp_request_call_back(ucp_request_t *request);
 
 typedef enum {
     UCP_RETURN_ANY,
@@ -214,6 +232,10 @@ static UCS_F_ALWAYS_INLINE ucs_status_ptr_t ucp_request_return(ucp_request_t *re
 
 /* The same for a call that fails before its request, which may be NULL, is queued or tied. */
 ucs_status_ptr_t ucp_request_refuse(ucp_request_t *request, ucs_status_t status);
+
+/* The same for a flush that had nothing to wait for, which must not end before earlier callbacks.
+ */
+ucs_status_ptr_t ucp_request_return_flushed(ucp_worker_t *worker, const ucp_request_param_t *param);
 
 /* The same for a call that was done without a request, though the user may insist on one. */
 ucs_status_ptr_t ucp_request_return_done(ucp_worker_t *worker, const ucp_request_param_t *param);

@@ -25,6 +25,12 @@ typedef struct ucp_ep ucp_ep_t;
 typedef struct ucp_request ucp_request_t;
 typedef struct ucp_recv_desc ucp_message_t;
 
+/* Something for the application to see, which waits in its worker's queue of events. */
+typedef struct ucp_event {
+    ucs_list_t link;
+    void (*run)(struct ucp_event *event);
+} ucp_event_t;
+
 /* Logs what is wrong with a call, and returns UCS_ERR_INVALID_PARAM. */
 ucs_status_t ucp_invalid(const char *format, ...) UCS_F_PRINTF(1, 2) __attribute__((cold));
 

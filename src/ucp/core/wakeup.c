@@ -1,12 +1,22 @@
-/* Sleeping until there is something to do. */
+/*
+ * Sleeping until there is something to do.
+ *
+ * Progress on any thread takes events, and undoes what the transports were armed for. So while a
+ * thread may be asleep, progress either arms them again or wakes it. The wake-up stays in the
+ * descriptor until every sleeper has called again, or a thread that arms could take it from them.
+ */
 #include <ucp/core/conn.h>
 
 #include <ucs/sys/fd.h>
 
 #include <errno.h>
 #include <poll.h>
+#include <sched.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+
+/* How long a wake-up is kept for a thread that armed, and may have given up and gone away. */
+#define KEEP_WAKE_UP_NS (100 * UCS_NS_PER_MS)
 
 static bool add_to_epoll(int epoll_fd, int fd, uint32_t events, void *user_data)
 {
@@ -76,21 +86,98 @@ ucs_status_t ucp_worker_get_efd(ucp_worker_h worker, int *fd)
     return UCS_OK;
 }
 
-static ucs_status_t arm(ucp_worker_t *worker)
+static void add_sleeper(ucp_sleepers_t *sleepers)
 {
-    eventfd_t signals;
+    if (sleepers->count < UCP_MAX_SLEEPERS)
+        sleepers->threads[sleepers->count] = pthread_self();
+    sleepers->count += sleepers->count <= UCP_MAX_SLEEPERS;
+}
 
-    if (eventfd_read(worker->wake_fd, &signals) == 0 || worker->is_polling ||
-        !ucp_conns_are_waiting(worker) || !ucs_list_is_empty(&worker->completed) ||
-        worker->has_chores)
+/* Returns whether the calling thread was one. */
+static bool remove_sleeper(ucp_worker_t *worker)
+{
+    ucp_sleepers_t *sleepers = &worker->sleepers;
+
+    for (unsigned i = 0; i < sleepers->count && sleepers->count <= UCP_MAX_SLEEPERS; i++) {
+        if (pthread_equal(sleepers->threads[i], pthread_self())) {
+            sleepers->threads[i] = sleepers->threads[--sleepers->count];
+            return true;
+        }
+    }
+    return false;
+}
+
+static ucs_status_t arm_lanes(ucp_worker_t *worker)
+{
+    if (!ucp_conns_are_waiting(worker) || ucp_events_are_due(worker) || worker->has_chores)
         return UCS_ERR_BUSY;
     for (unsigned i = 0; i < worker->iface_count; i++) {
         ucs_status_t status = worker->ifaces[i]->transport->ops.arm(worker->ifaces[i]);
         if (status != UCS_OK)
             return status;
     }
-    worker->is_armed = true;
     return UCS_OK;
+}
+
+unsigned ucp_wakeup_progress(ucp_worker_t *worker, unsigned (*progress)(ucp_worker_t *worker))
+{
+    bool was_armed = worker->is_armed;
+    bool was_sleeper = remove_sleeper(worker);
+
+    worker->is_armed = false;
+    unsigned count = progress(worker);
+    if (!was_armed)
+        return count; /* they have been woken already */
+
+    /* After a poll in vain, the caller may still sleep on what it armed before. */
+    if (count == 0 && arm_lanes(worker) == UCS_OK) {
+        worker->is_armed = true;
+        if (was_sleeper)
+            add_sleeper(&worker->sleepers);
+    } else if (count == 0 || worker->sleepers.count > 0) {
+        ucp_worker_wake(worker);
+    }
+    return count;
+}
+
+/* Whether a wake-up is in the descriptor for another thread, which has yet to come back. */
+static bool is_kept_for_others(ucp_worker_t *worker)
+{
+    ucp_sleepers_t *sleepers = &worker->sleepers;
+
+    if (sleepers->count > 0 &&
+        poll(&(struct pollfd){.fd = worker->wake_fd, .events = POLLIN}, 1, 0) > 0) {
+        if (sleepers->woken_ns == 0)
+            sleepers->woken_ns = ucs_now_ns();
+        if (ucs_now_ns() - sleepers->woken_ns < KEEP_WAKE_UP_NS || sleepers->in_wait > 0)
+            return true;
+        sleepers->count = 0;
+    }
+    sleepers->woken_ns = 0;
+    return false;
+}
+
+static ucs_status_t arm(ucp_worker_t *worker)
+{
+    eventfd_t signals;
+
+    remove_sleeper(worker);
+    if (is_kept_for_others(worker))
+        return UCS_ERR_BUSY;
+    if (worker->sleepers.count == 0) {
+        worker->is_armed = false;
+        if (eventfd_read(worker->wake_fd, &signals) == 0)
+            return UCS_ERR_BUSY;
+    }
+
+    ucs_status_t status = worker->is_polling ? UCS_ERR_BUSY : arm_lanes(worker);
+    if (status == UCS_OK) {
+        worker->is_armed = true;
+        add_sleeper(&worker->sleepers);
+    } else {
+        ucp_worker_note_work(worker);
+    }
+    return status;
 }
 
 ucs_status_t ucp_worker_arm(ucp_worker_h worker)
@@ -108,13 +195,23 @@ ucs_status_t ucp_worker_wait(ucp_worker_h worker)
 {
     ucs_status_t status = ucp_worker_arm(worker);
 
+    if (status == UCS_ERR_BUSY && worker->is_shared)
+        sched_yield(); /* to a sleeper whose wake-up is being kept */
     if (status != UCS_OK)
         return status == UCS_ERR_BUSY ? UCS_OK : status;
-    while (poll(&(struct pollfd){.fd = worker->epoll_fd, .events = POLLIN}, 1, -1) < 0) {
+    worker->sleepers.in_wait++;
+    while (status == UCS_OK &&
+           poll(&(struct pollfd){.fd = worker->epoll_fd, .events = POLLIN}, 1, -1) < 0) {
         if (errno != EINTR)
-            return ucs_report_errno("wait for an event");
+            status = ucs_report_errno("wait for an event");
     }
-    return UCS_OK;
+    worker->sleepers.in_wait--;
+    if (worker->is_shared) {
+        ucp_worker_enter(worker);
+        remove_sleeper(worker);
+        ucp_worker_leave(worker);
+    }
+    return status;
 }
 
 /* A peer's plain store raises no event, so this can only pause. The caller looks and calls again.

@@ -54,13 +54,19 @@ static ucs_status_t take_params(ucp_worker_t *worker, const ucp_worker_params_t 
 
 static void init_parts(ucp_worker_t *worker, ucp_context_t *context)
 {
-    ucs_list_t *lists[] = {&worker->busy_conns, &worker->probed,
-                           &worker->am_waiting, &worker->conns,
-                           &worker->idle_conns, &worker->eps,
-                           &worker->ending_eps, &worker->dirty_eps,
-                           &worker->stream_eps, &worker->listeners,
-                           &worker->relays,     &worker->cm_requests,
-                           &worker->cm_events,  NULL};
+    ucs_list_t *lists[] = {&worker->busy_conns,
+                           &worker->probed,
+                           &worker->conns,
+                           &worker->idle_conns,
+                           &worker->eps,
+                           &worker->patient_eps,
+                           &worker->dirty_eps,
+                           &worker->stream_eps,
+                           &worker->listeners,
+                           &worker->relays,
+                           &worker->cm_events,
+                           &worker->cm_requests,
+                           NULL};
     pthread_mutexattr_t recursive;
 
     worker->context = context;
@@ -81,6 +87,7 @@ static void init_parts(ucp_worker_t *worker, ucp_context_t *context)
     uct_copier_init(&worker->copier, &context->settings, &worker->counters);
     ucp_requests_init(worker);
     ucp_match_init(&worker->match);
+    worker->budget.limit = ucp_budget_at_rest(worker);
 }
 
 static ucs_status_t open_lanes(ucp_worker_t *worker)

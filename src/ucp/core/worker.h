@@ -5,6 +5,8 @@
 #include <ucp/core/inspect.h>
 #include <ucp/core/lanes.h>
 #include <ucp/tag/match.h>
+#include <ucs/async/async.h>
+#include <ucs/container/slab.h>
 #include <ucs/container/slots.h>
 #include <uct/device/mover.h>
 
@@ -19,18 +21,40 @@ typedef struct {
     long switches;
 } ucp_idle_t;
 
+#define UCP_MAX_SLEEPERS 32
+
+/* The threads that have armed the worker, and may be asleep (wakeup.c). */
+typedef struct {
+    unsigned count; /* one more than there is room for, if some are not listed */
+    pthread_t threads[UCP_MAX_SLEEPERS];
+    uint64_t woken_ns;   /* since when a wake-up has been kept for them; or 0 */
+    atomic_uint in_wait; /* those inside ucp_worker_wait, which are certain to come back */
+} ucp_sleepers_t;
+
+/* What a worker may buffer, and its watch on the sends that wait for room (tag/backlog.c). */
+typedef struct {
+    size_t limit;
+    size_t greatest; /* that it has grown to, and warned of */
+    ucs_timer_t timer;
+    bool is_timing;
+    bool holds_async;
+    atomic_bool is_due;
+    bool has_shrunk; /* since the last look */
+    unsigned still_looks;
+} ucp_budget_t;
+
 struct ucp_worker {
     uint32_t features;
     uint32_t quick_features; /* none if calls need the lock, or a question to a GPU driver */
     bool is_shared;          /* between threads, so that every call takes the lock */
     bool is_polling;
-    bool is_armed;
+    bool is_armed;           /* and not woken since */
     atomic_bool has_chores;  /* something rare needs the next progress */
     unsigned progress_count; /* of calls that polled */
     unsigned polls_put_off;
     unsigned iface_count;
     uct_iface_t *ifaces[UCP_MAX_LANES];
-    ucs_list_t completed;  /* requests whose callbacks are due */
+    ucs_list_t events;     /* that are due, in the order in which they happened */
     ucs_list_t busy_conns; /* that have something queued, or have failed */
     ucs_pool_t requests;
     ucp_match_t match;
@@ -39,8 +63,9 @@ struct ucp_worker {
 
     /* Messages that are held here (proto/message.h) */
     size_t buffered_bytes;
-    size_t buffered_peak;
+    ucp_budget_t budget;
     unsigned throttled_conns;
+    unsigned paused_streams;
     unsigned spare_count;
     ucp_message_t *spare_messages;
     ucs_map_t lent;    /* by the data pointer that the user was given */
@@ -49,7 +74,6 @@ struct ucp_worker {
     struct ucp_am_handler *am_handlers; /* by id */
     size_t am_handler_count;
     size_t am_alignment;
-    ucs_list_t am_waiting; /* connections whose active messages wait behind one being fetched */
 
     uct_copier_t copier;
     ucs_list_t relays;
@@ -63,7 +87,10 @@ struct ucp_worker {
     ucs_list_t idle_conns; /* that no endpoint uses, oldest first */
     unsigned idle_conn_count;
     ucs_list_t eps;
-    ucs_list_t ending_eps; /* closing, or about to report a failure */
+    ucs_map_t eps_by_id;
+    uint32_t last_ep_id;
+    ucs_status_t rma_error; /* of a flush of the worker that nobody looked at, for the next */
+    ucs_list_t patient_eps; /* closing, like their peers; by the time that they have waited */
     ucs_list_t dirty_eps;  /* with remote accesses that a flush or fence has to consider */
     ucs_list_t stream_eps; /* with stream data that was not yet polled for */
     ucs_list_t listeners;
@@ -74,6 +101,8 @@ struct ucp_worker {
     int wake_fd;  /* an eventfd, or -1 without UCP_FEATURE_WAKEUP */
     int epoll_fd; /* over that and the transports' descriptors */
     int user_epoll_fd;
+    ucp_sleepers_t sleepers;
+    ucs_slabs_t backlog_slabs;
 
     ucp_context_t *context;
     ucp_identity_t identity;
@@ -113,6 +142,10 @@ void ucp_wakeup_cleanup(ucp_worker_t *worker);
 /* Safe on any thread. */
 void ucp_worker_wake(void *worker);
 
+/* Runs `progress` for a worker that may have sleepers, so that it costs none of them its wake-up.
+ */
+unsigned ucp_wakeup_progress(ucp_worker_t *worker, unsigned (*progress)(ucp_worker_t *worker));
+
 /* For a call that leaves work to progress: the worker may have been armed before that call. */
 static inline void ucp_worker_note_work(ucp_worker_t *worker)
 {
@@ -120,6 +153,20 @@ static inline void ucp_worker_note_work(ucp_worker_t *worker)
         worker->is_armed = false;
         ucp_worker_wake(worker);
     }
+}
+
+static inline bool ucp_events_are_due(const ucp_worker_t *worker)
+{
+    return !ucs_list_is_empty(&worker->events);
+}
+
+/* For an event that is in no queue. */
+static inline void ucp_event_queue(ucp_worker_t *worker, ucp_event_t *event,
+                                   void (*run)(ucp_event_t *event))
+{
+    event->run = run;
+    ucs_list_append(&worker->events, &event->link);
+    ucp_worker_note_work(worker);
 }
 
 /* Asks for ucp_ep_do_chores and the like at the next progress. */

@@ -29,6 +29,10 @@ const uct_events_t ucp_events = {
             [UCP_WIRE_ATOMIC] = ucp_hear_atomic,
             [UCP_WIRE_FETCHED] = ucp_hear_fetched,
             [UCP_WIRE_FLUSH] = ucp_hear_flush,
+            [UCP_WIRE_REFUSED] = ucp_hear_refused,
+            [UCP_WIRE_SERVED] = ucp_hear_served,
+            [UCP_WIRE_PING] = ucp_hear_ping,
+            [UCP_WIRE_PONG] = ucp_hear_pong,
             [UCP_WIRE_STREAM] = ucp_hear_stream,
             [UCP_WIRE_PAUSE] = ucp_hear_pause,
             [UCP_WIRE_ATTACH] = ucp_hear_attach,
@@ -44,6 +48,7 @@ const uct_events_t ucp_events = {
         },
     .place = ucp_place_data,
     .accepted = ucp_conn_accept,
+    .departed = ucp_conn_settle_departures,
     .failed = ucp_conn_fail,
     .wake = ucp_worker_wake,
 };

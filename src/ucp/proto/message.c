@@ -1,10 +1,10 @@
 #include <ucp/proto/message.h>
 
+#include <ucp/stream/stream.h>
 #include <ucs/sys/fd.h>
 
 #include <errno.h>
 #include <limits.h>
-#include <malloc.h>
 #include <stdlib.h>
 
 /* Blocks of this size are kept for reuse, so that short messages need no allocation. */
@@ -14,8 +14,10 @@
 /* A message up to this size waits for memory. A longer one may never get it, and fails. */
 #define MAX_PATIENT_LENGTH (64 * UCS_MIB)
 
-/* After buffering this much, the heap is asked to give memory back to the system. */
-#define TRIM_AFTER (16 * UCS_MIB)
+/* Past this much, a backlog lies in slabs, so that the system gets its memory back. */
+#define HEAP_BACKLOG (8 * UCS_MIB)
+
+#define LOOK_INTERVAL_NS (250 * UCS_NS_PER_MS)
 
 _Static_assert(sizeof(ucp_message_t) + 64 <= SMALL_BLOCK, "a line of data must fit");
 
@@ -30,7 +32,7 @@ bool ucp_arrival_parse(ucp_arrival_t *arrival, const ucp_conn_t *conn, uint64_t 
     memcpy(envelope, body, sizeof(*envelope));
     length -= sizeof(*envelope);
     if (envelope->key_length > ucs_size_min(length, UCT_MAX_KEY) || envelope->length > SSIZE_MAX ||
-        (envelope->is_rendezvous && envelope->send_id == 0))
+        (envelope->is_rendezvous ? envelope->send_id == 0 : envelope->is_held))
         return false;
 
     arrival->word = word;
@@ -49,13 +51,14 @@ static ucp_message_t *allocate(ucp_worker_t *worker, const ucp_arrival_t *arriva
     size_t size = sizeof(ucp_message_t) + envelope->key_length + length + alignment;
     ucp_message_t *message = worker->spare_messages;
     /* A flood of held sends is the one time that their size matters more than their speed. */
-    bool is_small =
-        size <= SMALL_BLOCK && !(envelope->is_rendezvous && worker->throttled_conns > 0);
+    bool is_in_slab = worker->buffered_bytes > HEAP_BACKLOG && !envelope->is_held;
+    bool is_small = size <= SMALL_BLOCK && !envelope->is_held && !is_in_slab;
 
     if (is_small && message != NULL) {
         worker->spare_messages = (ucp_message_t *)message->link.next;
         worker->spare_count--;
-    } else if ((message = malloc(is_small ? SMALL_BLOCK : size)) == NULL) {
+    } else if ((message = is_in_slab ? ucs_slabs_alloc(&worker->backlog_slabs, size)
+                                     : malloc(is_small ? SMALL_BLOCK : size)) == NULL) {
         ucs_log_once(UCS_LOG_LEVEL_ERROR, "cannot buffer a message of %zu bytes: %s", length,
                      ucs_errno_text(ENOMEM));
         return NULL;
@@ -73,7 +76,10 @@ static ucp_message_t *allocate(ucp_worker_t *worker, const ucp_arrival_t *arriva
     message->charge = 0;
     message->since = ucp_coarse_seconds();
     message->status = UCS_OK;
+    message->fetch_block = NULL;
     message->is_small = is_small;
+    message->is_in_slab = is_in_slab;
+    message->is_watched = false;
     message->is_active_message = message->in_handler = message->was_taken = false;
     ucs_copy(message->tail, arrival->key, envelope->key_length);
     ucs_copy(message->content, arrival->content, arrival->available);
@@ -107,18 +113,40 @@ ucp_message_t *ucp_message_with_room(ucp_worker_t *worker, const ucp_message_t *
     return allocate(worker, &arrival, worker->am_alignment);
 }
 
+static void ask_for_look(ucs_timer_t *timer)
+{
+    ucp_worker_t *worker = ucs_container_of(timer, ucp_worker_t, budget.timer);
+
+    worker->budget.is_due = true;
+    worker->has_chores = true;
+    ucp_worker_wake(worker);
+}
+
+void ucp_budget_watch(ucp_worker_t *worker)
+{
+    ucp_budget_t *budget = &worker->budget;
+
+    if (budget->is_timing)
+        return;
+    ucs_async_lock();
+    budget->holds_async = budget->holds_async || ucs_async_hold() == UCS_OK;
+    budget->is_timing = budget->holds_async;
+    budget->timer.expired = ask_for_look;
+    if (budget->is_timing)
+        ucs_timer_start(&budget->timer, LOOK_INTERVAL_NS);
+    ucs_async_unlock();
+}
+
 bool ucp_message_charge(ucp_worker_t *worker, ucp_message_t *message)
 {
-    size_t budget = worker->context->settings.max_unexpected;
-
-    ucs_count(&worker->counters, UCS_COUNTER_UNEXPECTED_MESSAGES, 1);
     if (message->envelope.is_rendezvous)
         return false;
     message->charge = message->length + UCP_MESSAGE_OVERHEAD;
     worker->buffered_bytes += message->charge;
-    worker->buffered_peak = ucs_size_max(worker->buffered_peak, worker->buffered_bytes);
-    if (worker->buffered_bytes <= budget)
+    if (worker->buffered_bytes <= worker->budget.limit)
         return false;
+    if (worker->context->settings.max_unexpected == UCS_SIZE_AUTO)
+        return true;
     ucs_log_once(UCS_LOG_LEVEL_WARN,
                  "more than UCX_MAX_UNEXPECTED=%s of messages have arrived before their receives, "
                  "so further sends to this worker wait until they are matched; if the program "
@@ -142,17 +170,46 @@ ucs_status_t ucp_hear_throttle(void *arg, uint64_t word, const void *body, size_
     return UCS_OK;
 }
 
+static void unthrottle_conns(ucp_worker_t *worker)
+{
+    worker->throttled_conns = 0;
+    ucs_list_for_each (conn, &worker->conns, ucp_conn_t, in_worker) {
+        if (conn->throttles_peer)
+            ucp_conn_send_control(conn, UCP_WIRE_THROTTLE, false, NULL, 0);
+        conn->throttles_peer = false;
+    }
+}
+
+void ucp_unthrottle(ucp_worker_t *worker)
+{
+    unthrottle_conns(worker);
+    ucp_streams_resume(worker);
+}
+
 static void refund(ucp_worker_t *worker, size_t charge)
 {
     worker->buffered_bytes -= charge;
-    if (worker->throttled_conns > 0 &&
-        worker->buffered_bytes <= worker->context->settings.max_unexpected / 2) {
-        worker->throttled_conns = 0;
-        ucs_list_for_each (conn, &worker->conns, ucp_conn_t, in_worker) {
-            if (conn->throttles_peer)
-                ucp_conn_send_control(conn, UCP_WIRE_THROTTLE, false, NULL, 0);
-            conn->throttles_peer = false;
-        }
+    worker->budget.has_shrunk = true;
+    if (ucs_unlikely(worker->throttled_conns > 0) &&
+        worker->buffered_bytes <= worker->budget.limit / 2)
+        unthrottle_conns(worker);
+    if (ucs_unlikely(worker->budget.greatest > 0) &&
+        worker->buffered_bytes <= ucp_budget_at_rest(worker) / 2)
+        worker->budget.limit = ucp_budget_at_rest(worker);
+}
+
+static void release_memory(ucp_worker_t *worker, ucp_message_t *message)
+{
+    if (message->fetch_block != NULL)
+        ucs_slabs_free(&worker->backlog_slabs, message->fetch_block);
+    if (message->is_in_slab) {
+        ucs_slabs_free(&worker->backlog_slabs, message);
+    } else if (message->is_small && worker->spare_count < MAX_SPARE_BLOCKS) {
+        message->link.next = (ucs_list_t *)worker->spare_messages;
+        worker->spare_messages = message;
+        worker->spare_count++;
+    } else {
+        free(message);
     }
 }
 
@@ -174,18 +231,7 @@ void ucp_message_free(ucp_worker_t *worker, ucp_message_t *message)
     }
     if (message->charge > 0)
         refund(worker, message->charge);
-    if (message->is_small && worker->spare_count < MAX_SPARE_BLOCKS) {
-        message->link.next = (ucs_list_t *)worker->spare_messages;
-        worker->spare_messages = message;
-        worker->spare_count++;
-    } else {
-        free(message);
-    }
-    if (ucs_unlikely(worker->buffered_peak > TRIM_AFTER) && worker->buffered_bytes == 0) {
-        worker->buffered_peak = 0;
-        free_spares(worker);
-        malloc_trim(0);
-    }
+    release_memory(worker, message);
 }
 
 bool ucp_message_lend(ucp_worker_t *worker, ucp_message_t *message, const void *data)
@@ -204,8 +250,15 @@ ucp_message_t *ucp_message_take_back(ucp_worker_t *worker, const void *data)
 
 void ucp_messages_cleanup(ucp_worker_t *worker)
 {
-    for (size_t i = 0; i < worker->lent.capacity; i++)
-        free(worker->lent.slots[i].value);
+    ucs_async_lock();
+    ucs_timer_stop(&worker->budget.timer);
+    if (worker->budget.holds_async)
+        ucs_async_release();
+    ucs_async_unlock();
+    for (size_t i = 0; i < worker->lent.capacity; i++) {
+        if (worker->lent.slots[i].value != NULL)
+            release_memory(worker, worker->lent.slots[i].value);
+    }
     ucs_map_clear(&worker->lent);
     free_spares(worker);
 }

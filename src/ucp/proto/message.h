@@ -8,7 +8,13 @@
 #include <ucp/core/conn.h>
 
 struct ucp_recv_desc {
-    ucp_match_node_t first_node; /* here, since most messages need no more than one */
+    union {
+        ucp_match_node_t first_node; /* here, since most messages need no more than one */
+        struct {
+            ucp_event_t event;
+            ucp_conn_t *conn; /* held */
+        } deferred;           /* an active message that waits for earlier events */
+    };
     ucs_list_t link;
     ucp_match_node_t *nodes; /* its entries in the indexes of unexpected messages */
     uint64_t word;
@@ -18,9 +24,12 @@ struct ucp_recv_desc {
     size_t length;    /* of the content */
     size_t filled;
     size_t charge;  /* against the budget */
+    void *fetch_block; /* of the slabs, if the data was fetched after the message was made */
     uint32_t since; /* by ucp_coarse_seconds */
     ucs_status_t status;
-    bool is_small;
+    bool is_small : 1;
+    bool is_in_slab : 1;
+    bool is_watched : 1; /* as the oldest that is held */
     bool is_active_message;
     bool in_handler;
     bool was_taken;             /* by a probe, or by the user during its handler */
@@ -48,6 +57,21 @@ static inline ucp_arrival_t ucp_arrival_whole(uint64_t word, size_t prelude_leng
                            .available = length};
 }
 
+static inline size_t ucp_message_prelude_length(const ucp_message_t *message)
+{
+    return message->length - (message->envelope.is_rendezvous ? 0 : message->envelope.length);
+}
+
+static inline ucp_arrival_t ucp_arrival_of(const ucp_message_t *message)
+{
+    return (ucp_arrival_t){.word = message->word,
+                           .envelope = message->envelope,
+                           .key = message->tail,
+                           .prelude_length = ucp_message_prelude_length(message),
+                           .content = message->content,
+                           .available = message->filled};
+}
+
 /* Checks the body of a message that begins a longer one. */
 bool ucp_arrival_parse(ucp_arrival_t *arrival, const ucp_conn_t *conn, uint64_t word,
                        size_t prelude_length, const void *body, size_t length);
@@ -64,16 +88,24 @@ ucp_message_t *ucp_message_with_room(ucp_worker_t *worker, const ucp_message_t *
 
 void ucp_message_free(ucp_worker_t *worker, ucp_message_t *message);
 
-static inline size_t ucp_message_prelude_length(const ucp_message_t *message)
+static inline size_t ucp_budget_at_rest(const ucp_worker_t *worker)
 {
-    return message->length - (message->envelope.is_rendezvous ? 0 : message->envelope.length);
+    size_t wanted = worker->context->settings.max_unexpected;
+
+    return wanted == UCS_SIZE_AUTO ? 128 * UCS_MIB : wanted;
 }
+
+/* Has progress look at the backlog after a while, since a sender is held. */
+void ucp_budget_watch(ucp_worker_t *worker);
 
 /* Counts a message against the budget until it is freed. True if the budget is exceeded. */
 bool ucp_message_charge(ucp_worker_t *worker, ucp_message_t *message);
 
 /* Makes the peer's tagged sends wait for their receives, until there is room again. */
 void ucp_throttle(ucp_conn_t *conn);
+
+/* Lets every sender go on, those of streams too. */
+void ucp_unthrottle(ucp_worker_t *worker);
 ucs_status_t ucp_hear_throttle(void *conn, uint64_t word, const void *body, size_t length);
 
 /* A message whose data the user holds is found again by that pointer; NULL if it is not one. */

@@ -41,10 +41,10 @@ static void finish(ucp_request_t *request)
     }
 
     if (request->remote_id != 0)
-        ucp_conn_send_status(conn, UCP_WIRE_DONE, request->remote_id,
-                             is_put ? (ucs_status_t)request->result : UCS_OK);
-    else if (is_put && request->result != UCS_OK)
-        conn->rma_error = (ucs_status_t)request->result;
+        ucp_conn_send_done(conn, request->remote_id,
+                           is_put ? (ucs_status_t)request->result : UCS_OK);
+    else if (is_put)
+        ucp_rma_note_served(conn, request->rma.source, (ucs_status_t)request->result);
     if (request->flags & UCP_REQUEST_RMA)
         ucp_rma_acknowledge(request);
     ucp_request_complete(request, UCS_OK);
@@ -65,7 +65,8 @@ static void ask_for_data(ucp_request_t *request, bool may_read)
 {
     ucp_conn_t *conn = request->conn;
     uint64_t send_id = request->remote_id;
-    bool says_done = may_read || request->region != 0; /* a put ends only when it has landed */
+    /* A put ends when it has landed. So does any send whose tail the kernel might yet discard. */
+    bool says_done = may_read || request->region != 0 || conn->lane->ops->departs_at_once != NULL;
 
     ucs_list_detach(&request->link);
     if (!ucp_conn_name_request(request)) {
@@ -216,7 +217,8 @@ static void receive(ucp_request_t *request, ucp_conn_t *conn, const ucp_arrival_
         unpack(request, arrival->content + arrival->prelude_length, available);
 
     bool is_whole = !envelope->is_rendezvous && available == envelope->length;
-    if ((is_whole && envelope->send_id == 0) || conn->status != UCS_OK) {
+    if ((is_whole && envelope->send_id == 0 && !(request->flags & UCP_REQUEST_TIED)) ||
+        conn->status != UCS_OK) {
         ucp_request_complete(request, is_whole ? UCS_OK : conn->status);
         return;
     }
@@ -241,12 +243,7 @@ void ucp_receive_arrival(ucp_request_t *request, ucp_conn_t *conn, const ucp_arr
 
 void ucp_receive_message(ucp_request_t *request, ucp_message_t *message)
 {
-    const ucp_arrival_t arrival = {.word = message->word,
-                                   .envelope = message->envelope,
-                                   .key = message->tail,
-                                   .prelude_length = ucp_message_prelude_length(message),
-                                   .content = message->content,
-                                   .available = message->filled};
+    const ucp_arrival_t arrival = ucp_arrival_of(message);
 
     request->info = (ucp_tag_recv_info_t){message->word, message->envelope.length};
     if (message->status != UCS_OK)

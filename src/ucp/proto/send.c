@@ -18,7 +18,7 @@
 static char *prelude_of(ucp_request_t *request)
 {
     return request->prelude_length <= sizeof(request->short_prelude)
-               ? (char *)&request->short_prelude
+               ? (char *)request->short_prelude
                : request->scratch;
 }
 
@@ -173,7 +173,7 @@ bool ucp_push_step(ucp_request_t *request)
     if (request->flags & UCP_REQUEST_SYNC)
         ucs_list_detach(&request->link);
     else
-        ucp_request_complete(request, UCS_OK);
+        ucp_conn_complete_sent(request);
     return true;
 }
 
@@ -186,7 +186,8 @@ static bool send_whole(ucp_request_t *request)
     size_t room = length;
 
     if (length >= conn->lane->thresholds.whole || buffer->kind > UCP_BUFFER_IOV ||
-        (request->flags & UCP_REQUEST_SYNC))
+        (request->flags & UCP_REQUEST_SYNC) ||
+        ((request->flags & UCP_REQUEST_AT_ONCE) && ucp_conn_would_hold(conn, length)))
         return false;
     if (request->prelude_length == 0 && buffer->kind == UCP_BUFFER_CONTIGUOUS)
         return conn->send(conn->link, request->type, request->word, buffer->base, length);
@@ -199,7 +200,7 @@ static bool send_whole(ucp_request_t *request)
     return true;
 }
 
-static bool wants_rendezvous(const ucp_request_t *request)
+static bool wants_rendezvous(ucp_request_t *request)
 {
     const ucp_conn_t *conn = request->conn;
     size_t length = request->buffer.length;
@@ -209,8 +210,12 @@ static bool wants_rendezvous(const ucp_request_t *request)
     if (length >= (ucp_is_on_device(request) ? conn->lane->thresholds.device_rendezvous
                                              : conn->lane->thresholds.rendezvous))
         return true;
-    return request->type == UCP_WIRE_TAG &&
-           (conn->is_throttled || length > conn->worker->context->settings.max_unexpected);
+    if (request->type != UCP_WIRE_TAG ||
+        (!conn->is_throttled && length <= ucp_budget_at_rest(conn->worker)))
+        return false;
+    if (!(request->flags & UCP_REQUEST_SYNC))
+        request->flags |= UCP_REQUEST_HELD;
+    return true;
 }
 
 static ucs_status_t make_key(ucp_request_t *request, uct_key_t *key)
@@ -260,6 +265,7 @@ static ucs_status_t begin(ucp_request_t *request, bool is_rendezvous)
         return UCS_ERR_NO_RESOURCE;
     if (is_rendezvous) {
         request->flags |= UCP_REQUEST_RENDEZVOUS | UCP_REQUEST_SYNC;
+        envelope.is_held = (request->flags & UCP_REQUEST_HELD) != 0;
         size_t offered =
             ucp_is_on_device(request) ? ucp_device_offer(request, to + sizeof(envelope)) : 0;
         envelope.is_offer = offered > 0;
@@ -307,7 +313,10 @@ bool ucp_send_step(ucp_request_t *request)
         conn->credit -= (int64_t)(request->buffer.length + UCP_MESSAGE_OVERHEAD);
     if (!is_whole && status == UCS_OK)
         return ucp_push_step(request);
-    ucp_request_complete(request, status);
+    if (status == UCS_OK)
+        ucp_conn_complete_sent(request);
+    else
+        ucp_request_complete(request, status);
     return true;
 }
 
@@ -345,16 +354,17 @@ ucs_status_t ucp_hear_ready(void *conn, uint64_t send_id, const void *body, size
 
 ucs_status_t ucp_hear_done(void *conn, uint64_t id, const void *body, size_t length)
 {
-    ucp_request_t *request = ucp_conn_find_request(conn, id);
+    ucp_request_t *request = ucp_peer_find_request(conn, id);
     ucs_status_t status;
 
     if (!ucp_wire_read_status(&status, body, length))
         return UCS_ERR_INVALID_PARAM;
     if (request == NULL)
-        return UCS_OK; /* it was aborted */
+        return UCS_OK; /* it was aborted, or this is a copy */
     /* Only the data of a rendezvous can be cut short. */
     if (!(request->flags & UCP_REQUEST_SYNC) ||
-        (request->remote_id == 0 && !ucs_list_is_empty(&request->link)))
+        (request->remote_id == 0 && !ucs_list_is_empty(&request->link) &&
+         !(request->flags & UCP_REQUEST_NO_DATA)))
         return UCS_ERR_INVALID_PARAM;
     if (request->flags & UCP_REQUEST_RMA)
         ucp_rma_acknowledge(request);

@@ -20,7 +20,7 @@ typedef enum {
     UCP_WIRE_AM, /* word: see am.c. prelude: the channel to reply on, if asked for, and the header
                   */
     UCP_WIRE_AM_BEGIN,
-    UCP_WIRE_PUT, /* word: the region. prelude: the address */
+    UCP_WIRE_PUT, /* word: the region. prelude: ucp_wire_put_t */
     UCP_WIRE_PUT_BEGIN,
 
     UCP_WIRE_READY, /* word: the sender's request. body: ucp_wire_ready_t */
@@ -28,20 +28,24 @@ typedef enum {
     UCP_WIRE_ABORT, /* word: as for DATA, of which no more will come. body: a status */
 
     UCP_WIRE_GET,     /* word: the region. body: ucp_wire_get_t. Answered by DATA or ABORT */
-    UCP_WIRE_ATOMIC,  /* word: the region. body: ucp_wire_atomic_t. If it has an id, answered by
+    UCP_WIRE_ATOMIC,  /* word: the region. body: ucp_wire_atomic_t. If it fetches, answered by
                          FETCHED or ABORT */
+    UCP_WIRE_REFUSED, /* word: the source of a put or atomic that has no answer. body: a status */
+    UCP_WIRE_SERVED,  /* word: how many such have come so far, for a peer that cannot ask again */
     UCP_WIRE_FETCHED, /* body: one or more of ucp_wire_fetched_t */
     UCP_WIRE_FLUSH,   /* word: the sender's request. Answered by DONE */
 
     UCP_WIRE_STREAM, /* word: the channel. body: the next bytes */
     UCP_WIRE_PAUSE,  /* word: the channel. body: a byte; 1 to hold its stream back, 0 to go on */
     UCP_WIRE_ATTACH, /* word: a client's channel. Answered by BYE if that is closed */
-    UCP_WIRE_BYE,    /* word: a channel whose other end has closed. body: a byte; 1 if this comes
-                        behind all of its data */
+    UCP_WIRE_BYE,    /* word: a channel whose other end has closed, behind all of its data. body: a
+                        byte; 1 if it closed in good order */
 
     UCP_WIRE_THROTTLE, /* word: 1 while tagged sends must wait to be matched, else 0 */
     UCP_WIRE_CLOSED,   /* word: 1 while the sender has closed all endpoints to us, else 0 */
     UCP_WIRE_RETIRE,   /* the sender will begin nothing more on this link */
+    UCP_WIRE_PING,     /* word: a number, which PONG repeats */
+    UCP_WIRE_PONG,
 
     UCP_WIRE_DEVICE_ASK,   /* word: the sender's request. See device/ipc.c */
     UCP_WIRE_DEVICE_OFFER, /* word: the receiver's */
@@ -56,8 +60,14 @@ typedef struct {
     uint16_t key_length;
     uint8_t is_rendezvous; /* the data stays with the sender */
     uint8_t is_offer;      /* the key is not the transport's, but a ucp_offer_t */
-    uint8_t unused[4];
+    uint8_t is_held; /* it would be eager if the receiver had room, which may fetch it early */
+    uint8_t unused[3];
 } ucp_envelope_t;
+
+typedef struct {
+    uint64_t address;
+    uint64_t source; /* see ucp_rma_source */
+} ucp_wire_put_t;
 
 typedef struct {
     uint64_t receive_id;
@@ -75,7 +85,7 @@ typedef struct {
     uint64_t address;
     uint64_t operand;
     uint64_t swap; /* what compare-and-swap stores */
-    uint64_t id;
+    uint64_t id; /* with UCP_REQUEST_ID_BIT, of the request that it fetches for; else its source */
     uint64_t operation;
     uint64_t size;
 } ucp_wire_atomic_t;
@@ -89,7 +99,7 @@ _Static_assert(UCP_WIRE_TYPES <= UCT_MESSAGE_TYPES, "transports carry this many 
 _Static_assert(sizeof(ucp_envelope_t) == 24 && sizeof(ucp_wire_ready_t) == 24 &&
                    sizeof(ucp_wire_get_t) == 24 && sizeof(ucp_wire_atomic_t) == 48,
                "the layouts are the wire format");
-_Static_assert(sizeof(ucp_envelope_t) + UCT_MAX_KEY + sizeof(uint64_t) <= UCT_MIN_BODY,
+_Static_assert(sizeof(ucp_envelope_t) + UCT_MAX_KEY + sizeof(ucp_wire_put_t) <= UCT_MIN_BODY,
                "an envelope, its key and an address always arrive together");
 
 /* Copies a body of a fixed size, which a peer could change or misalign. False if it has another. */

@@ -63,9 +63,12 @@ static inline uint64_t load(const void *from, size_t size)
 static bool send_atomic(ucp_request_t *request)
 {
     ucp_conn_t *conn = request->conn;
-    const ucp_wire_atomic_t atomic = {request->short_prelude, request->rma.operand,
-                                      request->rma.swap,      request->id,
-                                      request->type,          request->expected};
+    const ucp_wire_atomic_t atomic = {request->short_prelude[0],
+                                      request->rma.operand,
+                                      request->rma.swap,
+                                      request->id != 0 ? request->id : request->rma.source,
+                                      request->type,
+                                      request->expected};
 
     if (!ucp_conn_send_words(conn, UCP_WIRE_ATOMIC, request->word, &atomic, sizeof(atomic)))
         return false;
@@ -118,7 +121,7 @@ static void post(ucp_request_t *request, const ucp_wire_atomic_t *atomic, uint64
         return;
     }
     request->word = region;
-    request->short_prelude = atomic->address;
+    request->short_prelude[0] = atomic->address;
     request->rma.operand = atomic->operand;
     request->rma.swap = atomic->swap;
     request->type = (uint8_t)atomic->operation;
@@ -131,12 +134,16 @@ static ucs_status_ptr_t send_unanswered(ucp_ep_t *ep, const ucp_wire_atomic_t *a
 {
     ucp_conn_t *conn = ep->conn;
 
+    const ucp_wire_atomic_t named = {atomic->address,    atomic->operand,   atomic->swap,
+                                     ucp_rma_source(ep), atomic->operation, atomic->size};
+
     if (conn->direct_limit == 0 ||
-        !ucp_conn_send_words(conn, UCP_WIRE_ATOMIC, region, atomic, sizeof(*atomic))) {
+        !ucp_conn_send_words(conn, UCP_WIRE_ATOMIC, region, &named, sizeof(named))) {
         ucp_request_t *request = ucp_request_new_internal(ep->worker, NULL);
         if (request == NULL)
             return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
         ucp_conn_tie(conn, ep, request);
+        request->rma.source = named.id;
         post(request, atomic, region);
     }
     ep->rma.last_atomic = ucp_rma_issue_in_order(ep, false);
@@ -155,6 +162,7 @@ static ucs_status_ptr_t send_fetching(ucp_ep_t *ep, const ucp_wire_atomic_t *ato
         return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
     ucp_buffer_init_host(&request->buffer, param->reply_buffer, atomic->size);
     ucp_conn_tie(ep->conn, ep, request);
+    ucp_rma_cover(ep, request);
     if ((reply_memory == NULL || ucp_device_adopt(&request->buffer, reply_memory) == UCS_OK) &&
         ucp_conn_name_request(request)) {
         ep->rma.last_atomic = ucp_rma_issue_in_order(ep, true);

@@ -1,12 +1,92 @@
 /* Flush and fence. Only operations that go by message, or take time, need either. */
 #include <ucp/rma/rma.h>
 
+#include <ucp/proto/transfer.h>
+
+static void mark_dirty(ucp_ep_t *ep)
+{
+    if (ucs_list_is_empty(&ep->rma.in_dirty))
+        ucs_list_append(&ep->worker->dirty_eps, &ep->rma.in_dirty);
+}
+
+static void keep_for_next_flush(ucp_ep_t *ep, ucs_status_t status)
+{
+    if (ep->rma.error == UCS_OK)
+        ep->rma.error = status;
+    mark_dirty(ep);
+}
+
+void ucp_rma_blame(ucp_worker_t *worker, uint64_t source, ucs_status_t status)
+{
+    ucp_ep_t *ep = ucs_map_get(&worker->eps_by_id, 0, source >> 32);
+
+    if (source == 0 && worker->rma_error == UCS_OK)
+        worker->rma_error = status;
+    if (ep == NULL)
+        return;
+    /* A flush's own source is that of what comes after it. */
+    ucs_list_for_each (flush, &ep->rma.flushes, ucp_request_t, rma.in_flushes) {
+        if ((int32_t)(flush->rma.source - source) > 0) {
+            ucp_request_note(flush, status);
+            return;
+        }
+    }
+    keep_for_next_flush(ep, status);
+}
+
+ucs_status_t ucp_hear_refused(void *arg, uint64_t source, const void *body, size_t length)
+{
+    const ucp_conn_t *conn = arg;
+    const ucp_ep_t *ep = ucs_map_get(&conn->worker->eps_by_id, 0, source >> 32);
+    ucs_status_t status;
+
+    if (!ucp_wire_read_status(&status, body, length) || status == UCS_OK)
+        return UCS_ERR_INVALID_PARAM;
+    if (ep != NULL && ep->conn == conn)
+        ucp_rma_blame(conn->worker, source, status);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_hear_served(void *arg, uint64_t count, const void *body, size_t length)
+{
+    ucp_conn_t *conn = arg;
+    ucp_request_t *flush;
+
+    conn->accesses_confirmed = count;
+    while (count == conn->accesses_sent &&
+           (flush = ucs_list_first(&conn->asking_flushes, ucp_request_t, link)) != NULL) {
+        ucp_rma_acknowledge(flush);
+        ucp_request_complete(flush, UCS_OK);
+    }
+    return UCS_OK;
+}
+
+/* Whether the target has said, unasked, that it has carried out all that has no answer. */
+static bool all_are_served(const ucp_conn_t *conn)
+{
+    return conn->accesses_confirmed == conn->accesses_sent;
+}
+
+bool ucp_rma_lose_unconfirmed(ucp_ep_t *ep, ucs_status_t status)
+{
+    ucp_rma_state_t *rma = &ep->rma;
+    bool is_lost = rma->acknowledged < rma->last_unanswered && !all_are_served(ep->conn);
+
+    if (is_lost) {
+        ucs_list_for_each (flush, &rma->flushes, ucp_request_t, rma.in_flushes)
+            ucp_request_note(flush, status);
+        if (rma->has_unconfirmed || ucs_list_is_empty(&rma->flushes))
+            keep_for_next_flush(ep, status);
+    }
+    rma->has_unconfirmed = false;
+    return is_lost;
+}
+
 void ucp_rma_track(ucp_request_t *request, uint64_t number)
 {
     ucp_ep_t *ep = request->ep;
 
-    if (ucs_list_is_empty(&ep->rma.in_dirty))
-        ucs_list_append(&ep->worker->dirty_eps, &ep->rma.in_dirty);
+    mark_dirty(ep);
     request->flags |= UCP_REQUEST_RMA;
     request->rma.number = number;
     request->rma.after = ep->rma.fenced;
@@ -23,28 +103,29 @@ void ucp_rma_untrack(ucp_ep_t *ep, ucp_request_t *request)
 {
     ucp_rma_state_t *rma = &ep->rma;
     bool holds_part = request->flags & UCP_REQUEST_FLUSH;
-    /* A refusal concerns one operation. Any other error also fails the flushes that awaited it. */
-    ucs_status_t loss =
-        request->result == UCS_ERR_INVALID_ADDR ? UCS_OK : (ucs_status_t)request->result;
 
+    /* A refusal concerns one operation. Any other error also fails the flushes that awaited it. */
+    rma->loss = request->result == UCS_ERR_INVALID_ADDR ? UCS_OK : (ucs_status_t)request->result;
     ucs_list_remove(&request->rma.in_ep);
     rma->unordered -= (request->flags & UCP_REQUEST_UNORDERED) != 0;
     rma->barriers -= (request->flags & UCP_REQUEST_BARRIER) != 0;
-    /* No user sees the outcome of this one, so an error is kept for the next flush. */
-    if (request == rma->asking) {
+    if (request == rma->asking)
         rma->asking = NULL;
-        rma->error = rma->error != UCS_OK ? rma->error : (ucs_status_t)request->result;
-    } else if (request->flags & UCP_REQUEST_REPORTS) {
-        ucp_request_note(request, rma->error);
-        rma->error = UCS_OK;
-    }
+    if (request->flags & UCP_REQUEST_REPORTS)
+        ucs_list_remove(&request->rma.in_flushes);
     request->flags &= ~(uint32_t)(UCP_REQUEST_RMA | UCP_REQUEST_FLUSH);
     if (holds_part)
         ucp_request_end_part(request, UCS_ERR_CANCELED);
+}
+
+void ucp_rma_release_flushes(ucp_ep_t *ep)
+{
+    ucp_rma_state_t *rma = &ep->rma;
+    ucs_status_t loss = rma->loss;
+    ucp_request_t *oldest;
+
     if (rma->is_releasing)
         return; /* the loop below is running further up the stack */
-
-    ucp_request_t *oldest;
     rma->is_releasing = true;
     while ((oldest = ucs_list_first(&rma->operations, ucp_request_t, rma.in_ep)) != NULL &&
            (oldest->flags & UCP_REQUEST_FLUSH)) {
@@ -58,6 +139,11 @@ static bool ask_target(ucp_request_t *request)
 {
     ucp_conn_t *conn = request->conn;
 
+    if (all_are_served(conn)) {
+        ucp_rma_acknowledge(request);
+        request->step = ucp_conn_await_flushed;
+        return ucp_conn_await_flushed(request);
+    }
     if (!ucp_conn_name_request(request)) {
         ucp_request_complete(request, UCS_ERR_NO_MEMORY);
         return true;
@@ -65,7 +151,8 @@ static bool ask_target(ucp_request_t *request)
     if (!conn->send(conn->link, UCP_WIRE_FLUSH, request->id, NULL, 0))
         return false;
     request->flags |= UCP_REQUEST_SYNC;
-    ucs_list_detach(&request->link);
+    ucs_list_remove(&request->link);
+    ucs_list_append(&conn->asking_flushes, &request->link);
     return true;
 }
 
@@ -76,7 +163,15 @@ static void start_flush(ucp_ep_t *ep, ucp_request_t *request)
     bool has_to_ask = rma->has_unconfirmed;
 
     rma->has_unconfirmed = false;
-    request->flags |= UCP_REQUEST_REPORTS;
+    request->flags |= UCP_REQUEST_NO_DATA;
+    if (request != rma->asking) {
+        request->flags |= UCP_REQUEST_REPORTS;
+        ucp_request_note(request, rma->error);
+        rma->error = UCS_OK;
+        rma->flushes_begun++;
+        ucp_rma_cover(ep, request);
+        ucs_list_append(&rma->flushes, &request->rma.in_flushes);
+    }
     ucp_conn_tie(ep->conn, ep, request);
     ucp_rma_track(request, has_to_ask ? rma->in_order : 0);
     if (!is_oldest(request)) {
@@ -95,9 +190,14 @@ void ucp_rma_ask_acknowledgement(ucp_ep_t *ep)
 
 static bool conn_is_flushed(ucp_conn_t *conn)
 {
-    return conn == &ucp_no_conn ||
-           (ucs_list_is_empty(&conn->ordered) &&
-            (conn->link == NULL || conn->lane->ops->is_flushed(conn->link)));
+    if (conn == &ucp_no_conn)
+        return true;
+    if (!ucs_list_is_empty(&conn->ordered) ||
+        (conn->link != NULL && !conn->lane->ops->is_flushed(conn->link)))
+        return false;
+    if (conn->link != NULL)
+        ucp_conn_settle_departures(conn);
+    return true;
 }
 
 static bool is_clean(const ucp_ep_t *ep)
@@ -108,16 +208,23 @@ static bool is_clean(const ucp_ep_t *ep)
 
 static ucs_status_ptr_t flush_ep(ucp_ep_t *ep, const ucp_request_param_t *param)
 {
-    if (ep->status != UCS_OK)
-        return UCS_STATUS_PTR(ep->status);
+    if (ep->status != UCS_OK) {
+        ucs_status_t status = ep->lost_nothing ? ep->rma.error : ep->status;
+
+        ep->rma.error = UCS_OK;
+        return status == UCS_OK ? ucp_request_return_flushed(ep->worker, param)
+                                : UCS_STATUS_PTR(status);
+    }
     /* Clients flush a new endpoint to learn whether its server has accepted. */
     if (is_clean(ep) && conn_is_flushed(ep->conn) && ep->cm_request == NULL)
-        return ucp_request_return_done(ep->worker, param);
+        return ucp_request_return_flushed(ep->worker, param);
     if (ucp_param_has(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL))
         return UCS_STATUS_PTR(UCS_ERR_NO_RESOURCE);
 
     ucp_request_t *request = ucp_request_new_bare(ep->worker, param);
-    ucs_status_t status = request != NULL ? ucp_ep_connect(ep) : UCS_ERR_NO_MEMORY;
+    ucs_status_t status = request == NULL            ? UCS_ERR_NO_MEMORY
+                          : ep->conn == &ucp_no_conn ? ucp_ep_connect(ep)
+                                                     : UCS_OK;
     if (status != UCS_OK)
         return ucp_request_refuse(request, status);
     start_flush(ep, request);
@@ -151,8 +258,11 @@ static void flush_dirty_eps(ucp_worker_t *worker, ucp_request_t *whole)
     ucs_list_for_each_safe (ep, &worker->dirty_eps, ucp_ep_t, rma.in_dirty) {
         ucp_request_t *part;
 
-        if (ep->status != UCS_OK && ep->rma.has_unconfirmed)
-            ucp_request_note(whole, ep->status);
+        /* The error of an endpoint that is closing is for its close to report. */
+        if (ep->conn == &ucp_no_conn && ep->close_request == NULL) {
+            ucp_request_note(whole, ep->rma.error);
+            ep->rma.error = UCS_OK;
+        }
         if (ep->conn == &ucp_no_conn || is_clean(ep))
             ucs_list_detach(&ep->rma.in_dirty);
         else if ((part = new_part(whole)) != NULL)
@@ -176,6 +286,7 @@ static void flush_conns(ucp_worker_t *worker, ucp_request_t *whole)
 
         if (conn->status == UCS_OK && conn->user_eps > 0 && !conn_is_flushed(conn) &&
             (part = new_part(whole)) != NULL) {
+            part->flags |= UCP_REQUEST_NO_DATA;
             ucp_conn_tie(conn, NULL, part);
             ucp_conn_post(part, ucp_conn_await_flushed);
         }
@@ -192,6 +303,10 @@ ucs_status_ptr_t ucp_worker_flush_nbx(ucp_worker_h worker, const ucp_request_par
     ucp_worker_enter(worker);
     ucp_request_t *request = ucp_request_new_bare(worker, param);
     if (request != NULL) {
+        request->flags |= UCP_REQUEST_NO_DATA | UCP_REQUEST_ACCESS;
+        request->rma.source = 0;
+        ucp_request_note(request, worker->rma_error);
+        worker->rma_error = UCS_OK;
         flush_conns(worker, request);
         flush_dirty_eps(worker, request);
         ucp_request_complete(request, UCS_OK);
@@ -222,7 +337,7 @@ static ucs_status_t fence_ep(ucp_ep_t *ep)
     ucp_request_t *barrier = ucp_request_new_internal(ep->worker, NULL);
     if (barrier == NULL)
         return UCS_ERR_NO_MEMORY;
-    barrier->flags |= UCP_REQUEST_BARRIER;
+    barrier->flags |= UCP_REQUEST_BARRIER | UCP_REQUEST_NO_DATA;
     ep->rma.barriers++;
     ucp_conn_tie(ep->conn, ep, barrier);
     ucp_rma_track(barrier, 0);

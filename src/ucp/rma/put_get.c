@@ -20,7 +20,7 @@ static bool send_get(ucp_request_t *request)
         return true;
     }
 
-    const ucp_wire_get_t get = {request->short_prelude, request->buffer.length, request->id};
+    const ucp_wire_get_t get = {request->short_prelude[0], request->buffer.length, request->id};
     if ((request->flags & UCP_REQUEST_AT_ONCE) ||
         !ucp_conn_send_words(conn, UCP_WIRE_GET, request->word, &get, sizeof(get)))
         return false;
@@ -109,7 +109,7 @@ static bool prepare_bulk(ucp_request_t *request, const struct ucp_rkey *rkey)
         (request->scratch = malloc(sizeof(key))) == NULL)
         return false;
     *(uct_key_t *)request->scratch = key;
-    request->rma.operand = request->short_prelude - rkey->address;
+    request->rma.operand = request->short_prelude[0] - rkey->address;
     return true;
 }
 
@@ -174,8 +174,9 @@ static void start(ucp_request_t *request, ucp_wire_type_t type, uint64_t address
     }
 
     request->word = rkey->id;
-    request->short_prelude = address;
-    request->prelude_length = is_put(request) ? sizeof(address) : 0;
+    request->short_prelude[0] = address;
+    request->short_prelude[1] = ucp_rma_source(ep);
+    request->prelude_length = is_put(request) ? sizeof(ucp_wire_put_t) : 0;
     request->flags |= UCP_REQUEST_EAGER;
     if (try_bulk(request, rkey))
         return;
@@ -209,6 +210,7 @@ static UCS_F_NOINLINE ucs_status_ptr_t post(ucp_ep_t *ep, ucp_wire_type_t type, 
 
     if (request == NULL)
         return result;
+    ucp_rma_cover(ep, request);
     start(request, type, address, rkey);
     return ucp_send_return(request, param);
 }
@@ -299,6 +301,9 @@ static ucs_status_ptr_t put_list(ucp_ep_t *ep, const ucp_dt_local_sgl_t *local, 
         status = ucp_ep_connect(ep);
     if (status != UCS_OK)
         return ucp_request_refuse(whole, status);
+    ucp_conn_tie(ep->conn, ep, whole);
+    ucp_rma_cover(ep, whole);
+    ucp_rma_track(whole, 0);
     for (size_t i = 0; i < count && status == UCS_OK; i++)
         status = put_element(ep, whole, local, i, param);
     ucp_request_complete(whole, status);
@@ -332,7 +337,8 @@ static UCS_F_ALWAYS_INLINE bool access_directly(ucp_ep_t *ep, void *buffer, size
 static bool send_short_put(ucp_ep_t *ep, const void *buffer, size_t length, uint64_t address,
                            const struct ucp_rkey *rkey)
 {
-    const ucp_dt_iov_t parts[] = {{&address, sizeof(address)}, {(void *)buffer, length}};
+    ucp_wire_put_t put = {address, ucp_rma_source(ep)};
+    const ucp_dt_iov_t parts[] = {{&put, sizeof(put)}, {(void *)buffer, length}};
 
     if (ep->conn->direct_limit == 0 || length >= ep->conn->lane->thresholds.bulk_rma ||
         rkey->memory_type != UCS_MEMORY_TYPE_HOST ||

@@ -21,33 +21,48 @@ static ucs_memory_type_t check(uint64_t id, uint64_t address, uint64_t length, u
     return UCS_MEMORY_TYPE_UNKNOWN;
 }
 
-/* An operation with no id is reported by the next flush. */
-static ucs_status_t answer_error(ucp_conn_t *conn, ucp_wire_type_t answer, uint64_t id,
-                                 ucs_status_t status)
+void ucp_rma_note_served(ucp_conn_t *conn, uint64_t source, ucs_status_t status)
 {
-    if (id != 0)
-        ucp_conn_send_status(conn, answer, id, status);
-    else
-        conn->rma_error = status;
-    return UCS_OK;
+    if (ucs_unlikely(status != UCS_OK) && source != conn->last_refused) {
+        conn->last_refused = source;
+        ucp_conn_send_status(conn, UCP_WIRE_REFUSED, source, status);
+    }
+    conn->accesses_served++;
+    /* A worker with no endpoint to the peer has no close by which to tell it. */
+    if (ucs_unlikely(conn->peer->open_eps == 0))
+        ucp_conn_mark_busy(conn);
 }
 
-static ucs_status_t refuse(ucp_conn_t *conn, ucp_wire_type_t answer, uint64_t id)
+void ucp_send_served(ucp_conn_t *conn)
 {
-    return answer_error(conn, answer, id, UCS_ERR_INVALID_ADDR);
+    if (conn->accesses_told != conn->accesses_served)
+        ucp_conn_send_control(conn, UCP_WIRE_SERVED, conn->accesses_told = conn->accesses_served,
+                              NULL, 0);
+}
+
+/* `id` is that of a request, or else a source. */
+static ucs_status_t refuse(ucp_conn_t *conn, uint64_t id, ucs_status_t status)
+{
+    if (id & UCP_REQUEST_ID_BIT)
+        ucp_conn_send_status(conn, UCP_WIRE_ABORT, id, status);
+    else
+        ucp_rma_note_served(conn, id, status);
+    return UCS_OK;
 }
 
 ucs_status_t ucp_hear_put(void *conn, uint64_t region, const void *body, size_t length)
 {
-    uint64_t address;
+    ucp_wire_put_t put;
 
-    if (length < sizeof(address))
+    if (length < sizeof(put))
         return UCS_ERR_INVALID_PARAM;
-    memcpy(&address, body, sizeof(address));
-    length -= sizeof(address);
-    if (check(region, address, length, UCT_ACCESS_WRITE) != UCS_MEMORY_TYPE_HOST)
-        return refuse(conn, UCP_WIRE_DONE, 0);
-    ucs_copy((void *)address, (const char *)body + sizeof(address), length);
+    memcpy(&put, body, sizeof(put));
+    length -= sizeof(put);
+
+    bool is_allowed = check(region, put.address, length, UCT_ACCESS_WRITE) == UCS_MEMORY_TYPE_HOST;
+    if (is_allowed)
+        ucs_copy((void *)put.address, (const char *)body + sizeof(put), length);
+    ucp_rma_note_served(conn, put.source, is_allowed ? UCS_OK : UCS_ERR_INVALID_ADDR);
     return UCS_OK;
 }
 
@@ -55,28 +70,27 @@ ucs_status_t ucp_hear_put_begin(void *arg, uint64_t region, const void *body, si
 {
     ucp_conn_t *conn = arg;
     ucp_arrival_t arrival;
-    uint64_t address;
+    ucp_wire_put_t put;
 
-    if (!ucp_arrival_parse(&arrival, conn, region, sizeof(address), body, length) ||
-        arrival.available < sizeof(address) || region == 0)
+    if (!ucp_arrival_parse(&arrival, conn, region, sizeof(put), body, length) ||
+        arrival.available < sizeof(put) || region == 0)
         return UCS_ERR_INVALID_PARAM;
-    memcpy(&address, arrival.content, sizeof(address));
+    memcpy(&put, arrival.content, sizeof(put));
 
     ucp_request_t *request = ucp_request_new_internal(conn->worker, NULL);
     if (request == NULL)
         return UCS_ERR_NO_MEMORY;
     /* A refused put is received into no room, so that it is answered only after its last byte. */
-    ucs_memory_type_t type = check(region, address, arrival.envelope.length, UCT_ACCESS_WRITE);
+    ucs_memory_type_t type = check(region, put.address, arrival.envelope.length, UCT_ACCESS_WRITE);
     if (type != UCS_MEMORY_TYPE_UNKNOWN) {
-        ucp_buffer_init_host(&request->buffer, (void *)address, arrival.envelope.length);
+        ucp_buffer_init_host(&request->buffer, (void *)put.address, arrival.envelope.length);
         ucp_request_note(request, ucp_device_adopt_region(&request->buffer, type));
     } else {
         ucp_request_note(request, UCS_ERR_INVALID_ADDR);
-        if (arrival.envelope.send_id == 0)
-            refuse(conn, UCP_WIRE_DONE, 0);
     }
     ucp_conn_tie(conn, NULL, request);
     request->region = region;
+    request->rma.source = put.source;
     ucp_receive_arrival(request, conn, &arrival);
     return UCS_OK;
 }
@@ -86,12 +100,12 @@ ucs_status_t ucp_hear_get(void *arg, uint64_t region, const void *body, size_t l
     ucp_conn_t *conn = arg;
     ucp_wire_get_t get;
 
-    if (!ucp_wire_read(&get, sizeof(get), body, length) || get.id == 0)
+    if (!ucp_wire_read(&get, sizeof(get), body, length) || !(get.id & UCP_REQUEST_ID_BIT))
         return UCS_ERR_INVALID_PARAM;
 
     ucs_memory_type_t type = check(region, get.address, get.length, UCT_ACCESS_READ);
     if (type == UCS_MEMORY_TYPE_UNKNOWN)
-        return refuse(conn, UCP_WIRE_ABORT, get.id);
+        return refuse(conn, get.id, UCS_ERR_INVALID_ADDR);
     if (type == UCS_MEMORY_TYPE_HOST && conn->status == UCS_OK &&
         get.length < conn->lane->thresholds.whole &&
         conn->send(conn->link, UCP_WIRE_DATA, get.id, (const void *)get.address, get.length))
@@ -103,7 +117,7 @@ ucs_status_t ucp_hear_get(void *arg, uint64_t region, const void *body, size_t l
     ucp_buffer_init_host(&request->buffer, (const void *)get.address, get.length);
     if (ucp_device_adopt_region(&request->buffer, type) != UCS_OK) {
         ucp_request_complete(request, UCS_ERR_INVALID_ADDR);
-        return refuse(conn, UCP_WIRE_ABORT, get.id);
+        return refuse(conn, get.id, UCS_ERR_INVALID_ADDR);
     }
     ucp_conn_tie(conn, NULL, request);
     request->flags |= UCP_REQUEST_BEGUN;
@@ -142,10 +156,11 @@ ucs_status_t ucp_hear_atomic(void *conn, uint64_t region, const void *body, size
         atomic.operation >= UCP_ATOMIC_OP_LAST)
         return UCS_ERR_INVALID_PARAM;
 
+    bool fetches = atomic.id & UCP_REQUEST_ID_BIT;
     ucs_memory_type_t type = check(region, atomic.address, atomic.size,
-                                   UCT_ACCESS_WRITE | (atomic.id != 0 ? UCT_ACCESS_READ : 0));
+                                   UCT_ACCESS_WRITE | (fetches ? UCT_ACCESS_READ : 0));
     if (type == UCS_MEMORY_TYPE_UNKNOWN)
-        return refuse(conn, UCP_WIRE_ABORT, atomic.id);
+        return refuse(conn, atomic.id, UCS_ERR_INVALID_ADDR);
 
     ucs_status_t status = UCS_OK;
     if (ucs_likely(type == UCS_MEMORY_TYPE_HOST))
@@ -153,18 +168,17 @@ ucs_status_t ucp_hear_atomic(void *conn, uint64_t region, const void *body, size
     else
         status = ucp_device_atomic(((ucp_conn_t *)conn)->worker, &atomic, type, fetched.former);
     if (status != UCS_OK)
-        return answer_error(conn, UCP_WIRE_ABORT, atomic.id, status);
+        return refuse(conn, atomic.id, status);
     fetched.id = atomic.id;
-    if (atomic.id != 0)
+    if (fetches)
         answer_later(conn, fetched);
+    else
+        ucp_rma_note_served(conn, atomic.id, UCS_OK);
     return UCS_OK;
 }
 
-ucs_status_t ucp_hear_flush(void *arg, uint64_t id, const void *body, size_t length)
+ucs_status_t ucp_hear_flush(void *conn, uint64_t id, const void *body, size_t length)
 {
-    ucp_conn_t *conn = arg;
-
-    ucp_conn_send_status(conn, UCP_WIRE_DONE, id, conn->rma_error);
-    conn->rma_error = UCS_OK;
+    ucp_conn_send_status(conn, UCP_WIRE_DONE, id, UCS_OK);
     return UCS_OK;
 }

@@ -30,6 +30,7 @@ static bool send_step(ucp_request_t *request)
     if ((request->flags & UCP_REQUEST_AT_ONCE) && buffer->length > 0) {
         if (buffer->kind != UCP_BUFFER_CONTIGUOUS ||
             buffer->length >= conn->lane->thresholds.whole ||
+            ucp_conn_would_hold(conn, buffer->length) ||
             !conn->send(conn->link, UCP_WIRE_STREAM, request->word, buffer->base, buffer->length))
             return false;
         buffer->offset = buffer->length;
@@ -43,7 +44,10 @@ static bool send_step(ucp_request_t *request)
             return false;
         conn->credit -= (int64_t)(buffer->offset - before + UCP_MESSAGE_OVERHEAD);
     }
-    ucp_request_complete(request, status);
+    if (status == UCS_OK)
+        ucp_conn_complete_sent(request);
+    else
+        ucp_request_complete(request, status);
     return true;
 }
 
@@ -92,10 +96,22 @@ static void set_paused(ucp_ep_t *ep, ucp_conn_t *conn, uint8_t is_paused)
 {
     ucp_conn_send_control(conn, UCP_WIRE_PAUSE, ucp_channel_mate(ep->channel), &is_paused, 1);
     ep->stream.pausing = is_paused ? conn : NULL;
-    if (is_paused)
+    if (is_paused) {
         conn->holders++;
-    else
+        ep->worker->paused_streams++;
+        ucp_budget_watch(ep->worker);
+    } else {
+        ep->worker->paused_streams--;
         ucp_conn_release(conn);
+    }
+}
+
+void ucp_streams_resume(ucp_worker_t *worker)
+{
+    ucs_list_for_each (ep, &worker->eps, ucp_ep_t, in_worker) {
+        if (ep->stream.pausing != NULL)
+            set_paused(ep, ep->stream.pausing, false);
+    }
 }
 
 void ucp_stream_announce(ucp_ep_t *ep)
@@ -195,8 +211,6 @@ ucs_status_t ucp_hear_stream(void *arg, uint64_t channel, const void *body, size
         return UCS_ERR_NO_MEMORY;
     if (ep == NULL || ep->close_request != NULL || length == 0)
         return UCS_OK;
-    if (ep->coming_failure != UCS_OK)
-        ucp_ep_note_activity(ep);
 
     /* While a receive waits, nothing is held. */
     ucp_request_t *request = ucs_list_first(&ep->stream.receives, ucp_request_t, link);
@@ -213,6 +227,7 @@ ucs_status_t ucp_hear_stream(void *arg, uint64_t channel, const void *body, size
     if (status != UCS_OK)
         return status;
     ucs_list_append(&ep->stream.data, &message->link);
+    ucs_count(&conn->worker->counters, UCS_COUNTER_UNEXPECTED_MESSAGES, request == NULL);
     if (request == NULL && ucp_message_charge(conn->worker, message) && ep->stream.pausing == NULL)
         set_paused(ep, conn, true);
     serve_receives(ep);
@@ -224,10 +239,8 @@ void ucp_stream_end(ucp_ep_t *ep, ucs_status_t status)
 {
     if (ep->stream.end == UCS_OK)
         ep->stream.end = status;
-    ucs_list_for_each_safe (request, &ep->stream.receives, ucp_request_t, link) {
+    ucs_list_for_each_safe (request, &ep->stream.receives, ucp_request_t, link)
         complete(request, status);
-        ucp_worker_note_work(ep->worker);
-    }
 }
 
 void ucp_stream_cleanup(ucp_ep_t *ep)

@@ -9,6 +9,9 @@ ucs_status_t ucp_hear_pause(void *conn, uint64_t channel, const void *body, size
 /* Moves a queued request behind its endpoint's paused sends, if there are any. True if so. */
 bool ucp_stream_park(ucp_request_t *request);
 
+/* Lets the other end of every paused stream go on. */
+void ucp_streams_resume(ucp_worker_t *worker);
+
 /* Lets ucp_stream_worker_poll find an endpoint that holds data. */
 void ucp_stream_announce(ucp_ep_t *ep);
 

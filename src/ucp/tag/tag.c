@@ -86,7 +86,10 @@ static UCS_F_NOINLINE ucs_status_t arrive(ucp_conn_t *conn, const ucp_arrival_t 
     if (status != UCS_OK)
         return status;
     ucs_list_append(&worker->match.unexpected, &message->link);
-    if (ucp_message_charge(worker, message))
+    ucs_count(&worker->counters, UCS_COUNTER_UNEXPECTED_MESSAGES, 1);
+    if (ucs_unlikely(message->envelope.is_held))
+        ucp_budget_watch(worker);
+    else if (ucp_message_charge(worker, message))
         ucp_throttle(conn);
     return UCS_OK;
 }
@@ -145,8 +148,13 @@ ucs_status_t ucp_hear_tag_begin(void *conn, uint64_t tag, const void *body, size
 static ucs_status_ptr_t receive_held(ucp_request_t *request, ucp_message_t *message,
                                      const ucp_request_param_t *param)
 {
+    if (ucs_unlikely(message->status == UCS_INPROGRESS)) {
+        ucp_backlog_await_fetch(request, message);
+        return ucp_request_return(request, param, UCP_RETURN_ERROR_BY_REQUEST);
+    }
     /* One that holds no connection is whole, and needs no answer. */
-    if (ucs_likely(message->conn == NULL && request->buffer.kind == UCP_BUFFER_CONTIGUOUS &&
+    if (ucs_likely(message->conn == NULL && message->status == UCS_OK &&
+                   request->buffer.kind == UCP_BUFFER_CONTIGUOUS &&
                    message->length <= request->buffer.length)) {
         ucs_copy(request->buffer.base, message->content, message->length);
         request->info = (ucp_tag_recv_info_t){message->word, message->length};

@@ -20,9 +20,10 @@ const ucs_setting_t ucs_setting_table[] = {
     {"NT_BUFFER_TRANSFER_MIN", "auto", &ucs_kind_size_or_auto, FIELD(streaming_min),
      "Pieces of this size and more, but at least 2k, enter shared memory by streaming stores, on "
      "x86-64. With auto, each connection takes the kind of store that it measures as quicker."},
-    {"MAX_UNEXPECTED", "128m", &ucs_kind_size, FIELD(max_unexpected),
+    {"MAX_UNEXPECTED", "auto", &ucs_kind_size_or_auto, FIELD(max_unexpected),
      "The data that a worker buffers for receives that are not yet posted. Past it, sends to that "
-     "worker stay incomplete until they are matched."},
+     "worker stay incomplete until they are matched. With auto it is 128m, and grows while senders "
+     "are held and nothing moves, up to a quarter of the memory that the process may use."},
     {"PROTO_INFO", "n", &ucs_kind_proto_info, FIELD(proto_info),
      "Print the lane and the protocol for each range of sizes, when a transport is first used."},
     {"YIELD", "y", &ucs_kind_bool, FIELD(yield),

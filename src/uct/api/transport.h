@@ -57,6 +57,12 @@ typedef struct {
     /* A peer opened a link. Returns its owner, or NULL to be asked again in a later poll. */
     void *(*accepted)(void *worker, uct_link_t *link, uint64_t peer_id);
 
+    /*
+     * The link's `departed` has grown. Comes before any message that could be an answer to what has
+     * left. Returns how many operations that has ended.
+     */
+    unsigned (*departed)(void *owner);
+
     /* The last event of a link, after all that the peer is known to have sent. */
     void (*failed)(void *owner, ucs_status_t status, const char *why);
 
@@ -190,8 +196,14 @@ typedef struct uct_transport_ops {
     void *(*reserve)(uct_link_t *link, size_t *length);
     void (*commit)(uct_link_t *link, unsigned type, uint64_t word, size_t length);
 
-    /* Optional. Whether all that was sent would outlive this process. */
+    /* Optional. Sends what was gathered, and says whether all would now outlive this process. */
     bool (*is_flushed)(uct_link_t *link);
+
+    /*
+     * Optional, and left NULL unless messages wait in this process to be gathered, which the link's
+     * `taken` and `departed` then count. Whether a body of this length would leave at once.
+     */
+    bool (*departs_at_once)(uct_link_t *link, size_t length);
 
     /*
      * Optional. Lets the peer read a buffer until conceal(). If the peer may still be reading,
@@ -274,6 +286,8 @@ struct uct_link {
     const char *device; /* the name of one of the transport's devices */
     ucs_wire_t wire;    /* what both ends speak; set before connect() returns or accepted() runs */
     bool may_defer;     /* this message can wait where it is, and is not the first of its poll */
+    uint64_t taken;     /* the bytes sent so far, where the transport gathers; else 0 */
+    uint64_t departed;  /* those of them that have left this process */
 };
 
 static inline bool uct_link_has_feature(const uct_link_t *link, uint32_t feature)

@@ -164,6 +164,13 @@ static unsigned receive(tcp_link_t *link)
         if (length < 0 && ucs_socket_would_block())
             break;
         reads++;
+        /* What was just read may answer a message that the async thread has sent. */
+        if (ucs_unlikely(tcp_iface_of(link)->async_wrote)) {
+            int error = errno;
+            tcp_take_news(tcp_iface_of(link));
+            tcp_report_departures(tcp_iface_of(link));
+            errno = error;
+        }
         if (length <= 0 && (link->has_timed_out || (length < 0 && errno == ETIMEDOUT)))
             tcp_fail(link, UCS_ERR_ENDPOINT_TIMEOUT,
                      "its host has not answered within UCX_KEEPALIVE_TIMEOUT");
@@ -193,6 +200,7 @@ static unsigned attend_to_due(tcp_iface_t *iface)
         if (link->fd < 0 || link->has_failed)
             continue; /* the end of its dialling makes it due again */
         tcp_flush(link);
+        count += iface->base.worker.events->departed(link->base.owner);
         tcp_watch_events(link, EPOLLIN);
         if (link->has_backlog)
             count += parse(link);

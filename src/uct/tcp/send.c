@@ -1,7 +1,7 @@
 /*
  * Writing. Short messages pass through the link's outbox. Long bodies go to the kernel straight
- * from the caller's buffer or file, and only a part that the kernel refuses is copied, so a send
- * never has to be waited for.
+ * from the caller's buffer or file, and only a part that the kernel refuses is copied. What is in
+ * the outbox would die with the process, so it has not `departed`, and its send is not complete.
  */
 #include <uct/tcp/tcp.h>
 
@@ -83,12 +83,19 @@ void tcp_flush_from_async(tcp_link_t *link)
         ucs_watch_stop(&link->watch);
         return;
     }
+    size_t head = outbox->head;
+    /* Before the write, since the worker may read an answer to it at any moment after. */
+    if (link->base.iface != NULL)
+        tcp_iface_of(link)->async_wrote = true;
     write_out(outbox, link->watch.fd, &part, 1, 0);
     bool is_full = !tcp_outbox_is_empty(outbox) && !outbox->broken;
+    bool has_written = outbox->head != head;
     unclaim(outbox);
 
     if (link->base.iface == NULL)
         return; /* lingering sets its own watch */
+    if (has_written)
+        uct_iface_wake(link->base.iface);
     if (is_full)
         ucs_watch_start(&link->watch, EPOLLOUT);
     else
@@ -125,8 +132,32 @@ static void flush_later(tcp_link_t *link)
     ucs_async_unlock();
 }
 
+/* The outbox also holds the dialler's first frame, which `taken` does not count. */
+static void count_departed(tcp_link_t *link)
+{
+    link->base.departed =
+        link->base.taken - ucs_size_min(link->outbox.tail - link->outbox.head, link->base.taken);
+}
+
+/* A link that holds anything is due, so no other has to be looked at. */
+unsigned tcp_report_departures(tcp_iface_t *iface)
+{
+    unsigned count = 0;
+
+    /* The async thread writes under this lock, so none of its writes is half counted. */
+    ucs_async_lock();
+    iface->async_wrote = false;
+    ucs_list_for_each (link, &iface->due, tcp_link_t, in_due)
+        count_departed(link);
+    ucs_async_unlock();
+    ucs_list_for_each (link, &iface->due, tcp_link_t, in_due)
+        count += iface->base.worker.events->departed(link->base.owner);
+    return count;
+}
+
 static void note_written(tcp_link_t *link, bool was_refused)
 {
+    count_departed(link);
     link->is_full = !tcp_outbox_is_empty(&link->outbox) || was_refused;
     if (link->is_full && !link->outbox.broken)
         flush_later(link);
@@ -158,6 +189,8 @@ static bool write_now(tcp_link_t *link, const tcp_frame_t *frame, const char *bo
         }
         unclaim(outbox);
     }
+    if (frame != NULL && taken > 0)
+        link->base.taken += sizeof(*frame) + frame->length;
     note_written(link, frame != NULL && taken == 0);
     return taken > 0;
 }
@@ -176,6 +209,15 @@ bool tcp_is_flushed(uct_link_t *base)
     if (!link->is_full)
         tcp_flush(link);
     return tcp_outbox_is_empty(&link->outbox) && !link->outbox.broken;
+}
+
+/* The kernel charges its own bookkeeping to the socket's room, and never as much as the data. */
+bool tcp_departs_at_once(uct_link_t *base, size_t length)
+{
+    const tcp_link_t *link = (tcp_link_t *)base;
+
+    return link->fd >= 0 && tcp_is_flushed(base) &&
+           ucs_socket_room(link->fd) / 2 > sizeof(tcp_frame_t) + length;
 }
 
 void *tcp_reserve(uct_link_t *base, size_t *length)
@@ -220,6 +262,7 @@ void tcp_commit(uct_link_t *base, unsigned type, uint64_t word, size_t length)
 
     memcpy(link->outbox.bytes + link->reserved_at, &frame, sizeof(frame));
     link->outbox.tail = link->reserved_at + sizeof(frame) + length;
+    base->taken += sizeof(frame) + length;
     ucs_count(base->iface->worker.counters, UCS_COUNTER_TCP_TX_BYTES, length);
     if (link->is_full || is_in_burst(link)) {
         flush_later(link);
@@ -292,6 +335,7 @@ bool tcp_send_file(uct_link_t *base, uint64_t word, int fd, uint64_t offset, siz
 
         is_taken = taken > 0 && write_file_body(link, &frame, taken, fd, offset);
         unclaim(outbox);
+        base->taken += is_taken ? sizeof(frame) + *length : 0;
         ucs_count(base->iface->worker.counters, UCS_COUNTER_TCP_TX_CALLS, 1);
         ucs_count(base->iface->worker.counters, UCS_COUNTER_TCP_TX_BYTES, is_taken ? *length : 0);
     }

@@ -21,4 +21,5 @@ const uct_transport_ops_t uct_tcp_transport = {
     .reserve = tcp_reserve,
     .commit = tcp_commit,
     .is_flushed = tcp_is_flushed,
+    .departs_at_once = tcp_departs_at_once,
 };

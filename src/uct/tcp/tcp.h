@@ -112,7 +112,8 @@ typedef struct {
     ucs_list_t due;
     atomic_bool has_news;
     atomic_bool timer_running;
-    atomic_bool attended; /* the worker has seen to its outboxes since the timer last fired */
+    atomic_bool attended;    /* the worker has seen to its outboxes since the timer last fired */
+    atomic_bool async_wrote; /* so the links' `departed` may be out of date */
 
     /* Under the async lock */
     ucs_acceptor_t acceptor;
@@ -181,6 +182,8 @@ bool tcp_send_file(uct_link_t *link, uint64_t word, int fd, uint64_t offset, siz
 void *tcp_reserve(uct_link_t *link, size_t *length);
 void tcp_commit(uct_link_t *link, unsigned type, uint64_t word, size_t length);
 bool tcp_is_flushed(uct_link_t *link);
+bool tcp_departs_at_once(uct_link_t *link, size_t length);
+unsigned tcp_report_departures(tcp_iface_t *iface);
 bool tcp_outbox_init(tcp_outbox_t *outbox, bool dialled);
 void tcp_flush(tcp_link_t *link);
 void tcp_flush_unattended(ucs_timer_t *timer);
