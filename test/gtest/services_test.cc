@@ -3,9 +3,11 @@
 
 #include <ucs/container/map.h>
 #include <ucs/container/pool.h>
+#include <ucs/container/slab.h>
 #include <ucs/sys/arith.h>
 #include <ucs/sys/copy.h>
 
+#include <algorithm>
 #include <random>
 #include <set>
 
@@ -99,6 +101,35 @@ TEST(Pool, PreparesEachObjectOnceAndHandsOutNoneTwice)
     }
     EXPECT_LT(prepared.size(), 4100u);
     ucs_pool_destroy(&pool);
+}
+
+TEST(Slabs, KeepBlocksOfEverySizeApartAndEndUpEmpty)
+{
+    struct Block {
+        void *data;
+        size_t size;
+        uint64_t seed;
+    };
+    std::minstd_rand random(1);
+    std::vector<Block> blocks;
+    ucs_slabs_t slabs = {};
+
+    for (uint64_t step = 0; step < 20000 || !blocks.empty(); step++) {
+        if (step < 20000 && (blocks.empty() || random() % 5 < 3)) {
+            size_t size = random() % (step % 100 == 0 ? 300 * KiB : 4 * KiB >> random() % 6);
+            blocks.push_back({ucs_slabs_alloc(&slabs, size), size, step});
+            ASSERT_EQ((uintptr_t)blocks.back().data % 8, 0u);
+            fill_pattern(blocks.back().data, size, step);
+            continue;
+        }
+        std::swap(blocks[random() % blocks.size()], blocks.back());
+        ASSERT_TRUE(has_pattern(blocks.back().data, blocks.back().size, blocks.back().seed));
+        ucs_slabs_free(&slabs, blocks.back().data);
+        blocks.pop_back();
+    }
+    EXPECT_TRUE(std::all_of(
+        std::begin(slabs.with_room), std::end(slabs.with_room),
+        [](const ucs_list_t &list) { return list.next == nullptr || ucs_list_is_empty(&list); }));
 }
 
 TEST(Range, ContainsNothingThatWrapsOrStartsBelow)

@@ -109,6 +109,9 @@ static void linger(tcp_link_t *link)
         return;
     if (fd >= 0) {
         tcp_flush_from_async(link);
+        /* A peer that sees the end closes too, which is sooner than its delayed acknowledgement. */
+        if (tcp_outbox_is_empty(&link->outbox))
+            shutdown(fd, SHUT_WR);
         ssize_t length = recv(fd, link->inbox.bytes, TCP_MAX_BODY, MSG_DONTWAIT);
         /* A peer that has closed its own end will deliver nothing more. */
         if ((length > 0 || (length < 0 && ucs_socket_would_block())) && undelivered(link) > 0) {
