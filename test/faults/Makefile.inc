@@ -8,10 +8,14 @@ laneway_faults_SOURCES = \
     test/faults/faults.h \
     test/faults/faults.cc \
     test/faults/chaos_test.cc \
+    test/faults/connect_test.cc \
     test/faults/container_test.cc \
     test/faults/death_test.cc \
+    test/faults/heap_test.cc \
     test/faults/load_test.cc \
     test/faults/mix_test.cc \
+    test/faults/network_test.cc \
     test/faults/process_test.cc \
+    test/faults/stopped_test.cc \
     test/faults/stranger_test.cc
 endif

@@ -1,7 +1,6 @@
-/* Sandboxes, namespaces, and networks that mislead or fall silent. */
+/* Sandboxes and namespaces. */
 #include "faults.h"
 
-#include <fstream>
 #include <sched.h>
 #include <sys/mount.h>
 #include <sys/syscall.h>
@@ -18,6 +17,9 @@ size_t attach_allowance = SIZE_MAX;
 
 ssize_t attach(long call, pid_t pid, iovec local, const iovec *remote)
 {
+    if (before_attach) {
+        before_attach();
+    }
     local.iov_len = std::min({local.iov_len, attach_piece, attach_allowance});
     attach_allowance -= local.iov_len;
     return syscall(call, pid, &local, 1, remote, 1, 0);
@@ -148,19 +150,6 @@ TEST(ErrorHandling, KeepsSharedMemoryAndItsShortcuts)
     });
 }
 
-void enter_namespaces(int kinds)
-{
-    uid_t user = geteuid();
-    if (unshare(kinds) != 0) {
-        GTEST_SKIP() << "cannot make namespaces: " << strerror(errno);
-    }
-    if (kinds & CLONE_NEWUSER) {
-        if (!(std::ofstream("/proc/self/uid_map") << "0 " << user << " 1" << std::flush)) {
-            GTEST_SKIP() << "cannot map a user: " << strerror(errno);
-        }
-    }
-}
-
 /* Both ranks become process 1, with the same layout: attaching by pid would read oneself. */
 void expect_shared_memory_between_containers(int more_kinds, const Settings &settings)
 {
@@ -204,137 +193,6 @@ TEST(Containers, ThatShareAFolderUseSharedMemory)
     expect_shared_memory_between_containers(CLONE_NEWNET,
                                             {{"UCX_SHM_DIR", folder}, {"UCX_TLS", "shm"}});
     EXPECT_EQ(rmdir(folder), 0) << "a socket was left behind";
-}
-
-void ip(const std::string &arguments)
-{
-    std::string command = "PATH=$PATH:/usr/sbin:/sbin ip " + arguments;
-    if (system(command.c_str()) != 0) {
-        GTEST_SKIP() << "cannot build the network: ip " << arguments;
-    }
-}
-
-/* Joins the networks of two ranks by an interface, with addresses SUBNET.1 and .2. */
-void add_wire(Rank &rank, const std::string &name, const std::string &subnet)
-{
-    rank.barrier();
-    if (rank.id == 0) {
-        ip("link add " + name + " type veth peer name " + name + " netns " +
-           std::to_string(rank.pid_of(1)));
-    }
-    rank.barrier();
-    ip("address add " + subnet + "." + std::to_string(rank.id + 1) + "/24 dev " + name);
-    ip("link set " + name + " up");
-    rank.barrier();
-}
-
-/* Packets still leave, but for a host that does not exist. */
-void cut_wire(Rank &rank, const std::string &name, const std::string &subnet)
-{
-    ip("neighbour replace " + subnet + "." + std::to_string(2 - rank.id) +
-       " lladdr 02:00:00:00:00:99 dev " + name);
-}
-
-void become_host()
-{
-    enter_namespaces(CLONE_NEWNET);
-    unsetenv("UCX_NET_DEVICES");
-    ip("link set lo up");
-}
-
-TEST(Network, WorkingPathIsFoundPastADecoyAndADeadEnd)
-{
-    Job job;
-    job.start = Start::process;
-    run(job, [](Rank &rank) {
-        become_host();
-        ip("link add docker0 type bridge");
-        ip("address add 172.17.0.1/16 dev docker0");
-        ip("link set docker0 up");
-        add_wire(rank, "deadend", "10.1.0");
-        cut_wire(rank, "deadend", "10.1.0");
-        add_wire(rank, "good", "10.2.0");
-        rank.open();
-        rank.connect();
-        rank.expect_traffic();
-
-        ucp_transport_entry_t entry = {};
-        ucp_ep_attr_t attr = {};
-        attr.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS;
-        attr.transports = {&entry, 1, sizeof(entry)};
-        ASSERT_OK(ucp_ep_query(rank.ep(), &attr));
-        EXPECT_STREQ(entry.device_name, "good");
-        EXPECT_EQ(rank.take_output(), "");
-    });
-}
-
-TEST(Network, UnreachableNamesThePeerEachReasonAndTheSetting)
-{
-    Job job;
-    job.start = Start::process;
-    run(job, [](Rank &rank) {
-        become_host();
-        if (rank.id == 1) {
-            setenv("UCX_TLS", "shm", 1);
-        }
-        rank.open();
-        rank.exchange_addresses();
-
-        ucp_worker_address_attr_t attr = {};
-        attr.field_mask = UCP_WORKER_ADDRESS_ATTR_FIELD_UID;
-        ucp_ep_params_t params = {};
-        params.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
-        params.address = (const ucp_address_t *)rank.addresses[rank.next].data();
-        ucp_ep_h ep = nullptr;
-        ASSERT_OK(ucp_worker_address_query((ucp_address_t *)params.address, &attr));
-        EXPECT_STATUS(ucp_ep_create(rank.worker, &params, &ep), UCS_ERR_UNREACHABLE);
-
-        char peer[32];
-        snprintf(peer, sizeof(peer), "%016lx", attr.worker_uid);
-        std::string output = rank.take_output();
-        for (const char *part : {(const char *)peer, "shm: ", "UCX_SHM_DIR", "tcp: ", "UCX_TLS"}) {
-            EXPECT_TRUE(contains(output, part));
-        }
-    });
-}
-
-/* Rank 0 has data in flight, and rank 1 an idle connection. Unaided, the first takes minutes. */
-TEST(Network, SilentPartitionIsNoticedWithAndWithoutDataInFlight)
-{
-    Failures failures;
-    Job job;
-    job.start = Start::process;
-    job.ep_params = failures.params();
-    job.settings["UCX_KEEPALIVE_TIMEOUT"] = "4s";
-    run(job, [&](Rank &rank) {
-        become_host();
-        add_wire(rank, "wire", "10.1.0");
-        rank.open();
-        rank.exchange_addresses();
-        /* One connection for both, so that no idle second one gives the partition away. */
-        Buffer small(8);
-        for (int opener = 0; opener < 2; opener++) {
-            if (rank.id == opener) {
-                rank.eps[rank.next] = rank.create_ep(rank.addresses[rank.next]);
-            }
-            EXPECT_OK(rank.wait(rank.id == opener ? rank.send(small, 1) : rank.receive(small, 1)));
-        }
-        rank.settle();
-        usleep(300'000); /* for delayed acknowledgements */
-        rank.barrier();
-        cut_wire(rank, "wire", "10.1.0");
-        rank.barrier();
-
-        double start = now();
-        void *send = rank.id == 0 ? ucp_tag_send_sync_nbx(rank.ep(), "", 0, 2, &NO_PARAM) : nullptr;
-        while (failures.calls == 0) {
-            ASSERT_LT(now() - start, 20);
-            ucp_worker_progress(rank.worker);
-            usleep(2000);
-        }
-        EXPECT_STATUS(failures.status, UCS_ERR_ENDPOINT_TIMEOUT);
-        EXPECT_STATUS(rank.wait(send), rank.id == 0 ? UCS_ERR_ENDPOINT_TIMEOUT : UCS_OK);
-    });
 }
 
 } // namespace

@@ -4,6 +4,7 @@
 #include <dirent.h>
 #include <fstream>
 #include <malloc.h>
+#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -25,6 +26,17 @@ std::vector<Transport> fault_transports(const std::string &lane)
     std::vector<Transport> list;
     for (const Transport &transport : process_transports()) {
         if (transport.name != "tcp6" && (lane.empty() || transport.lane == lane)) {
+            list.push_back(transport);
+        }
+    }
+    return list;
+}
+
+std::vector<Transport> one_for_each_lane()
+{
+    std::vector<Transport> list;
+    for (const Transport &transport : fault_transports()) {
+        if (transport.name != "posix") {
             list.push_back(transport);
         }
     }
@@ -111,6 +123,50 @@ void expect_clean_exit(pid_t child)
     int status = 0;
     ASSERT_EQ(waitpid(child, &status, 0), child);
     ASSERT_EQ(status, 0) << "is the wait status of a child";
+}
+
+void enter_namespaces(int kinds)
+{
+    uid_t user = geteuid();
+    if (unshare(kinds) != 0) {
+        GTEST_SKIP() << "cannot make namespaces: " << strerror(errno);
+    }
+    if (kinds & CLONE_NEWUSER) {
+        if (!(std::ofstream("/proc/self/uid_map") << "0 " << user << " 1" << std::flush)) {
+            GTEST_SKIP() << "cannot map a user: " << strerror(errno);
+        }
+    }
+}
+
+std::vector<std::string> listening_addresses()
+{
+    std::vector<std::string> addresses;
+    for (int fd : open_descriptors()) {
+        int listening = 0;
+        socklen_t size = sizeof(listening);
+        sockaddr_storage address = {};
+        socklen_t length = sizeof(address);
+        if (getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listening, &size) == 0 && listening &&
+            getsockname(fd, (sockaddr *)&address, &length) == 0) {
+            addresses.emplace_back((const char *)&address, length);
+        }
+    }
+    return addresses;
+}
+
+std::function<void()> before_attach;
+
+void await_stop(pid_t process)
+{
+    for (std::string status; status.find(") T ") == std::string::npos; usleep(200)) {
+        std::getline(std::ifstream("/proc/" + std::to_string(process) + "/stat"), status);
+    }
+}
+
+void stop(pid_t process)
+{
+    ASSERT_EQ(kill(process, SIGSTOP), 0);
+    await_stop(process);
 }
 
 bool is_pending(ucs_status_ptr_t request)

@@ -17,6 +17,9 @@ int short_or_full(int in_short_form, int in_full_form);
 /* shm, posix and tcp4, or those of them whose lane is named. */
 std::vector<Transport> fault_transports(const std::string &lane = "");
 
+/* The same without posix, for faults in which cross-memory attach plays no part. */
+std::vector<Transport> one_for_each_lane();
+
 /* What this process holds. */
 std::vector<int> open_descriptors();
 size_t shared_mappings();
@@ -31,6 +34,19 @@ size_t occurrences(const std::string &text, const std::string &part);
 /* Runs a function in a forked child, whose expectations count as the rank's. */
 pid_t start_child(const std::function<void()> &body);
 void expect_clean_exit(pid_t child);
+
+/* Unshares namespaces of these kinds (CLONE_NEW*), or skips the test. */
+void enter_namespaces(int kinds);
+
+/* The socket addresses on which this process listens. */
+std::vector<std::string> listening_addresses();
+
+/* If set, runs before each system call of cross-memory attach. */
+extern std::function<void()> before_attach;
+
+/* Stops a process, or waits until something else has. */
+void stop(pid_t process);
+void await_stop(pid_t process);
 
 bool is_pending(ucs_status_ptr_t request);
 ucs_status_ptr_t send_on(ucp_ep_h ep, const Buffer &buffer, ucp_tag_t tag,

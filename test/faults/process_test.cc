@@ -18,17 +18,6 @@ INSTANTIATE_OVER(Process, fault_transports());
 class Resources : public TransportTest
 {
 };
-
-std::vector<Transport> one_for_each_lane()
-{
-    std::vector<Transport> list;
-    for (const Transport &transport : fault_transports()) {
-        if (transport.name != "posix") {
-            list.push_back(transport);
-        }
-    }
-    return list;
-}
 INSTANTIATE_OVER(Resources, one_for_each_lane());
 
 void await_output(Rank &rank, const std::string &part)

@@ -14,23 +14,6 @@ using namespace harness;
 namespace
 {
 
-/* The socket addresses on which this process listens. */
-std::vector<std::string> own_doors()
-{
-    std::vector<std::string> doors;
-    for (int fd : open_descriptors()) {
-        int listening = 0;
-        socklen_t size = sizeof(listening);
-        sockaddr_storage address = {};
-        socklen_t length = sizeof(address);
-        if (getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listening, &size) == 0 && listening &&
-            getsockname(fd, (sockaddr *)&address, &length) == 0) {
-            doors.emplace_back((const char *)&address, length);
-        }
-    }
-    return doors;
-}
-
 int knock(const std::string &door, const std::string &bytes)
 {
     sockaddr_storage address = {};
@@ -76,7 +59,7 @@ void run_against_doors(const std::function<void(Rank &, const std::vector<std::s
             ucp_listener_h listener = nullptr;
             ASSERT_OK(ucp_listener_create(rank.worker, &params, &listener));
 
-            std::vector<std::string> doors = own_doors();
+            std::vector<std::string> doors = listening_addresses();
             doors.resize(rank.gather(doors.size())[0]);
             ASSERT_GE(doors.size(), 3u);
             for (std::string &door : doors) {
@@ -137,7 +120,7 @@ TEST(Strangers, WhoStaySilentOrStopHalfwayAreDroppedInTime)
     run_alone({}, [](Rank &rank) {
         rank.open();
         std::vector<int> waiting;
-        for (const std::string &door : own_doors()) {
+        for (const std::string &door : listening_addresses()) {
             waiting.push_back(knock(door, ""));
             waiting.push_back(knock(door, hello_bytes("LNWT", 1, "").substr(0, 12)));
         }

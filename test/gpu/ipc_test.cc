@@ -1,6 +1,8 @@
 /* The IPC lanes and the import cache, between two processes of one machine. */
 #include "fixture.h"
 
+#include <ucs/net/wire.h>
+
 #include <list>
 
 namespace gpu_test
@@ -65,6 +67,18 @@ INSTANTIATE_GPU(Ipc, {"shm"});
 INSTANTIATE_GPU(Cuda, {"shm"}, "cuda");
 INSTANTIATE_GPU(Rocm, {"shm"}, "rocm");
 INSTANTIATE_GPU(LevelZero, {"shm"}, "ze");
+
+TEST_P(Ipc, IsNotOfferedToAPeerThatLacksIt)
+{
+    before_loading = [](Rank &rank) {
+        ucs_wire_supported.features &= rank.id == 1 ? ~UCS_WIRE_DEVICE_OFFER : ~0;
+    };
+    run([](Rank &rank, Gpu &gpu) {
+        Block block(gpu, Kind::device, 4 * MiB);
+        pass(rank, block, 1);
+        EXPECT_EQ(ucs_counter_read("gpu.ipc_bytes"), 0U);
+    });
+}
 
 TEST_P(Ipc, ARepeatedSendImportsOnceAndCopiesOncePerMessage)
 {
@@ -451,6 +465,23 @@ TEST_P(Cuda, AResetDeviceWorksAgain)
         });
         if (on_hardware()) {
             break; /* it has only the one driver */
+        }
+    }
+}
+
+TEST_P(Cuda, APeerThatLacksOffersOrTheRelayGetsStagedData)
+{
+    job.settings["UCX_TLS"] = "shm";
+    for (uint32_t lacking : {0, +UCS_WIRE_RELAY, +UCS_WIRE_DEVICE_OFFER}) {
+        for (int player : {0, 1}) {
+            before_loading = [&](Rank &rank) {
+                ucs_wire_supported.features &= rank.id == player ? ~lacking : ~0U;
+            };
+            run([&](Rank &rank, Gpu &gpu) {
+                Block block(gpu, Kind::device, MiB);
+                pass(rank, block, 1);
+                EXPECT_EQ(ucs_counter_read("gpu.relay_bytes"), lacking == 0 ? MiB * rank.id : 0);
+            });
         }
     }
 }

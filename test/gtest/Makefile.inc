@@ -9,6 +9,7 @@ libharness_la_SOURCES = \
     test/gtest/harness/harness.h \
     test/gtest/harness/buffer.cc \
     test/gtest/harness/job.cc \
+    test/gtest/harness/listener.h \
     test/gtest/harness/main.cc \
     test/gtest/harness/rank.cc \
     test/gtest/harness/sandbox.cc \
@@ -42,5 +43,6 @@ laneway_gtest_SOURCES = \
     test/gtest/stream_test.cc \
     test/gtest/tag_test.cc \
     test/gtest/thread_test.cc \
+    test/gtest/version_test.cc \
     test/gtest/wakeup_test.cc
 endif

@@ -2,6 +2,7 @@
 #include "harness/harness.h"
 
 #include <ucp/dt/segments.h>
+#include <ucs/net/wire.h>
 #include <ucs/stats/counters.h>
 #include <ucs/sys/file.h>
 
@@ -120,6 +121,18 @@ TEST_P(Segments, AnyListArrivesWhole)
             }
             expect_exchange(rank, source, round);
         }
+    });
+}
+
+TEST_P(Segments, ReachAPeerThatCannotReadThem)
+{
+    job.start = Start::process;
+    run([](Rank &rank) {
+        ucs_wire_supported.features &= rank.id == 0 ? ~UCS_WIRE_SEGMENTS : ~0;
+        rank.open();
+        rank.connect();
+        expect_exchange(rank, Source(rank, 1).memory(8).file(2 * MiB), 1);
+        EXPECT_EQ(ucs_counter_read("shm.file_bytes"), 0U);
     });
 }
 

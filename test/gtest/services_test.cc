@@ -1,11 +1,13 @@
 /* The services of libucs that the data path rests on, each against a plain model. */
 #include "harness/harness.h"
 
+#include <ucs/async/async.h>
 #include <ucs/container/map.h>
 #include <ucs/container/pool.h>
 #include <ucs/container/slab.h>
 #include <ucs/sys/arith.h>
 #include <ucs/sys/copy.h>
+#include <ucs/sys/system.h>
 
 #include <algorithm>
 #include <random>
@@ -140,6 +142,43 @@ TEST(Range, ContainsNothingThatWrapsOrStartsBelow)
     EXPECT_FALSE(ucs_range_contains(100, 50, 99, 2));
     EXPECT_FALSE(ucs_range_contains(100, 50, 120, UINT64_MAX - 10));
     EXPECT_FALSE(ucs_range_contains(100, 50, UINT64_MAX, 2));
+}
+
+TEST(Timers, ThatAreMovedAndStoppedAtRandomFireOnceInOrder)
+{
+    run_alone({}, [](Rank &) {
+        static std::vector<ucs_timer_t *> fired;
+        std::vector<ucs_timer_t> timers(3000);
+        std::map<ucs_timer_t *, uint64_t> deadlines;
+        std::mt19937 random(GTEST_FLAG_GET(random_seed));
+
+        ucs_async_lock();
+        ASSERT_OK(ucs_async_hold());
+        for (int step = 0; step < 20000; step++) {
+            ucs_timer_t *timer = &timers[random() % timers.size()];
+            timer->expired = [](ucs_timer_t *self) { fired.push_back(self); };
+            if (random() % 3 == 0) {
+                ucs_timer_stop(timer);
+                deadlines.erase(timer);
+            } else {
+                ucs_timer_start(timer, random() % (20 * UCS_NS_PER_MS));
+                deadlines[timer] = timer->deadline_ns;
+            }
+        }
+        while (fired.size() < deadlines.size()) {
+            ucs_async_wait(ucs_now_ns() + UCS_NS_PER_S);
+        }
+        ucs_async_release();
+        ucs_async_unlock();
+
+        uint64_t last = 0;
+        for (ucs_timer_t *timer : fired) {
+            ASSERT_EQ(deadlines.count(timer), 1U);
+            ASSERT_GE(deadlines[timer], last);
+            last = deadlines[timer];
+            deadlines.erase(timer);
+        }
+    });
 }
 
 } // namespace

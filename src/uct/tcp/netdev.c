@@ -7,8 +7,8 @@
 #include <errno.h>
 #include <ifaddrs.h>
 #include <linux/ethtool.h>
+#include <linux/if.h>
 #include <linux/sockios.h>
-#include <net/if.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -55,7 +55,7 @@ static void describe(int fd, const struct ifaddrs *entry, found_t *found)
     struct ethtool_cmd link = {.cmd = ETHTOOL_GSET};
     uint32_t megabits = ask_driver(fd, found->name, &link) ? ethtool_cmd_speed(&link) : 0;
 
-    if (!(entry->ifa_flags & IFF_RUNNING))
+    if (!(entry->ifa_flags & (IFF_RUNNING | IFF_LOWER_UP)))
         found->kind = NO_CARRIER;
     else if (ask_driver(fd, found->name, &driver) &&
              (strcmp(driver.driver, "bridge") == 0 || strcmp(driver.driver, "dummy") == 0))
