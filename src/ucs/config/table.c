@@ -35,11 +35,11 @@ const ucs_setting_t ucs_setting_table[] = {
      "A folder for the sockets that set up shared memory. Only processes in different network "
      "namespaces need one, which they must all see."},
     {"TCP_AF_PRIO", "inet,inet6", &ucs_kind_families, FIELD(tcp_families),
-     "The address families for TCP. Each interface uses the first that it has an address in."},
+     "The address families for TCP. Among equally fast paths, the first is preferred."},
     {"TCP_PORT_RANGE", "0", &ucs_kind_port_range, FIELD(tcp_ports),
      "The ports on which workers listen, one each. With 0 the kernel chooses."},
     {"TCP_CONNECT_TIMEOUT", "60s", &ucs_kind_time, FIELD(tcp_connect_timeout_ns),
-     "How long to try the addresses of a peer before its endpoints fail."},
+     "How long to wait for a peer's first answer over TCP before its endpoints fail."},
     {"MAX_RNDV_RAILS", "2", &ucs_kind_count, FIELD(max_rndv_rails),
      "Over how many adapter ports a large transfer is striped. 0 acts as 1, and more than 4 as 4."},
     {"IB_GID_INDEX", "auto", &ucs_kind_byte_or_auto, FIELD(ib_gid_index),
