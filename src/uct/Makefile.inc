@@ -37,4 +37,7 @@ libuct.exports: src/uct/libuct.sym src/compat/uct.sym
 CLEANFILES += libuct.exports
 EXTRA_DIST += src/uct/libuct.sym
 
-PUBLIC_HEADERS_LIST += src/uct/api/region.h src/uct/api/transport.h
+PUBLIC_HEADERS_LIST += \
+    src/uct/api/region.h \
+    src/uct/api/transport.h \
+    src/uct/api/transport_optional.h

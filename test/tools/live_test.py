@@ -122,7 +122,8 @@ class OtherUser(Case):
                 asker.connect("\0" + name)
             finally:
                 os.seteuid(0)
-            asker.sendall(struct.pack("IHH", 0x4C57494E, 1, 0))
+            # A hello of wire version 3, with no body (ucs/net/hello.h).
+            asker.sendall(struct.pack("IHHH30x", 0x4C57494E, 3, 32, 3))
             self.assertEqual(asker.recv(100), b"refused\n")
 
 

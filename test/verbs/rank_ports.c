@@ -12,7 +12,7 @@ int ucs_topology_node_distance(int from, int to)
 void rank_made_up_ports(const made_up_port_t *ports, unsigned count, int numa_node,
                         const char *pci_path, char *order)
 {
-    verbs_transport_t transport = {.base.device_count = count};
+    verbs_transport_t transport = {.base.netdev_count = count};
 
     for (unsigned i = 0; i < count; i++) {
         transport.adapters[i].numa_node = ports[i].numa_node;

@@ -120,21 +120,21 @@ class Pair
         poll_until([&] { return b.received.size() > before; });
     }
 
-    /* b reads what a exposed. */
+    /* b reads what a registered. */
     ucs_status_t read(const uct_key_t &key, size_t offset, Buffer &to)
     {
         Transfer transfer;
-        ucs_status_t status =
-            ops.read(b.link, &key, offset, to.data(), to.size(), UCS_MEMORY_TYPE_HOST, &transfer);
+        ucs_status_t status = ops.bulk->read(b.link, &key, offset, to.data(), to.size(),
+                                             UCS_MEMORY_TYPE_HOST, &transfer);
         poll_until([&] { return status != UCS_INPROGRESS || transfer.status != UCS_INPROGRESS; });
         return status == UCS_INPROGRESS ? transfer.status : status;
     }
 
-    uct_key_t expose(const Buffer &buffer, void **handle)
+    uct_key_t register_buffer(const Buffer &buffer, void **handle)
     {
         uct_key_t key = {};
-        EXPECT_OK(
-            ops.expose(a.link, buffer.data(), buffer.size(), UCS_MEMORY_TYPE_HOST, &key, handle));
+        EXPECT_OK(ops.bulk->register_buffer(a.link, buffer.data(), buffer.size(),
+                                            UCS_MEMORY_TYPE_HOST, &key, handle));
         return key;
     }
 
@@ -278,15 +278,15 @@ TEST_F(Interface, AbandonedBufferCannotBeReadAndTheLinkGoesOn)
         void *handle = nullptr;
         pair.connect();
         pair.greet();
-        uct_key_t key = pair.expose(out, &handle);
-        pair.ops.conceal(pair.a.link, handle, true);
+        uct_key_t key = pair.register_buffer(out, &handle);
+        pair.ops.bulk->invalidate_buffer(pair.a.link, handle, true);
         EXPECT_NE(pair.read(key, 0, in), UCS_OK);
         EXPECT_TRUE(in.holds(1, 0));
 
-        key = pair.expose(out, &handle);
+        key = pair.register_buffer(out, &handle);
         EXPECT_OK(pair.read(key, 0, in));
         EXPECT_TRUE(in.holds(1));
-        pair.ops.conceal(pair.a.link, handle, false);
+        pair.ops.bulk->invalidate_buffer(pair.a.link, handle, false);
         pair.greet();
     });
 }
@@ -298,12 +298,12 @@ TEST_F(Interface, KeyOpensNoByteBeyondItsBuffer)
         void *handle = nullptr;
         pair.connect();
         pair.greet();
-        const uct_key_t key = pair.expose(out, &handle);
+        const uct_key_t key = pair.register_buffer(out, &handle);
         EXPECT_STATUS(pair.read(key, 1, in), UCS_ERR_INVALID_PARAM);
         for (size_t length : {size_t{0}, key.length - 1, key.length + 8, size_t{UCT_MAX_KEY}}) {
             uct_key_t damaged = key;
             damaged.length = length;
-            EXPECT_EQ(pair.ops.rank_read(pair.b.link, &damaged), UCT_READ_IMPOSSIBLE);
+            EXPECT_EQ(pair.ops.bulk->rank_read(pair.b.link, &damaged), UCT_READ_IMPOSSIBLE);
         }
 
         /* With the key's own bounds and rights altered, the adapter is the one to refuse. */
@@ -312,13 +312,13 @@ TEST_F(Interface, KeyOpensNoByteBeyondItsBuffer)
         altered.bytes[offsetof(verbs_key_t, access)] |= UCT_ACCESS_WRITE;
         EXPECT_STATUS(pair.read(altered, 1, in), UCS_ERR_IO_ERROR);
         Transfer write;
-        ASSERT_EQ(
-            pair.ops.write(pair.b.link, &altered, 0, in.data(), 8, UCS_MEMORY_TYPE_HOST, &write),
-            UCS_INPROGRESS);
+        ASSERT_EQ(pair.ops.bulk->write(pair.b.link, &altered, 0, in.data(), 8, UCS_MEMORY_TYPE_HOST,
+                                       &write),
+                  UCS_INPROGRESS);
         pair.poll_until([&] { return write.status != UCS_INPROGRESS; });
         EXPECT_STATUS(write.status, UCS_ERR_IO_ERROR);
         EXPECT_TRUE(out.holds(1));
-        pair.ops.conceal(pair.a.link, handle, false);
+        pair.ops.bulk->invalidate_buffer(pair.a.link, handle, false);
     });
 }
 
@@ -330,11 +330,11 @@ TEST_F(Interface, CloseEndsEveryTransferOnce)
         void *handle = nullptr;
         pair.connect();
         pair.greet();
-        uct_key_t key = pair.expose(out, &handle);
+        uct_key_t key = pair.register_buffer(out, &handle);
         ASSERT_OK(pair.read(key, 0, in));
         for (Transfer &transfer : transfers) {
-            ASSERT_EQ(pair.ops.read(pair.b.link, &key, 0, in.data(), in.size(),
-                                    UCS_MEMORY_TYPE_HOST, &transfer),
+            ASSERT_EQ(pair.ops.bulk->read(pair.b.link, &key, 0, in.data(), in.size(),
+                                          UCS_MEMORY_TYPE_HOST, &transfer),
                       UCS_INPROGRESS);
         }
         pair.close(pair.b);
@@ -342,7 +342,7 @@ TEST_F(Interface, CloseEndsEveryTransferOnce)
             EXPECT_NE(transfer.status, UCS_INPROGRESS);
         }
         EXPECT_STATUS(transfers.back().status, UCS_ERR_CANCELED);
-        pair.ops.conceal(pair.a.link, handle, false);
+        pair.ops.bulk->invalidate_buffer(pair.a.link, handle, false);
     });
 }
 

@@ -14,14 +14,14 @@ static void add_transport(const ucs_settings_t *settings, const uct_transport_op
 {
     uct_transport_t *transport;
 
-    lane->kind = ops->is_network ? INFO_NETWORK : INFO_LOCAL;
+    lane->kind = (ops->caps & UCT_CAP_NETWORK) ? INFO_NETWORK : INFO_LOCAL;
     if (uct_transport_open(ops, settings, &transport, lane->why_inactive) != UCS_OK)
         return;
     lane->is_active = true;
     if (transport->bulk_name != NULL)
         snprintf(lane->bulk_name, sizeof(lane->bulk_name), "%s", transport->bulk_name);
-    lane->device_count = transport->device_count;
-    memcpy(lane->devices, transport->devices, sizeof(lane->devices));
+    lane->device_count = transport->netdev_count;
+    memcpy(lane->devices, transport->netdevs, sizeof(lane->devices));
     transport->ops.close(transport);
 }
 
@@ -41,9 +41,9 @@ static void add_domain(const ucs_settings_t *settings, const uct_domain_t *domai
     if (uct_domain_has_ipc(domain, settings->transports))
         snprintf(lane->bulk_name, sizeof(lane->bulk_name), "%s_ipc", domain->name);
     lane->memory_type = device_types != 0 ? __builtin_ctzll(device_types) : UCS_MEMORY_TYPE_HOST;
-    while (lane->device_count < UCT_MAX_DEVICES &&
+    while (lane->device_count < UCT_MAX_NETDEVS &&
            (status = domain->ops.query_device((int)lane->device_count, &info)) == UCS_OK) {
-        uct_device_t *device = &lane->devices[lane->device_count];
+        uct_netdev_t *device = &lane->devices[lane->device_count];
 
         snprintf(device->name, sizeof(device->name), "%s%u", domain->name, lane->device_count++);
         snprintf(device->detail, sizeof(device->detail), "%.72s%s%s", info.name,

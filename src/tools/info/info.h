@@ -23,7 +23,7 @@ typedef struct {
     char why_inactive[INFO_TEXT_SIZE];
     ucs_memory_type_t memory_type; /* of a domain's device memory */
     unsigned device_count;
-    uct_device_t devices[UCT_MAX_DEVICES];
+    uct_netdev_t devices[UCT_MAX_NETDEVS];
 } info_lane_t;
 
 typedef struct {

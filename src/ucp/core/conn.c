@@ -29,10 +29,9 @@ static bool nothing_is_ahead(const ucp_conn_t *conn)
  */
 static void update_direct_limit(ucp_conn_t *conn)
 {
-    conn->direct_limit =
-        nothing_is_ahead(conn) && conn->was_used && conn->lane->ops->departs_at_once == NULL
-            ? conn->lane->thresholds.whole
-            : 0;
+    conn->direct_limit = nothing_is_ahead(conn) && conn->was_used && conn->lane->ops->gather == NULL
+                             ? conn->lane->thresholds.whole
+                             : 0;
 }
 
 void ucp_conn_mark_busy(ucp_conn_t *conn)
@@ -162,7 +161,7 @@ void ucp_conn_withdraw(ucp_request_t *request, ucs_status_t status)
     if (request->id != 0)
         ucs_slots_remove(&request->worker->named, (uint32_t)request->id);
     if (request->flags & UCP_REQUEST_EXPOSED)
-        conn->lane->ops->conceal(conn->link, request->exposure, status != UCS_OK);
+        uct_link_invalidate(conn->link, request->exposure, status != UCS_OK);
     request->flags &= ~(uint32_t)UCP_REQUEST_EXPOSED;
     if (conn->filling_request == request)
         conn->filling_request = NULL;

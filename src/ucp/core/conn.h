@@ -24,12 +24,12 @@
 struct ucp_peer {
     uint64_t id;
     ucs_list_t conns;
-    ucs_list_t spare_eps; /* reply endpoints whose channel has closed */
+    ucs_list_t spare_eps;   /* reply endpoints whose channel has closed */
     ucs_list_t closing_eps; /* whose operations may be waiting for its application */
-    size_t ep_count;      /* the library's own too */
-    size_t handled_eps;   /* that have an error handler */
-    uint64_t failures;    /* of its connections */
-    size_t open_eps;      /* the user's */
+    size_t ep_count;        /* the library's own too */
+    size_t handled_eps;     /* that have an error handler */
+    uint64_t failures;      /* of its connections */
+    size_t open_eps;        /* the user's */
     uint64_t channels_made;
     uint64_t loop_channels_made;
     bool told_closed; /* that our last endpoint to it was closed */
@@ -89,7 +89,7 @@ struct ucp_conn {
     uint64_t accesses_told;
     uint64_t last_refused; /* a source, which need not hear of its failure twice */
     ucs_list_t asking_flushes;
-    size_t fetched_count;   /* answers to its atomics, which leave together after the poll */
+    size_t fetched_count; /* answers to its atomics, which leave together after the poll */
     ucp_wire_fetched_t fetched[UCT_MIN_BODY / sizeof(ucp_wire_fetched_t)];
     uint64_t arrivals; /* of data fragments */
     uint64_t watched_arrivals;
@@ -182,7 +182,7 @@ static inline bool ucp_conn_would_hold(const ucp_conn_t *conn, size_t length)
 {
     const uct_transport_ops_t *ops = conn->lane->ops;
 
-    return ops->departs_at_once != NULL && !ops->departs_at_once(conn->link, length);
+    return ops->gather != NULL && !ops->gather->departs_at_once(conn->link, length);
 }
 
 /* Completes a send whose last byte the link has taken, once that has left this process. */

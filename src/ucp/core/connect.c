@@ -259,7 +259,7 @@ static void close_link(ucp_conn_t *conn)
     /* The transport ends its reads and writes here, and buffers must be concealed before. */
     ucs_list_for_each (request, &conn->requests, ucp_request_t, in_conn) {
         if (request->flags & UCP_REQUEST_EXPOSED)
-            conn->lane->ops->conceal(conn->link, request->exposure, true);
+            uct_link_invalidate(conn->link, request->exposure, true);
         request->flags &= ~(uint32_t)UCP_REQUEST_EXPOSED;
     }
     if (conn->link != NULL)

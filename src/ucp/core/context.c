@@ -88,7 +88,7 @@ static void warn_of_missing_devices(const ucp_context_t *context)
         return;
     for (unsigned i = 0; i < context->resource_count; i++) {
         if (context->resources[i].transport != NULL &&
-            context->resources[i].transport->ops.is_network)
+            (context->resources[i].transport->ops.caps & UCT_CAP_NETWORK))
             return;
     }
     ucs_log(UCS_LOG_LEVEL_WARN,
@@ -185,7 +185,8 @@ bool ucp_context_has_rdma(const ucp_context_t *context)
     for (unsigned i = 0; i < context->resource_count; i++) {
         const uct_transport_t *transport = context->resources[i].transport;
 
-        if (transport != NULL && transport->ops.is_network && transport->bulk_name != NULL)
+        if (transport != NULL && (transport->ops.caps & UCT_CAP_NETWORK) &&
+            transport->bulk_name != NULL)
             return true;
     }
     return false;
@@ -217,9 +218,9 @@ void ucp_context_print_info(ucp_context_h context, FILE *stream)
     for (unsigned i = 0; i < context->resource_count; i++) {
         const uct_transport_t *transport = context->resources[i].transport;
 
-        for (unsigned device = 0; transport != NULL && device < transport->device_count; device++) {
+        for (unsigned device = 0; transport != NULL && device < transport->netdev_count; device++) {
             fprintf(stream, "#      resource %-2u :  md %-2u dev %-2u flags -- %s/%s\n", number, i,
-                    number, transport->ops.name, transport->devices[device].name);
+                    number, transport->ops.name, transport->netdevs[device].name);
             number++;
         }
     }

@@ -363,8 +363,8 @@ static void list_transports(const ucp_ep_t *ep, ucp_transports_t *transports)
         return;
 
     ucp_transport_entry_t entry = {lane->ops->name, ep->conn->link != NULL
-                                                        ? ep->conn->link->device
-                                                        : lane->iface->transport->devices[0].name};
+                                                        ? ep->conn->link->netdev
+                                                        : lane->iface->transport->netdevs[0].name};
     memcpy(transports->entries, &entry,
            ucs_size_min(ucs_round_down(transports->entry_size, sizeof(char *)), sizeof(entry)));
 }

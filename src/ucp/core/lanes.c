@@ -9,7 +9,7 @@ void ucp_address_pack(const ucp_worker_t *worker, bool network_only, void *packe
     for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
         const ucp_lane_t *lane = &worker->lanes[i];
 
-        if (lane->iface != NULL && (lane->ops->is_network || !network_only))
+        if (lane->iface != NULL && ((lane->ops->caps & UCT_CAP_NETWORK) || !network_only))
             ucp_packed_add_section(packed, lane->ops->wire_id, lane->iface->address,
                                    lane->iface->address_length);
     }
@@ -19,12 +19,12 @@ void ucp_lane_init(ucp_lane_t *lane, uct_iface_t *iface)
 {
     const uct_sizes_t *sizes = &iface->transport->sizes;
     const ucs_settings_t *settings = iface->transport->settings;
-    size_t wanted =
-        iface->transport->ops.is_network ? settings->rndv_thresh_network : settings->rndv_thresh;
+    size_t wanted = (iface->transport->ops.caps & UCT_CAP_NETWORK) ? settings->rndv_thresh_network
+                                                                   : settings->rndv_thresh;
     size_t rendezvous = wanted == UCS_SIZE_AUTO ? sizes->rendezvous : ucs_size_max(wanted, 1);
 
     /* Past one small staging buffer, a copy between devices is better than two through the host. */
-    bool is_local = iface->transport->ops.abandoned != NULL;
+    bool is_local = (iface->transport->ops.caps & UCT_CAP_LOCAL);
     size_t device_rendezvous =
         is_local && wanted == UCS_SIZE_AUTO ? UCT_SMALL_STAGE_SIZE : rendezvous;
 
@@ -119,7 +119,7 @@ void ucp_lane_explain(const ucp_lane_t *lane, void (*print)(const char *line, vo
     explain_range(&to, "stream", 0, SIZE_MAX, "eager, in fragments", NULL);
     explain_range(&to, "put, get", 0, bulk_rma, "by message", NULL);
     explain_range(&to, "put, get", bulk_rma, SIZE_MAX, bulk, "message");
-    if (!lane->ops->is_network)
+    if (lane->ops->mappings != NULL)
         explain_range(&to, "put, get", 0, SIZE_MAX, "direct, to memory from ucp_mem_map", NULL);
     ucp_devices_explain(lane, print, arg);
 }

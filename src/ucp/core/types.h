@@ -13,7 +13,7 @@
 
 #include <stdatomic.h>
 
-#define UCP_MAX_LANES 4
+#define UCP_MAX_LANES UCT_MAX_TRANSPORTS
 
 typedef struct ucp_context ucp_context_t;
 typedef struct ucp_worker ucp_worker_t;

@@ -85,13 +85,13 @@ static void explain_pair(const pair_t *pair)
     else
         snprintf(staged, sizeof(staged), "staged by %s_copy", (from != NULL ? from : to)->name);
 
-    bool is_direct = from != NULL && from == to && lane->ops->abandoned != NULL;
-    if (is_direct && lane->ops->send_descriptor == NULL)
+    bool is_direct = from != NULL && from == to && (lane->ops->caps & UCT_CAP_LOCAL);
+    if (is_direct && lane->ops->descriptors == NULL)
         snprintf(large, sizeof(large), "one %s_copy on the device", from->name);
     else if (is_direct && uct_domain_has_ipc(from, lane->iface->transport->settings->transports))
         snprintf(large, sizeof(large), "by %s_ipc if it can be shared, else %s", from->name,
                  staged);
-    else if (lane->ops->is_network && lane->iface->transport->bulk_name != NULL)
+    else if ((lane->ops->caps & UCT_CAP_DEVICE_MEMORY) && lane->iface->transport->bulk_name != NULL)
         snprintf(large, sizeof(large), "by %s if it can be registered, else %s",
                  lane->iface->transport->bulk_name, staged);
     else

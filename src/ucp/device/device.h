@@ -52,9 +52,10 @@ static inline bool ucp_is_on_device(const ucp_request_t *request)
 static inline bool ucp_suits_bulk_lane(const ucp_request_t *request)
 {
     return ucp_conn_has_feature(request->conn, UCS_WIRE_BULK) &&
+           request->conn->lane->ops->bulk != NULL &&
            (request->buffer.kind == UCP_BUFFER_CONTIGUOUS ||
             (ucp_is_on_device(request) && request->buffer.base != NULL &&
-             request->conn->lane->ops->is_network));
+             (request->conn->lane->ops->caps & UCT_CAP_DEVICE_MEMORY)));
 }
 
 /* context.c */
@@ -105,7 +106,8 @@ bool ucp_device_wait(ucp_request_t *request, void (*resume)(ucp_request_t *reque
 static inline bool ucp_device_may_offer(const ucp_conn_t *conn, size_t length)
 {
     return ucp_conn_has_feature(conn, UCS_WIRE_DEVICE_OFFER) &&
-           conn->lane->ops->abandoned != NULL && length >= conn->lane->thresholds.device_rendezvous;
+           (conn->lane->ops->caps & UCT_CAP_LOCAL) &&
+           length >= conn->lane->thresholds.device_rendezvous;
 }
 
 /* Writes a rendezvous's key and returns its length, which is 0 if there is nothing to offer. */

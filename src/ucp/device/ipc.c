@@ -52,7 +52,7 @@ static const uct_span_t *span_at(const ucp_request_t *request, size_t offset)
 
 static bool has_ipc(const ucp_conn_t *conn, const uct_domain_t *domain)
 {
-    return conn->lane->ops->send_descriptor != NULL &&
+    return conn->lane->ops->descriptors != NULL &&
            uct_domain_has_ipc(domain, conn->worker->context->settings.transports);
 }
 
@@ -81,7 +81,7 @@ static ucs_status_t describe(const ucp_request_t *request, size_t offset, ucp_of
     char *address = span->address + (offset - span->offset);
 
     *offer = (ucp_offer_t){.process = uct_process_id(),
-                           .abandoned = conn->lane->ops->abandoned(conn->link, false),
+                           .abandoned = conn->lane->ops->revocation->count(conn->link, false),
                            .offset = offset};
     if (domain == NULL)
         return UCS_OK;
@@ -106,7 +106,7 @@ size_t ucp_device_offer(ucp_request_t *request, void *to)
 {
     ucp_offer_t offer;
 
-    if (request->conn->lane->ops->abandoned == NULL ||
+    if (!(request->conn->lane->ops->caps & UCT_CAP_LOCAL) ||
         !ucp_conn_has_feature(request->conn, UCS_WIRE_DEVICE_OFFER))
         return 0;
     describe(request, 0, &offer);
@@ -146,13 +146,13 @@ static void add_handle(const ucp_request_t *request, uint64_t receive_id, wire_o
     message->has_handle = true;
     message->has_descriptor = descriptor >= 0;
     if (descriptor >= 0)
-        conn->lane->ops->send_descriptor(conn->link, receive_id, ucs_fd_keep(descriptor));
+        conn->lane->ops->descriptors->send(conn->link, receive_id, ucs_fd_keep(descriptor));
 }
 
 bool ucp_device_is_on_offer(const ucp_request_t *request, uint64_t offset, uint64_t length)
 {
     return ucp_is_on_device(request) && (request->flags & UCP_REQUEST_EXPOSED) &&
-           request->conn->lane->ops->abandoned != NULL && request->remote_id == 0 &&
+           (request->conn->lane->ops->caps & UCT_CAP_LOCAL) && request->remote_id == 0 &&
            ucs_range_contains(0, request->buffer.length, offset, length);
 }
 
@@ -234,8 +234,9 @@ static ucs_status_t get_import(ucp_request_t *request, const uct_memory_t *local
         return status == UCS_ERR_NO_ELEM ? ask(request, ASK_HANDLE) : status;
     }
 
-    int descriptor =
-        device->awaits_descriptor ? conn->lane->ops->take_descriptor(conn->link, request->id) : -1;
+    int descriptor = device->awaits_descriptor && conn->lane->ops->descriptors != NULL
+                         ? conn->lane->ops->descriptors->take(conn->link, request->id)
+                         : -1;
     if (device->awaits_descriptor && descriptor < 0) {
         ucp_worker_add_chore(conn->worker);
         return UCS_INPROGRESS;
@@ -304,7 +305,8 @@ static bool was_abandoned(const ucp_request_t *request)
 {
     const ucp_conn_t *conn = request->conn;
 
-    return conn->lane->ops->abandoned(conn->link, true) != request->buffer.device->offer.abandoned;
+    return conn->lane->ops->revocation->count(conn->link, true) !=
+           request->buffer.device->offer.abandoned;
 }
 
 /* Only now may the sender hear anything that lets it reuse its buffer. */
@@ -358,7 +360,7 @@ void ucp_device_accept(ucp_request_t *request, const void *key, size_t length)
 {
     ucp_conn_t *conn = request->conn;
 
-    if (!ucp_is_on_device(request) || conn->lane->ops->abandoned == NULL ||
+    if (!ucp_is_on_device(request) || !(conn->lane->ops->caps & UCT_CAP_LOCAL) ||
         !ucp_wire_read(&request->buffer.device->offer, sizeof(ucp_offer_t), key, length))
         ucp_receive_by_message(request);
     else if (!ucs_list_is_empty(&conn->pulls) || !pull_step(request))

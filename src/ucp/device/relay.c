@@ -54,7 +54,7 @@ struct ucp_relay {
     uct_pin_t pin;    /* its queue is NULL if pinning failed, which is not tried again */
     uct_key_t key;
     uct_region_t region; /* the receiver's */
-    uct_view_t *view;    /* the sender's */
+    uct_mapping_t *view; /* the sender's */
     slot_t slots[SLOTS];
 };
 
@@ -160,7 +160,9 @@ static ucp_relay_t *relay_out(const ucp_request_t *request, const uct_key_t *key
         return conn->relay_out;
 
     relay->key = *key;
-    if (conn->lane->ops->view(conn->link, key, &relay->view) == UCS_OK && relay->view->base != NULL)
+    if (conn->lane->ops->mappings != NULL &&
+        conn->lane->ops->mappings->attach(conn->link, key, &relay->view) == UCS_OK &&
+        relay->view->base != NULL)
         pin(relay, request, relay->view->base, relay->view->region.length);
     if (relay->pin.queue == NULL)
         release_memory(relay);
@@ -247,8 +249,8 @@ static ucp_relay_t *relay_in(const ucp_request_t *request)
 
     relay->region = (uct_region_t){.length = length, .access = UCT_ACCESS_WRITE};
     if (uct_region_create(&relay->region, UCT_PLACE_NEAR) == UCS_OK &&
-        conn->lane->ops->register_region(conn->lane->iface->transport, &relay->region, &relay->key,
-                                         &unused) == UCS_OK)
+        conn->lane->ops->regions->register_region(conn->lane->iface->transport, &relay->region,
+                                                  &relay->key, &unused) == UCS_OK)
         pin(relay, request, (void *)relay->region.address, length);
     if (relay->pin.queue == NULL)
         release_memory(relay);
@@ -315,7 +317,7 @@ bool ucp_relay_start(ucp_request_t *request)
     ucp_device_buffer_t *device = request->buffer.device;
 
     if (device->has_tried_relay || !ucp_conn_has_feature(conn, UCS_WIRE_RELAY) ||
-        !suits_relay(request) || device->offer.length == 0 ||
+        conn->lane->ops->mappings == NULL || !suits_relay(request) || device->offer.length == 0 ||
         device->offer.process == uct_process_id() || memory_of(request)->domain->ops.pin == NULL ||
         request->expected < conn->worker->context->settings.gpu_fragment_size ||
         !ucp_conn_name_request(request))

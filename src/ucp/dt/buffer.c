@@ -117,14 +117,14 @@ static ucs_status_t init_generic(ucp_buffer_t *buffer, const generic_type_t *typ
 }
 
 /* The address is the exporter's. */
-static ucs_status_t init_imported(ucp_buffer_t *buffer, uct_view_t *view, const void *address,
+static ucs_status_t init_imported(ucp_buffer_t *buffer, uct_mapping_t *view, const void *address,
                                   size_t length, bool for_sending)
 {
     const uct_region_t *region = &view->region;
 
     if (!ucs_range_contains(region->address, region->length, (uintptr_t)address, length) ||
         !(region->access & (for_sending ? UCT_ACCESS_READ : UCT_ACCESS_WRITE)) ||
-        !uct_view_is_live(view))
+        !uct_mapping_is_live(view))
         return ucp_invalid("the buffer lies outside its imported handle, or the exporter forbids "
                            "this access or has unmapped the memory");
     if (view->base != NULL) {
@@ -142,7 +142,7 @@ ucs_status_t ucp_buffer_init_any(ucp_buffer_t *buffer, const void *address, size
                                  const ucp_request_param_t *param, bool for_sending)
 {
     ucp_datatype_t datatype = datatype_of(param);
-    uct_view_t *imported = memh_of(param) != NULL ? memh_of(param)->imported : NULL;
+    uct_mapping_t *imported = memh_of(param) != NULL ? memh_of(param)->imported : NULL;
     size_t length;
 
     ucp_buffer_init_host(buffer, NULL, 0);
@@ -205,7 +205,7 @@ void ucp_buffer_skip(ucp_buffer_t *buffer, size_t length)
 static ucs_status_t copy_spans(ucp_buffer_t *buffer, char *other, size_t length, bool into_buffer)
 {
     if (buffer->kind == UCP_BUFFER_IMPORTED) {
-        uct_view_t *view = buffer->view;
+        uct_mapping_t *view = buffer->view;
         size_t offset = (uintptr_t)buffer->base - view->region.address + buffer->offset;
 
         buffer->offset += length;

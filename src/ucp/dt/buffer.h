@@ -34,7 +34,7 @@ typedef struct {
             const struct ucp_generic_type *type;
             void *state;
         } generic;
-        uct_view_t *view;
+        uct_mapping_t *view;
         struct ucp_device_buffer *device;
     };
 } ucp_buffer_t;

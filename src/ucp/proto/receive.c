@@ -66,7 +66,7 @@ static void ask_for_data(ucp_request_t *request, bool may_read)
     ucp_conn_t *conn = request->conn;
     uint64_t send_id = request->remote_id;
     /* A put ends when it has landed. So does any send whose tail the kernel might yet discard. */
-    bool says_done = may_read || request->region != 0 || conn->lane->ops->departs_at_once != NULL;
+    bool says_done = may_read || request->region != 0 || conn->lane->ops->gather != NULL;
 
     ucs_list_detach(&request->link);
     if (!ucp_conn_name_request(request)) {
@@ -103,8 +103,8 @@ static ucs_status_t read_range(ucp_request_t *request, size_t offset, size_t len
     const ucp_conn_t *conn = request->conn;
     const ucp_buffer_t *buffer = &request->buffer;
 
-    return conn->lane->ops->read(conn->link, request->scratch, offset, buffer->base + offset,
-                                 length, buffer->memory_type, &request->completion);
+    return conn->lane->ops->bulk->read(conn->link, request->scratch, offset, buffer->base + offset,
+                                       length, buffer->memory_type, &request->completion);
 }
 
 static void read_done(uct_completion_t *completion, ucs_status_t status)
@@ -178,7 +178,7 @@ static uct_read_rank_t rank_reading(ucp_request_t *request, const ucp_arrival_t 
         return UCT_READ_IMPOSSIBLE;
     key->length = length;
     memcpy(key->bytes, arrival->key, length);
-    return conn->lane->ops->rank_read(conn->link, key);
+    return conn->lane->ops->bulk->rank_read(conn->link, key);
 }
 
 static void start_rendezvous(ucp_request_t *request, const ucp_arrival_t *arrival)

@@ -87,7 +87,7 @@ static ucs_status_t send_segment(ucp_request_t *request, uint64_t word)
         &request->buffer, ucs_size_min(data_left(request), conn->lane->thresholds.max_fragment));
     size_t length = next.length;
 
-    if (!(next.fd >= 0 ? ops->send_file(conn->link, word, next.fd, next.start, &length)
+    if (!(next.fd >= 0 ? ops->files->send(conn->link, word, next.fd, next.start, &length)
                        : conn->send(conn->link, UCP_WIRE_DATA, word,
                                     (const void *)(uintptr_t)next.start, length)))
         return UCS_ERR_NO_RESOURCE;
@@ -101,7 +101,7 @@ ucs_status_t ucp_send_fragment(ucp_request_t *request, ucp_wire_type_t type, uin
     ucp_conn_t *conn = request->conn;
 
     if (ucs_unlikely(request->buffer.kind == UCP_BUFFER_SEGMENTS) && type == UCP_WIRE_DATA &&
-        conn->lane->ops->send_file != NULL && prelude_left(request) == 0)
+        conn->lane->ops->files != NULL && prelude_left(request) == 0)
         return send_segment(request, word);
 
     size_t wanted =
@@ -225,15 +225,15 @@ static ucs_status_t make_key(ucp_request_t *request, uct_key_t *key)
     const ucp_buffer_t *buffer = &request->buffer;
 
     if (ucp_suits_bulk_lane(request))
-        return ops->expose(conn->link, buffer->base, buffer->length, buffer->memory_type, key,
-                           &request->exposure);
-    if (buffer->kind != UCP_BUFFER_SEGMENTS || ops->expose_segments == NULL ||
+        return ops->bulk->register_buffer(conn->link, buffer->base, buffer->length,
+                                          buffer->memory_type, key, &request->exposure);
+    if (buffer->kind != UCP_BUFFER_SEGMENTS || ops->segments == NULL ||
         !ucp_conn_has_feature(conn, UCS_WIRE_BULK) ||
         !ucp_conn_has_feature(conn, UCS_WIRE_SEGMENTS))
         return UCS_ERR_UNSUPPORTED;
     request->exposure = NULL;
-    return ops->expose_segments(conn->link, (const uct_segment_t *)buffer->base,
-                                buffer->segments.count, buffer->segments.region, key);
+    return ops->segments->register_segments(conn->link, (const uct_segment_t *)buffer->base,
+                                            buffer->segments.count, buffer->segments.region, key);
 }
 
 /* Returns the length of the key, which is 0 if the peer cannot read the buffer. */

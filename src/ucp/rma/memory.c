@@ -47,10 +47,10 @@ static void register_with_transports(struct ucp_mem *memh)
     for (unsigned i = 0; i < memh->context->resource_count; i++) {
         uct_transport_t *transport = memh->context->resources[i].transport;
 
-        memh->registrations[i].exists =
-            transport != NULL &&
-            transport->ops.register_region(transport, &memh->region, &memh->registrations[i].key,
-                                           &memh->registrations[i].handle) == UCS_OK;
+        memh->registrations[i].exists = transport != NULL && transport->ops.regions != NULL &&
+                                        transport->ops.regions->register_region(
+                                            transport, &memh->region, &memh->registrations[i].key,
+                                            &memh->registrations[i].handle) == UCS_OK;
     }
 }
 
@@ -133,8 +133,9 @@ static ucs_status_t import(struct ucp_mem *memh, const void *exported)
         uct_transport_t *transport = memh->context->resources[i].transport;
         uct_key_t key;
 
-        if (transport != NULL && ucp_key_section(exported, transport->ops.wire_id, &key))
-            status = transport->ops.import_region(transport, &key, &memh->imported);
+        if (transport != NULL && transport->ops.exports != NULL &&
+            ucp_key_section(exported, transport->ops.wire_id, &key))
+            status = transport->ops.exports->import_region(transport, &key, &memh->imported);
     }
     if (status == UCS_OK)
         memh->region = memh->imported->region;
@@ -151,8 +152,8 @@ static void destroy(struct ucp_mem *memh)
     for (unsigned i = 0; i < memh->context->resource_count; i++) {
         uct_transport_t *transport = memh->context->resources[i].transport;
 
-        if (memh->registrations[i].exists)
-            transport->ops.deregister_region(transport, memh->registrations[i].handle);
+        if (memh->registrations[i].exists && memh->registrations[i].handle != NULL)
+            transport->ops.regions->deregister_region(transport, memh->registrations[i].handle);
     }
     if (memh->imported != NULL)
         memh->imported->release(memh->imported);
@@ -169,7 +170,8 @@ ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *para
     if (context == NULL || params == NULL || memh_p == NULL)
         return ucp_invalid("ucp_mem_map: no argument may be NULL");
 
-    struct ucp_mem *memh = calloc(1, sizeof(*memh));
+    struct ucp_mem *memh =
+        calloc(1, sizeof(*memh) + context->resource_count * sizeof(memh->registrations[0]));
     if (memh == NULL)
         return ucs_report_errno("map memory");
     memh->context = context;
@@ -250,8 +252,10 @@ static ucs_status_t add_exports(const struct ucp_mem *memh, void *packed)
         uct_transport_t *transport = memh->context->resources[i].transport;
         uct_key_t key;
 
-        if (transport != NULL && memh->imported == NULL && memh->memory.domain == NULL &&
-            (status = transport->ops.export_region(transport, &memh->region, &key)) == UCS_OK)
+        if (transport != NULL && transport->ops.exports != NULL && memh->imported == NULL &&
+            memh->memory.domain == NULL &&
+            (status = transport->ops.exports->export_region(transport, &memh->region, &key)) ==
+                UCS_OK)
             ucp_packed_add_section(packed, transport->ops.wire_id, key.bytes, key.length);
     }
     if (status != UCS_OK)

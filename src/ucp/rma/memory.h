@@ -9,15 +9,15 @@
 struct ucp_mem {
     uct_region_t region; /* its id is 0 if it is empty */
     ucp_context_t *context;
-    uct_view_t *imported; /* another process's memory, which `region` then describes; or NULL */
-    uct_memory_t memory;  /* its true type; the region calls all that the CPU can use host memory */
+    uct_mapping_t *imported; /* another process's memory, which `region` then describes; or NULL */
+    uct_memory_t memory; /* its true type; the region calls all that the CPU can use host memory */
     uct_allocation_t allocation; /* of device memory */
     ucs_list_t link;
     struct {
         bool exists;
         void *handle;
         uct_key_t key;
-    } registrations[UCP_MAX_LANES];
+    } registrations[]; /* one for each of the context's resources */
 };
 
 /* The fixed part of a packed key. */
@@ -36,7 +36,7 @@ struct ucp_rkey {
     uint64_t length;
     unsigned access;
     ucs_memory_type_t memory_type;
-    uct_view_t *view; /* if it is mapped here */
+    uct_mapping_t *view; /* if it is mapped here */
     uint8_t packed[];
 };
 
@@ -54,7 +54,7 @@ static UCS_F_ALWAYS_INLINE bool ucp_rkey_allows(const struct ucp_rkey *rkey, uin
 {
     return rkey != NULL && ucs_range_contains(rkey->address, rkey->length, address, length) &&
            (rkey->access & access) == access &&
-           (rkey->view == NULL || uct_view_is_live(rkey->view));
+           (rkey->view == NULL || uct_mapping_is_live(rkey->view));
 }
 
 static UCS_F_ALWAYS_INLINE ucs_status_t ucp_rkey_check(const struct ucp_rkey *rkey,

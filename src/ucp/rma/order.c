@@ -276,8 +276,8 @@ static void flush_conns(ucp_worker_t *worker, ucp_request_t *whole)
     bool may_hold_data = !ucs_list_is_empty(&worker->busy_conns);
 
     for (unsigned i = 0; i < worker->iface_count; i++)
-        may_hold_data |=
-            worker->ifaces[i]->transport->ops.is_network && uct_iface_is_active(worker->ifaces[i]);
+        may_hold_data |= (worker->ifaces[i]->transport->ops.caps & UCT_CAP_NETWORK) &&
+                         uct_iface_is_active(worker->ifaces[i]);
     if (!may_hold_data)
         return;
 

@@ -63,15 +63,19 @@ static ucs_status_t start_bulk(ucp_request_t *request)
     const ucp_conn_t *conn = request->conn;
     const ucp_buffer_t *buffer = &request->buffer;
 
+    /* The connection may have fallen back to another lane since the request was queued. */
+    if (conn->lane->ops->bulk == NULL)
+        return UCS_ERR_UNSUPPORTED;
     request->completion.done = bulk_done;
 
     ucs_status_t status =
-        is_put(request) ? conn->lane->ops->write(conn->link, request->scratch, request->rma.operand,
-                                                 buffer->base, buffer->length, buffer->memory_type,
-                                                 &request->completion)
-                        : conn->lane->ops->read(conn->link, request->scratch, request->rma.operand,
-                                                buffer->base, buffer->length, buffer->memory_type,
-                                                &request->completion);
+        is_put(request)
+            ? conn->lane->ops->bulk->write(conn->link, request->scratch, request->rma.operand,
+                                           buffer->base, buffer->length, buffer->memory_type,
+                                           &request->completion)
+            : conn->lane->ops->bulk->read(conn->link, request->scratch, request->rma.operand,
+                                          buffer->base, buffer->length, buffer->memory_type,
+                                          &request->completion);
     if (status == UCS_INPROGRESS)
         request->flags |= UCP_REQUEST_IN_TRANSPORT;
     else if (status != UCS_OK && status != UCS_ERR_NO_RESOURCE)

@@ -16,10 +16,10 @@ static void try_to_view(ucp_ep_t *ep, struct ucp_rkey *rkey, bool is_allocated)
         return;
 
     const ucp_lane_t *lane = ucp_ep_lane(ep);
-    if (lane == NULL || lane->ops->is_network || ucp_ep_connect(ep) != UCS_OK ||
-        ep->conn->link == NULL ||
+    if (lane == NULL || lane->ops->mappings == NULL || ucp_ep_connect(ep) != UCS_OK ||
+        ep->conn->link == NULL || ep->conn->lane->ops->mappings == NULL ||
         !ucp_key_section(rkey->packed, ep->conn->lane->ops->wire_id, &key) ||
-        ep->conn->lane->ops->view(ep->conn->link, &key, &rkey->view) != UCS_OK) {
+        ep->conn->lane->ops->mappings->attach(ep->conn->link, &key, &rkey->view) != UCS_OK) {
         rkey->view = NULL;
         return;
     }
@@ -72,7 +72,8 @@ ucs_status_t ucp_rkey_ptr(ucp_rkey_h rkey, uint64_t raddr, void **addr_p)
 {
     if (rkey->view == NULL)
         return UCS_ERR_UNREACHABLE;
-    if (!ucs_range_contains(rkey->address, rkey->length, raddr, 1) || !uct_view_is_live(rkey->view))
+    if (!ucs_range_contains(rkey->address, rkey->length, raddr, 1) ||
+        !uct_mapping_is_live(rkey->view))
         return UCS_ERR_INVALID_ADDR;
     *addr_p = ucp_rkey_local(rkey, raddr);
     return UCS_OK;

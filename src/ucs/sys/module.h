@@ -7,6 +7,9 @@
 
 BEGIN_C_DECLS
 
+/* The name of a transport from outside the tree follows this in its module's. */
+#define UCS_TRANSPORT_MODULE_PREFIX "tl_"
+
 /*
  * Loads a module for the life of the process and returns one of its symbols. On failure it returns
  * NULL and, unless `why` is NULL, writes the cause there.

@@ -55,18 +55,18 @@ void uct_region_destroy(const uct_region_t *region);
 bool uct_region_find(uint64_t id, uct_region_t *region);
 
 /* A region, of this process or another, as seen from here. */
-typedef struct uct_view {
+typedef struct uct_mapping {
     uct_region_t region;
     void *base;           /* where it is mapped here; NULL if only copy() reaches it */
     const uint64_t *live; /* holds the region's id for as long as it exists */
-    ucs_status_t (*copy)(struct uct_view *view, size_t offset, void *local, size_t length,
+    ucs_status_t (*copy)(struct uct_mapping *mapping, size_t offset, void *local, size_t length,
                          bool write);
-    void (*release)(struct uct_view *view);
-} uct_view_t;
+    void (*release)(struct uct_mapping *mapping);
+} uct_mapping_t;
 
-static inline bool uct_view_is_live(const uct_view_t *view)
+static inline bool uct_mapping_is_live(const uct_mapping_t *mapping)
 {
-    return __atomic_load_n(view->live, __ATOMIC_RELAXED) == view->region.id;
+    return __atomic_load_n(mapping->live, __ATOMIC_RELAXED) == mapping->region.id;
 }
 
 END_C_DECLS

@@ -76,7 +76,7 @@ static inline const uint64_t *uct_region_table_live(const uct_region_t *table, u
 /* The id of the allocated region that holds a range, or 0. Takes no lock. */
 uint64_t uct_region_holding(const void *address, size_t length);
 
-/* A view of a host region of this process. */
-ucs_status_t uct_region_view(uint64_t id, uct_view_t **view);
+/* A mapping of a host region of this process. */
+ucs_status_t uct_region_attach(uint64_t id, uct_mapping_t **mapping);
 
 #endif

@@ -142,12 +142,12 @@ uint64_t uct_region_holding(const void *address, size_t length)
     return 0;
 }
 
-static void free_view(uct_view_t *view)
+static void free_mapping(uct_mapping_t *mapping)
 {
-    free(view);
+    free(mapping);
 }
 
-ucs_status_t uct_region_view(uint64_t id, uct_view_t **view)
+ucs_status_t uct_region_attach(uint64_t id, uct_mapping_t **mapping)
 {
     uct_region_t region;
 
@@ -155,13 +155,13 @@ ucs_status_t uct_region_view(uint64_t id, uct_view_t **view)
         return UCS_ERR_INVALID_ADDR;
     if (region.memory_type != UCS_MEMORY_TYPE_HOST)
         return UCS_ERR_UNSUPPORTED;
-    *view = malloc(sizeof(**view));
-    if (*view == NULL)
+    *mapping = malloc(sizeof(**mapping));
+    if (*mapping == NULL)
         return UCS_ERR_NO_MEMORY;
-    **view = (uct_view_t){.region = region,
-                          .base = (void *)region.address,
-                          .live = uct_region_table_live(own_table, id),
-                          .release = free_view};
+    **mapping = (uct_mapping_t){.region = region,
+                                .base = (void *)region.address,
+                                .live = uct_region_table_live(own_table, id),
+                                .release = free_mapping};
     return UCS_OK;
 }
 

@@ -1,62 +1,137 @@
-/* The list of transports, and the defaults for their optional operations. */
+/* The list of transports, built in and loaded, and opening one. */
 #include <uct/base/base.h>
 
+#include <ucs/log/log.h>
 #include <ucs/sys/module.h>
 
+#include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 
-static const struct {
-    const char *name;
-    unsigned setting_bits;
+#define MAX_NAME 15
+
+typedef struct {
+    char name[MAX_NAME + 1];
+    unsigned setting_bits;               /* UCS_TL_*; 0 for one from outside the tree */
     const uct_transport_ops_t *built_in; /* NULL for a module */
-} known[] = {
-    {"self", UCS_TL_SELF, &uct_self_transport},
-    {"shm", UCS_TL_SHM, &uct_shm_transport},
-    {"verbs", UCS_TL_VERBS, NULL},
-    {"tcp", UCS_TL_TCP, &uct_tcp_transport},
-};
+} entry_t;
+
+/* Best first. Whoever installs a module wants it used, so those come before the networks. */
+static const entry_t before_modules[] = {{"self", UCS_TL_SELF, &uct_self_transport},
+                                         {"shm", UCS_TL_SHM, &uct_shm_transport}};
+static const entry_t after_modules[] = {{"verbs", UCS_TL_VERBS, NULL},
+                                        {"tcp", UCS_TL_TCP, &uct_tcp_transport}};
+
+/* Listed once, so that every context of a process has the same transports at the same indices. */
+static pthread_once_t listed = PTHREAD_ONCE_INIT;
+static entry_t entries[UCT_MAX_TRANSPORTS];
+static size_t entry_count;
+
+static void add_module(const char *module, void *unused)
+{
+    const size_t most = UCT_MAX_TRANSPORTS - ucs_static_array_size(after_modules);
+    const char *name = module + strlen(UCS_TRANSPORT_MODULE_PREFIX);
+
+    if (strncmp(module, UCS_TRANSPORT_MODULE_PREFIX, strlen(UCS_TRANSPORT_MODULE_PREFIX)) != 0)
+        return;
+    if (entry_count < most && strlen(name) <= MAX_NAME)
+        memcpy(entries[entry_count++].name, name, strlen(name));
+    else
+        ucs_log(UCS_LOG_LEVEL_WARN,
+                "the transport module %s is ignored: there can be %zu, with names of up to %d "
+                "characters",
+                name, most - ucs_static_array_size(before_modules), MAX_NAME);
+}
+
+static int compare_names(const void *a, const void *b)
+{
+    return strcmp(((const entry_t *)a)->name, ((const entry_t *)b)->name);
+}
+
+static void list_transports(void)
+{
+    const size_t first = ucs_static_array_size(before_modules);
+
+    memcpy(entries, before_modules, sizeof(before_modules));
+    entry_count = first;
+    ucs_module_list(add_module, NULL);
+    qsort(entries + first, entry_count - first, sizeof(entries[0]), compare_names);
+    memcpy(entries + entry_count, after_modules, sizeof(after_modules));
+    entry_count += ucs_static_array_size(after_modules);
+}
+
+static const uct_transport_ops_t *load(const entry_t *entry, char why[UCT_MAX_WHY])
+{
+    char module[sizeof(UCS_TRANSPORT_MODULE_PREFIX) + MAX_NAME];
+
+    snprintf(module, sizeof(module), "%s%s",
+             entry->setting_bits == 0 ? UCS_TRANSPORT_MODULE_PREFIX : "", entry->name);
+
+    const uct_transport_ops_t *ops =
+        ucs_module_load(module, "uct_transport_module", why, UCT_MAX_WHY);
+    if (ops == NULL || ops->version == UCT_TRANSPORT_VERSION)
+        return ops;
+    snprintf(why, UCT_MAX_WHY, "its module has interface version %u, not %u; rebuild it",
+             ops->version, UCT_TRANSPORT_VERSION);
+    return NULL;
+}
+
+/* What is wrong with the table of a transport from outside the tree, or NULL. */
+static const char *find_fault(const entry_t *entry, const uct_transport_ops_t *ops)
+{
+    char unused[UCT_MAX_WHY];
+
+    if (ops->name == NULL || !ops->open || !ops->close || !ops->create_iface ||
+        !ops->destroy_iface || !ops->poll || !ops->arm || !ops->reaches || !ops->connect ||
+        !ops->close_link || !ops->send || !ops->reserve || !ops->commit)
+        return "its table lacks a name or a required operation";
+    if ((((ops->caps & UCT_CAP_LOCAL) || ops->segments) && !ops->revocation) ||
+        (ops->segments && !ops->bulk) || (ops->mappings && !ops->regions))
+        return "its table lacks an optional table that another, or a capability, needs";
+    if (ops->wire_id < UCT_FIRST_EXTERNAL_WIRE_ID)
+        return "its wire id is one of Laneway's own; choose one from 128 to 255";
+    for (const entry_t *other = entries; other < entry; other++) {
+        const uct_transport_ops_t *theirs = other->setting_bits == 0 ? load(other, unused) : NULL;
+
+        if (theirs != NULL && theirs->wire_id == ops->wire_id)
+            return "another module has its wire id; remove one of them";
+    }
+    return NULL;
+}
+
+static const uct_transport_ops_t *load_external(const entry_t *entry, char why[UCT_MAX_WHY])
+{
+    const uct_transport_ops_t *ops = load(entry, why);
+    const char *fault = ops != NULL ? find_fault(entry, ops) : NULL;
+
+    if (fault != NULL)
+        snprintf(why, UCT_MAX_WHY, "%s", fault);
+    if (ops != NULL && fault == NULL)
+        return ops;
+    ucs_log(UCS_LOG_LEVEL_WARN, "the transport %s is unusable: %s", entry->name, why);
+    return NULL;
+}
 
 const char *uct_transport_find(unsigned index, const ucs_settings_t *settings,
                                const uct_transport_ops_t **ops, char why[UCT_MAX_WHY])
 {
-    if (index >= ucs_static_array_size(known))
+    pthread_once(&listed, list_transports);
+    if (index >= entry_count)
         return NULL;
 
+    const entry_t *entry = &entries[index];
+    const char *allowed = ucs_settings_text(settings, "TLS");
+    bool is_external = entry->setting_bits == 0;
+
     *ops = NULL;
-    if (!(settings->transports & known[index].setting_bits))
-        snprintf(why, UCT_MAX_WHY, "left out by UCX_TLS=%s", ucs_settings_text(settings, "TLS"));
-    else if (known[index].built_in != NULL)
-        *ops = known[index].built_in;
+    if (is_external ? !ucs_list_setting_allows(allowed, entry->name)
+                    : !(settings->transports & entry->setting_bits))
+        snprintf(why, UCT_MAX_WHY, "left out by UCX_TLS=%s", allowed);
+    else if (entry->built_in != NULL)
+        *ops = entry->built_in;
     else
-        *ops = ucs_module_load(known[index].name, "uct_transport_module", why, UCT_MAX_WHY);
-    return known[index].name;
-}
-
-static ucs_status_t refuse_register(uct_transport_t *transport, const uct_region_t *region,
-                                    uct_key_t *key, void **handle)
-{
-    return UCS_ERR_UNSUPPORTED;
-}
-
-static void ignore_deregister(uct_transport_t *transport, void *handle)
-{
-}
-
-static ucs_status_t refuse_export(uct_transport_t *transport, const uct_region_t *region,
-                                  uct_key_t *key)
-{
-    return UCS_ERR_UNSUPPORTED;
-}
-
-static ucs_status_t refuse_import(uct_transport_t *transport, const uct_key_t *key,
-                                  uct_view_t **view)
-{
-    return UCS_ERR_UNSUPPORTED;
-}
-
-static bool never_accepting(uct_iface_t *iface, uint64_t peer_id)
-{
-    return false;
+        *ops = is_external ? load_external(entry, why) : load(entry, why);
+    return entry->name;
 }
 
 static bool always_flushed(uct_link_t *link)
@@ -64,76 +139,33 @@ static bool always_flushed(uct_link_t *link)
     return true;
 }
 
-static ucs_status_t refuse_expose(uct_link_t *link, const void *address, size_t length,
-                                  ucs_memory_type_t type, uct_key_t *key, void **handle)
+static bool never_accepting(uct_iface_t *iface, uint64_t peer_id)
 {
-    return UCS_ERR_UNSUPPORTED;
-}
-
-static void ignore_conceal(uct_link_t *link, void *handle, bool abandoned)
-{
-}
-
-static uct_read_rank_t rank_impossible(uct_link_t *link, const uct_key_t *key)
-{
-    return UCT_READ_IMPOSSIBLE;
-}
-
-static ucs_status_t refuse_read(uct_link_t *link, const uct_key_t *key, size_t offset, void *to,
-                                size_t length, ucs_memory_type_t type, uct_completion_t *completion)
-{
-    return UCS_ERR_UNSUPPORTED;
-}
-
-static ucs_status_t refuse_write(uct_link_t *link, const uct_key_t *key, size_t offset,
-                                 const void *from, size_t length, ucs_memory_type_t type,
-                                 uct_completion_t *completion)
-{
-    return UCS_ERR_UNSUPPORTED;
-}
-
-static ucs_status_t refuse_view(uct_link_t *link, const uct_key_t *key, uct_view_t **view)
-{
-    return UCS_ERR_UNSUPPORTED;
-}
-
-static void fill_defaults(uct_transport_ops_t *ops)
-{
-    ops->register_region = ops->register_region ? ops->register_region : refuse_register;
-    ops->deregister_region = ops->deregister_region ? ops->deregister_region : ignore_deregister;
-    ops->export_region = ops->export_region ? ops->export_region : refuse_export;
-    ops->import_region = ops->import_region ? ops->import_region : refuse_import;
-    ops->is_accepting = ops->is_accepting ? ops->is_accepting : never_accepting;
-    ops->is_flushed = ops->is_flushed ? ops->is_flushed : always_flushed;
-    ops->expose = ops->expose ? ops->expose : refuse_expose;
-    ops->conceal = ops->conceal ? ops->conceal : ignore_conceal;
-    ops->rank_read = ops->rank_read ? ops->rank_read : rank_impossible;
-    ops->read = ops->read ? ops->read : refuse_read;
-    ops->write = ops->write ? ops->write : refuse_write;
-    ops->view = ops->view ? ops->view : refuse_view;
+    return false;
 }
 
 ucs_status_t uct_transport_open(const uct_transport_ops_t *ops, const ucs_settings_t *settings,
-                                uct_transport_t **transport, char why[UCT_MAX_WHY])
+                                uct_transport_t **result, char why[UCT_MAX_WHY])
 {
-    if (ops->version != UCT_TRANSPORT_VERSION) {
-        snprintf(why, UCT_MAX_WHY, "its module has interface version %u, not %u; rebuild it",
-                 ops->version, UCT_TRANSPORT_VERSION);
-        return UCS_ERR_NO_DEVICE;
-    }
-
     why[0] = '\0';
-    ucs_status_t status = ops->open(settings, transport, why);
+    ucs_status_t status = ops->open(settings, result, why);
     if (status != UCS_OK) {
         if (why[0] == '\0')
             snprintf(why, UCT_MAX_WHY, "%s", ucs_status_string(status));
         return status;
     }
-    (*transport)->ops = *ops;
-    (*transport)->settings = settings;
-    if (settings->bulk_rma_thresh != UCS_SIZE_AUTO && (*transport)->bulk_name != NULL)
-        (*transport)->sizes.bulk_rma = settings->bulk_rma_thresh;
-    fill_defaults(&(*transport)->ops);
+
+    uct_transport_t *transport = *result;
+    transport->ops = *ops;
+    transport->settings = settings;
+    if (ops->is_flushed == NULL)
+        transport->ops.is_flushed = always_flushed;
+    if (ops->is_accepting == NULL)
+        transport->ops.is_accepting = never_accepting;
+    if (ops->bulk == NULL)
+        transport->bulk_name = NULL;
+    if (settings->bulk_rma_thresh != UCS_SIZE_AUTO && transport->bulk_name != NULL)
+        transport->sizes.bulk_rma = settings->bulk_rma_thresh;
     return UCS_OK;
 }
 

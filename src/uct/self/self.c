@@ -25,7 +25,7 @@ typedef struct {
     size_t head;
     size_t tail;
     bool failed;
-    uint64_t abandoned;
+    uint64_t revocations;
     _Alignas(record_t) char buffer[BUFFER_SIZE];
 } self_link_t;
 
@@ -130,7 +130,7 @@ static ucs_status_t self_connect(uct_iface_t *iface, const uct_peer_t *peer, uct
         return UCS_ERR_NO_MEMORY;
     }
     link->base = (uct_link_t){
-        .iface = iface, .device = iface->transport->devices[0].name, .wire = peer->wire};
+        .iface = iface, .netdev = iface->transport->netdevs[0].name, .wire = peer->wire};
     ucs_list_append(&((self_iface_t *)iface)->links, &link->link);
     *result = &link->base;
     return UCS_OK;
@@ -148,21 +148,22 @@ static ucs_status_t self_register(uct_transport_t *transport, const uct_region_t
     return uct_key_pack(&region->id, sizeof(region->id), key);
 }
 
-static ucs_status_t self_view(uct_link_t *link, const uct_key_t *key, uct_view_t **view)
+static ucs_status_t self_attach(uct_link_t *link, const uct_key_t *key, uct_mapping_t **mapping)
 {
     uint64_t id;
 
-    return uct_key_unpack(key, &id, sizeof(id)) ? uct_region_view(id, view) : UCS_ERR_INVALID_PARAM;
+    return uct_key_unpack(key, &id, sizeof(id)) ? uct_region_attach(id, mapping)
+                                                : UCS_ERR_INVALID_PARAM;
 }
 
-static void self_conceal(uct_link_t *link, void *handle, bool abandoned)
+static void self_revoke(uct_link_t *link)
 {
-    ((self_link_t *)link)->abandoned += abandoned;
+    ((self_link_t *)link)->revocations++;
 }
 
-static uint64_t self_abandoned(uct_link_t *link, bool by_peer)
+static uint64_t self_revocations(uct_link_t *link, bool of_peer)
 {
-    return ((self_link_t *)link)->abandoned;
+    return ((self_link_t *)link)->revocations;
 }
 
 static ucs_status_t self_create_iface(uct_transport_t *transport, const uct_worker_t *worker,
@@ -197,8 +198,8 @@ static ucs_status_t self_open(const ucs_settings_t *settings, uct_transport_t **
                                               .bulk_rma = SIZE_MAX,
                                               .latency_s = 3e-8,
                                               .bytes_per_s = 1e10},
-                                    .device_count = 1,
-                                    .devices = {{"memory", "within one worker"}}};
+                                    .netdev_count = 1,
+                                    .netdevs = {{"memory", "within one worker"}}};
     return UCS_OK;
 }
 
@@ -211,9 +212,9 @@ const uct_transport_ops_t uct_self_transport = {
     .version = UCT_TRANSPORT_VERSION,
     .name = "self",
     .wire_id = 1,
+    .caps = UCT_CAP_LOCAL,
     .open = self_open,
     .close = self_close,
-    .register_region = self_register,
     .create_iface = self_create_iface,
     .destroy_iface = self_destroy_iface,
     .poll = self_poll,
@@ -224,7 +225,7 @@ const uct_transport_ops_t uct_self_transport = {
     .send = self_send,
     .reserve = self_reserve,
     .commit = self_commit,
-    .view = self_view,
-    .conceal = self_conceal,
-    .abandoned = self_abandoned,
+    .regions = &(const uct_region_ops_t){.register_region = self_register},
+    .mappings = &(const uct_mapping_ops_t){.attach = self_attach},
+    .revocation = &(const uct_revocation_ops_t){.revoke = self_revoke, .count = self_revocations},
 };

@@ -11,7 +11,7 @@ static ucs_status_t locate(shm_link_t *link, const shm_key_t *where, size_t leng
                            char **mapped)
 {
     const shm_peer_heap_t *heap = &link->process->heap;
-    const uct_view_t *mapping = NULL;
+    const uct_mapping_t *mapping = NULL;
     uint64_t address = where->address;
     ucs_status_t status;
     uct_region_t region;
@@ -117,29 +117,28 @@ shm_key_t shm_buffer_key(const shm_link_t *link, const void *address, uint64_t r
                        heap_fd};
 }
 
-ucs_status_t shm_expose(uct_link_t *link, const void *address, size_t length,
-                        ucs_memory_type_t type, uct_key_t *key, void **handle)
+ucs_status_t shm_register_buffer(uct_link_t *link, const void *address, size_t length,
+                                 ucs_memory_type_t type, uct_key_t *key, void **handle)
 {
     shm_key_t where =
         shm_buffer_key((shm_link_t *)link, address, uct_region_holding(address, length));
 
+    *handle = NULL;
     if (type != UCS_MEMORY_TYPE_HOST ||
         (where.region == 0 && !shm_cma_is_allowed(link->iface->transport)))
         return UCS_ERR_UNSUPPORTED;
     return uct_key_pack(&where, sizeof(where), key);
 }
 
-void shm_conceal(uct_link_t *link, void *handle, bool abandoned)
+void shm_revoke(uct_link_t *link)
 {
-    if (!abandoned)
-        return;
-    ((shm_link_t *)link)->out->abandoned++;
+    ((shm_link_t *)link)->out->revocations++;
     atomic_thread_fence(memory_order_seq_cst);
 }
 
-uint64_t shm_abandoned(uct_link_t *link, bool by_peer)
+uint64_t shm_revocations(uct_link_t *link, bool of_peer)
 {
-    return (by_peer ? ((shm_link_t *)link)->in : ((shm_link_t *)link)->out)->abandoned;
+    return (of_peer ? ((shm_link_t *)link)->in : ((shm_link_t *)link)->out)->revocations;
 }
 
 ucs_status_t shm_register_region(uct_transport_t *transport, const uct_region_t *region,

@@ -52,7 +52,7 @@ static shm_link_t *create_link(shm_iface_t *iface, shm_process_t *process, int a
     link->area = area;
     link->id = id;
     link->base.iface = &iface->base;
-    link->base.device = iface->base.transport->devices[0].name;
+    link->base.netdev = iface->base.transport->netdevs[0].name;
     link->side = side;
     link->descriptor = -1;
     link->out = &link->area->ways[side];

@@ -32,7 +32,7 @@ typedef struct {
 } export_key_t;
 
 typedef struct {
-    uct_view_t base;
+    uct_mapping_t base;
     shm_process_t *process; /* held while the mapping has users */
     unsigned users;
     ucs_list_t in_idle;
@@ -165,7 +165,7 @@ void shm_peer_heap_cleanup(shm_process_t *process)
 }
 
 /* Idle mappings are kept, since some clients unpack a key again for every operation. */
-static void release_mapping(uct_view_t *base)
+static void release_mapping(uct_mapping_t *base)
 {
     shm_mapping_t *mapping = (shm_mapping_t *)base;
     shm_process_t *process = mapping->process;
@@ -176,7 +176,7 @@ static void release_mapping(uct_view_t *base)
         ucs_list_append(&heap->idle, &mapping->in_idle);
         heap->idle_count++;
         ucs_list_for_each_safe (idle, &heap->idle, shm_mapping_t, in_idle) {
-            if (heap->idle_count > MAX_IDLE_MAPPINGS || !uct_view_is_live(&idle->base))
+            if (heap->idle_count > MAX_IDLE_MAPPINGS || !uct_mapping_is_live(&idle->base))
                 destroy_mapping(idle);
         }
         shm_process_release(process);
@@ -184,7 +184,7 @@ static void release_mapping(uct_view_t *base)
     ucs_async_unlock();
 }
 
-static ucs_status_t copy_unmapped(uct_view_t *mapping, size_t offset, void *local, size_t length,
+static ucs_status_t copy_unmapped(uct_mapping_t *mapping, size_t offset, void *local, size_t length,
                                   bool write)
 {
     ucs_status_t status = shm_cma_copy(((shm_mapping_t *)mapping)->process,
@@ -221,7 +221,7 @@ static shm_mapping_t *create_mapping(shm_process_t *process, int fd, const uct_r
 
 /* Needs the async lock. Does not wait: see borrow_heap. */
 static ucs_status_t try_to_attach(shm_process_t *process, const shm_key_t *where,
-                                  uct_view_t **result)
+                                  uct_mapping_t **result)
 {
     shm_peer_heap_t *heap = &process->heap;
     shm_mapping_t *mapping = ucs_map_get(&heap->mappings, 0, where->region);
@@ -251,7 +251,7 @@ static ucs_status_t try_to_attach(shm_process_t *process, const shm_key_t *where
 
 /* Needs the async lock. A peer that has let its time pass is not waited for again. */
 static ucs_status_t attach(shm_process_t *process, const shm_key_t *where, uint64_t patience_ns,
-                           uct_view_t **mapping)
+                           uct_mapping_t **mapping)
 {
     ucs_status_t status;
 
@@ -265,7 +265,7 @@ static ucs_status_t attach(shm_process_t *process, const shm_key_t *where, uint6
     return status;
 }
 
-ucs_status_t shm_view(uct_link_t *link, const uct_key_t *key, uct_view_t **mapping)
+ucs_status_t shm_attach(uct_link_t *link, const uct_key_t *key, uct_mapping_t **mapping)
 {
     shm_key_t where;
 
@@ -280,9 +280,10 @@ ucs_status_t shm_view(uct_link_t *link, const uct_key_t *key, uct_view_t **mappi
     return status;
 }
 
-ucs_status_t shm_cached_mapping(shm_link_t *link, const shm_key_t *where, const uct_view_t **result)
+ucs_status_t shm_cached_mapping(shm_link_t *link, const shm_key_t *where,
+                                const uct_mapping_t **result)
 {
-    uct_view_t **cached = &link->mappings[where->region % SHM_CACHED_MAPPINGS];
+    uct_mapping_t **cached = &link->mappings[where->region % SHM_CACHED_MAPPINGS];
     ucs_status_t status = UCS_OK;
 
     if (*cached == NULL || (*cached)->region.id != where->region) {
@@ -331,7 +332,7 @@ ucs_status_t shm_export_region(uct_transport_t *base, const uct_region_t *region
     return status == UCS_OK ? uct_key_pack(&exported, sizeof(exported), key) : status;
 }
 
-ucs_status_t shm_import_region(uct_transport_t *base, const uct_key_t *key, uct_view_t **mapping)
+ucs_status_t shm_import_region(uct_transport_t *base, const uct_key_t *key, uct_mapping_t **mapping)
 {
     char why[UCT_MAX_WHY] = "it is on another host";
     export_key_t exported;
@@ -339,7 +340,7 @@ ucs_status_t shm_import_region(uct_transport_t *base, const uct_key_t *key, uct_
 
     if (!uct_key_unpack(key, &exported, sizeof(exported)))
         return UCS_ERR_INVALID_PARAM;
-    if (uct_region_view(exported.where.region, mapping) == UCS_OK)
+    if (uct_region_attach(exported.where.region, mapping) == UCS_OK)
         return UCS_OK;
 
     ucs_async_lock();

@@ -1,6 +1,6 @@
 /*
- * Reading a list of segments that a local peer has exposed. Its files are opened through /proc, so
- * their bytes are copied once, from the page cache to their place. The kernel allows that to the
+ * Reading a list of segments that a local peer has registered. Its files are opened through /proc,
+ * so their bytes are copied once, from the page cache to their place. The kernel allows that to the
  * same user, also where it refuses cross-memory attach.
  */
 #include <uct/shm/shm.h>
@@ -12,8 +12,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-ucs_status_t shm_expose_segments(uct_link_t *base, const uct_segment_t *segments, size_t count,
-                                 uint64_t region, uct_key_t *key)
+ucs_status_t shm_register_segments(uct_link_t *base, const uct_segment_t *segments, size_t count,
+                                   uint64_t region, uct_key_t *key)
 {
     const shm_link_t *link = (shm_link_t *)base;
     shm_segments_key_t list = {shm_buffer_key(link, segments, region), count};

@@ -35,8 +35,8 @@ static ucs_status_t open_transport(const ucs_settings_t *settings, uct_transport
     if (transport == NULL)
         return UCS_ERR_NO_MEMORY;
     transport->base = (uct_transport_t){.sizes = choose_sizes(settings),
-                                        .device_count = 1,
-                                        .devices = {{"memory", "within this machine"}}};
+                                        .netdev_count = 1,
+                                        .netdevs = {{"memory", "within this machine"}}};
     transport->base.bulk_name = settings->transports & UCS_TL_CMA ? "cma" : NULL;
     *result = &transport->base;
     return UCS_OK;
@@ -73,11 +73,9 @@ const uct_transport_ops_t uct_shm_transport = {
     .version = UCT_TRANSPORT_VERSION,
     .name = "shm",
     .wire_id = 2,
+    .caps = UCT_CAP_LOCAL,
     .open = open_transport,
     .close = close_transport,
-    .register_region = shm_register_region,
-    .export_region = shm_export_region,
-    .import_region = shm_import_region,
     .create_iface = shm_create_iface,
     .destroy_iface = shm_destroy_iface,
     .poll = shm_poll,
@@ -90,14 +88,16 @@ const uct_transport_ops_t uct_shm_transport = {
     .reserve = shm_reserve,
     .commit = shm_commit,
     .is_flushed = shm_is_flushed,
-    .expose = shm_expose,
-    .conceal = shm_conceal,
-    .rank_read = shm_rank_read,
-    .read = shm_read,
-    .write = shm_write,
-    .view = shm_view,
-    .abandoned = shm_abandoned,
-    .send_descriptor = shm_send_descriptor,
-    .take_descriptor = shm_take_descriptor,
-    .expose_segments = shm_expose_segments,
+    .regions = &(const uct_region_ops_t){.register_region = shm_register_region},
+    .bulk = &(const uct_bulk_ops_t){.register_buffer = shm_register_buffer,
+                                    .rank_read = shm_rank_read,
+                                    .read = shm_read,
+                                    .write = shm_write},
+    .mappings = &(const uct_mapping_ops_t){.attach = shm_attach},
+    .exports = &(const uct_export_ops_t){.export_region = shm_export_region,
+                                         .import_region = shm_import_region},
+    .revocation = &(const uct_revocation_ops_t){.revoke = shm_revoke, .count = shm_revocations},
+    .descriptors =
+        &(const uct_descriptor_ops_t){.send = shm_send_descriptor, .take = shm_take_descriptor},
+    .segments = &(const uct_segment_ops_t){.register_segments = shm_register_segments},
 };

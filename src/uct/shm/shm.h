@@ -50,7 +50,7 @@ typedef struct {
     _Atomic uint32_t doorbell_bit;      /* by the reader, before it introduces itself */
     _Atomic uint32_t wants_room;        /* set by a sleeping writer, cleared by the reader */
     _Atomic uint32_t closed;            /* by the writer, after its last record */
-    _Atomic uint64_t abandoned;         /* by the writer: buffers withdrawn while being read */
+    _Atomic uint64_t revocations;       /* by the writer: buffers withdrawn while being read */
     shm_offer_t offer;
 
     _Alignas(128) ring_line_t small[SHM_SMALL_LINES];
@@ -127,7 +127,7 @@ typedef struct shm_link {
     unsigned block_count;
     shm_block_t *reserved;  /* between reserve and commit; NULL for the ring itself */
     shm_stores_t stores[2]; /* for short and long bodies */
-    uct_view_t *mappings[SHM_CACHED_MAPPINGS];
+    uct_mapping_t *mappings[SHM_CACHED_MAPPINGS];
     uct_completion_t *awaited;   /* of the transfer whose offer is SHM_OFFER_AWAITED, or NULL */
     ucs_status_t awaited_status; /* of the rest of that transfer */
     ring_writer_t writer;
@@ -164,18 +164,19 @@ typedef struct {
     shm_address_t address;
 } shm_transport_t;
 
-/* Names a region, or a buffer that was exposed to one link. */
+/* Names a region, or a buffer that was registered to one link. */
 typedef struct {
     uint64_t address;
     uint64_t region; /* 0 for a buffer outside the heap */
-    uint32_t epoch;  /* of an exposed buffer: shm_epoch when it was exposed. 0 for a whole region */
+    uint32_t
+        epoch; /* of an registered buffer: shm_epoch when it was registered. 0 for a whole region */
     int32_t heap_fd; /* the heap's descriptor in the owner's process, or -1 */
 } shm_key_t;
 
 /* Changes whenever the writer of a way takes a buffer back, and is never 0. */
 static inline uint32_t shm_epoch(const shm_way_t *way)
 {
-    return (uint32_t)way->abandoned << 1 | 1;
+    return (uint32_t)way->revocations << 1 | 1;
 }
 
 /* Its length tells it from the other kind of key. */
@@ -249,10 +250,10 @@ ucs_status_t shm_copy(shm_link_t *link, const shm_key_t *where, void *local, siz
 shm_key_t shm_buffer_key(const shm_link_t *link, const void *address, uint64_t region);
 ucs_status_t shm_register_region(uct_transport_t *transport, const uct_region_t *region,
                                  uct_key_t *key, void **handle);
-ucs_status_t shm_expose(uct_link_t *link, const void *address, size_t length,
-                        ucs_memory_type_t type, uct_key_t *key, void **handle);
-void shm_conceal(uct_link_t *link, void *handle, bool abandoned);
-uint64_t shm_abandoned(uct_link_t *link, bool by_peer);
+ucs_status_t shm_register_buffer(uct_link_t *link, const void *address, size_t length,
+                                 ucs_memory_type_t type, uct_key_t *key, void **handle);
+void shm_revoke(uct_link_t *link);
+uint64_t shm_revocations(uct_link_t *link, bool of_peer);
 uct_read_rank_t shm_rank_read(uct_link_t *link, const uct_key_t *key);
 ucs_status_t shm_read(uct_link_t *link, const uct_key_t *key, size_t offset, void *to,
                       size_t length, ucs_memory_type_t type, uct_completion_t *completion);
@@ -260,23 +261,24 @@ ucs_status_t shm_write(uct_link_t *link, const uct_key_t *key, size_t offset, co
                        size_t length, ucs_memory_type_t type, uct_completion_t *completion);
 
 /* segments.c */
-ucs_status_t shm_expose_segments(uct_link_t *link, const uct_segment_t *segments, size_t count,
-                                 uint64_t region, uct_key_t *key);
+ucs_status_t shm_register_segments(uct_link_t *link, const uct_segment_t *segments, size_t count,
+                                   uint64_t region, uct_key_t *key);
 ucs_status_t shm_read_segments(shm_link_t *link, const shm_segments_key_t *list, char *to,
                                size_t length);
 
 /* mapping.c */
-ucs_status_t shm_view(uct_link_t *link, const uct_key_t *key, uct_view_t **mapping);
+ucs_status_t shm_attach(uct_link_t *link, const uct_key_t *key, uct_mapping_t **mapping);
 
 /*
  * The link keeps a few mappings of its own, so that its transfers take no lock. This never waits:
  * UCS_ERR_NO_RESOURCE asks to be tried again after a poll.
  */
 ucs_status_t shm_cached_mapping(shm_link_t *link, const shm_key_t *where,
-                                const uct_view_t **mapping);
+                                const uct_mapping_t **mapping);
 void shm_release_mappings(shm_link_t *link);
 ucs_status_t shm_export_region(uct_transport_t *transport, const uct_region_t *region,
                                uct_key_t *key);
-ucs_status_t shm_import_region(uct_transport_t *transport, const uct_key_t *key, uct_view_t **view);
+ucs_status_t shm_import_region(uct_transport_t *transport, const uct_key_t *key,
+                               uct_mapping_t **mapping);
 
 #endif

@@ -52,7 +52,7 @@ static tcp_link_t *create_link(tcp_iface_t *iface, uint64_t peer_id, bool dialle
         return NULL;
     }
     link->base.iface = &iface->base;
-    link->base.device = iface->base.transport->devices[0].name;
+    link->base.netdev = iface->base.transport->netdevs[0].name;
     link->fd = -1;
     link->peer_id = peer_id;
     link->watch = (ucs_watch_t){.ready = write_when_ready, .fd = -1};
@@ -281,7 +281,7 @@ static void adopt(tcp_iface_t *iface, tcp_link_t *link)
 
     const tcp_local_t *local = tcp_local_of(iface->base.transport, link->fd);
     if (local != NULL)
-        link->base.device = local->name;
+        link->base.netdev = local->name;
     iface->open_links++;
     tcp_make_due(link);
     if (!tcp_watch_events(link, EPOLLIN))

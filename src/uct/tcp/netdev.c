@@ -129,10 +129,10 @@ static bool offer(tcp_transport_t *transport, const found_t *found)
 
     if (!tcp_address_add(transport, &found->local))
         return false;
-    while (index < base->device_count && strcmp(base->devices[index].name, found->name) != 0)
+    while (index < base->netdev_count && strcmp(base->netdevs[index].name, found->name) != 0)
         index++;
-    if (index == base->device_count) {
-        uct_device_t *listed = &base->devices[base->device_count++];
+    if (index == base->netdev_count) {
+        uct_netdev_t *listed = &base->netdevs[base->netdev_count++];
         ucs_inet_text_t text = ucs_inet_text(&found->local.address);
 
         snprintf(listed->name, sizeof(listed->name), "%s", found->name);
@@ -140,7 +140,7 @@ static bool offer(tcp_transport_t *transport, const found_t *found)
                  text.text);
     }
     transport->locals[transport->local_count] = found->local;
-    transport->locals[transport->local_count++].name = base->devices[index].name;
+    transport->locals[transport->local_count++].name = base->netdevs[index].name;
     return true;
 }
 

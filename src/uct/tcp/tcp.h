@@ -35,7 +35,7 @@ typedef struct {
 /* As many IPv4 addresses as a worker's address can hold. */
 #define TCP_MAX_ADDRESSES ((UCT_MAX_ADDRESS - sizeof(in_port_t)) / 5)
 
-_Static_assert(TCP_MAX_ADDRESSES <= UCT_MAX_DEVICES, "each may be on an interface of its own");
+_Static_assert(TCP_MAX_ADDRESSES <= UCT_MAX_NETDEVS, "each may be on an interface of its own");
 
 /* An IP address of this host that peers are given. */
 typedef struct {

@@ -388,8 +388,8 @@ uct_read_rank_t verbs_rank_read(uct_link_t *base, const uct_key_t *key)
     return verbs_key_unpack(key, &unpacked) ? UCT_READ_FASTER : UCT_READ_IMPOSSIBLE;
 }
 
-ucs_status_t verbs_expose(uct_link_t *base, const void *address, size_t length,
-                          ucs_memory_type_t type, uct_key_t *key, void **handle)
+ucs_status_t verbs_register_buffer(uct_link_t *base, const void *address, size_t length,
+                                   ucs_memory_type_t type, uct_key_t *key, void **handle)
 {
     verbs_iface_t *iface = ((verbs_link_t *)base)->iface;
     verbs_registration_t *registration =
@@ -407,7 +407,7 @@ ucs_status_t verbs_expose(uct_link_t *base, const void *address, size_t length,
     return status;
 }
 
-void verbs_conceal(uct_link_t *base, void *handle, bool abandoned)
+void verbs_invalidate_buffer(uct_link_t *base, void *handle, bool abandoned)
 {
     /* Other readers of the same buffer fail too, and get their data by message. */
     if (abandoned) {

@@ -24,7 +24,7 @@ verbs_link_t *verbs_link_create(verbs_iface_t *iface, uint64_t token, bool is_op
         errno = ENOMEM;
         return NULL;
     }
-    *link = (verbs_link_t){.base = {.iface = &iface->base, .device = iface->port->name},
+    *link = (verbs_link_t){.base = {.iface = &iface->base, .netdev = iface->port->name},
                            .iface = iface,
                            .token = token,
                            .is_opener = is_opener,

@@ -21,7 +21,7 @@ verbs_registration_t *verbs_registration_create(const verbs_transport_t *transpo
 
     if (registration == NULL)
         return NULL;
-    if (memory->domain != NULL && transport->base.device_count > 1 &&
+    if (memory->domain != NULL && transport->base.netdev_count > 1 &&
         memory->domain->ops.query_device(memory->md.device, &gpu) != UCS_OK)
         gpu.pci_address[0] = '\0';
     *registration =

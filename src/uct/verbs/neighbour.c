@@ -98,7 +98,7 @@ static verbs_neighbour_t *find_neighbour(uint32_t pid)
 /* Clones of a virtual machine can have equal ids, but not equal ports. */
 static bool is_on_our_port(const verbs_transport_t *transport, const verbs_place_t *place)
 {
-    for (unsigned i = 0; i < transport->base.device_count; i++) {
+    for (unsigned i = 0; i < transport->base.netdev_count; i++) {
         if (memcmp(&transport->ports[i].place, place, sizeof(*place)) == 0)
             return true;
     }

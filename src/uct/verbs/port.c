@@ -229,8 +229,8 @@ static bool may_be_allowed(const char *list, const char *adapter)
 static void add_port(verbs_transport_t *transport, verbs_device_t *device, unsigned number,
                      char why[UCT_MAX_WHY])
 {
-    unsigned index = transport->base.device_count;
-    uct_device_t *listed = &transport->base.devices[index];
+    unsigned index = transport->base.netdev_count;
+    uct_netdev_t *listed = &transport->base.netdevs[index];
     verbs_port_t *port = &transport->ports[index];
 
     snprintf(listed->name, sizeof(listed->name), "%.26s:%u",
@@ -244,7 +244,7 @@ static void add_port(verbs_transport_t *transport, verbs_device_t *device, unsig
     snprintf(listed->detail, sizeof(listed->detail), "%s, %u Gb/s, GID index %u, MTU %u",
              verbs_network_name(port->place.network), port->megabits / 1000, port->gid_index,
              mtu_bytes(port->mtu));
-    transport->base.device_count++;
+    transport->base.netdev_count++;
 }
 
 static void add_device(verbs_transport_t *transport, struct ibv_device *found,
@@ -252,7 +252,7 @@ static void add_device(verbs_transport_t *transport, struct ibv_device *found,
 {
     const char *list = transport->base.settings->net_devices;
     const char *name = ibv_get_device_name(found);
-    unsigned ports_before = transport->base.device_count;
+    unsigned ports_before = transport->base.netdev_count;
 
     if (!may_be_allowed(list, name))
         return;
@@ -261,10 +261,10 @@ static void add_device(verbs_transport_t *transport, struct ibv_device *found,
     *device = (verbs_device_t){.index = transport->adapter_count};
     unsigned port_count = open_device(device, found, why);
     for (unsigned number = 1; number <= port_count; number++) {
-        if (is_allowed(list, name, number) && transport->base.device_count < VERBS_MAX_PORTS)
+        if (is_allowed(list, name, number) && transport->base.netdev_count < VERBS_MAX_PORTS)
             add_port(transport, device, number, why);
     }
-    if (transport->base.device_count > ports_before)
+    if (transport->base.netdev_count > ports_before)
         transport->adapter_count++;
     else if (port_count > 0)
         close_device(device);
@@ -323,11 +323,11 @@ ucs_status_t verbs_ports_open(verbs_transport_t *transport, char why[UCT_MAX_WHY
     if (list != NULL) {
         /* Like machines then pair like ports. */
         qsort((void *)list, (size_t)count, sizeof(struct ibv_device *), compare_names);
-        for (int i = 0; i < count && transport->base.device_count < VERBS_MAX_PORTS; i++)
+        for (int i = 0; i < count && transport->base.netdev_count < VERBS_MAX_PORTS; i++)
             add_device(transport, list[i], why);
         ibv_free_device_list(list);
     }
-    return transport->base.device_count > 0 ? UCS_OK : UCS_ERR_IO_ERROR;
+    return transport->base.netdev_count > 0 ? UCS_OK : UCS_ERR_IO_ERROR;
 }
 
 void verbs_ports_close(verbs_transport_t *transport)

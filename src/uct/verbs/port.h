@@ -32,7 +32,7 @@ typedef struct {
     verbs_place_t place;
 } verbs_port_t;
 
-/* ports[i] is base.devices[i]. */
+/* ports[i] is base.netdevs[i]. */
 typedef struct {
     uct_transport_t base;
     unsigned adapter_count;

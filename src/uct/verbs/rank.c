@@ -69,7 +69,7 @@ verbs_ranking_t verbs_rank_ports_near(const verbs_transport_t *transport, int nu
     verbs_ranking_t ranking = {0};
     uint64_t costs[VERBS_MAX_PORTS];
 
-    for (; ranking.count < transport->base.device_count; ranking.count++) {
+    for (; ranking.count < transport->base.netdev_count; ranking.count++) {
         uint64_t cost = cost_of(&transport->ports[ranking.count], numa_node, pci_path);
         unsigned at = ranking.count;
 

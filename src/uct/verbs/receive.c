@@ -146,7 +146,7 @@ static bool admit(verbs_link_t *link, verbs_segment_t *segment, const struct ibv
 
     if (ucs_unlikely(completion->status != IBV_WC_SUCCESS)) {
         verbs_link_break(link, UCS_ERR_CONNECTION_RESET, "the queue pair on %s failed: %s",
-                         link->base.device, ibv_wc_status_str(completion->status));
+                         link->base.netdev, ibv_wc_status_str(completion->status));
         return false;
     }
     if (ucs_unlikely(completion->opcode != IBV_WC_RECV ||

@@ -96,7 +96,7 @@ static void post_requests(verbs_link_t *link, struct ibv_send_wr *first)
     int error = ibv_post_send(link->qp, first, &bad);
 
     if (ucs_unlikely(error != 0))
-        verbs_link_break(link, UCS_ERR_IO_ERROR, "%s refused a send: %s", link->base.device,
+        verbs_link_break(link, UCS_ERR_IO_ERROR, "%s refused a send: %s", link->base.netdev,
                          verbs_error_text(error));
 }
 
@@ -235,10 +235,10 @@ static void handle_completion(verbs_link_t *link, const struct ibv_wc *completio
     if (completion->status == IBV_WC_RETRY_EXC_ERR) {
         verbs_link_break(link, UCS_ERR_ENDPOINT_TIMEOUT,
                          "the peer does not answer on %s: it has ended, or the network is down",
-                         link->base.device);
+                         link->base.netdev);
     } else if (completion->status != IBV_WC_SUCCESS) {
         verbs_link_break(link, UCS_ERR_CONNECTION_RESET, "the queue pair on %s failed: %s",
-                         link->base.device, ibv_wc_status_str(completion->status));
+                         link->base.netdev, ibv_wc_status_str(completion->status));
     } else {
         retire(link, completion->wr_id);
         if (link->is_closed && link->completed == link->posted && link->owed_control == 0 &&

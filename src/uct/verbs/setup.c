@@ -237,7 +237,7 @@ static void accept_link(verbs_iface_t *iface, const verbs_datagram_t *request)
 static void accept_path(verbs_link_t *link, const verbs_datagram_t *request)
 {
     verbs_iface_t *iface = link->iface;
-    const verbs_port_t *port = request->to_port < iface->transport->base.device_count
+    const verbs_port_t *port = request->to_port < iface->transport->base.netdev_count
                                    ? &iface->transport->ports[request->to_port]
                                    : NULL;
 

@@ -384,9 +384,9 @@ void verbs_path_give_up(verbs_path_t *path, const char *why);
 
 /* ---- bulk.c ---- */
 
-ucs_status_t verbs_expose(uct_link_t *base, const void *address, size_t length,
-                          ucs_memory_type_t type, uct_key_t *key, void **handle);
-void verbs_conceal(uct_link_t *base, void *handle, bool abandoned);
+ucs_status_t verbs_register_buffer(uct_link_t *base, const void *address, size_t length,
+                                   ucs_memory_type_t type, uct_key_t *key, void **handle);
+void verbs_invalidate_buffer(uct_link_t *base, void *handle, bool abandoned);
 uct_read_rank_t verbs_rank_read(uct_link_t *base, const uct_key_t *key);
 ucs_status_t verbs_read(uct_link_t *base, const uct_key_t *key, size_t offset, void *to,
                         size_t length, ucs_memory_type_t type, uct_completion_t *completion);

@@ -1,0 +1,142 @@
+/*
+ * What a transport may offer beyond messages, in tables that it has or lacks as a whole. Without
+ * one, the protocols send the same data in messages. They do so too after a refusal, so any of
+ * these that returns a status may refuse at any time.
+ */
+#ifndef UCT_API_TRANSPORT_OPTIONAL_H
+#define UCT_API_TRANSPORT_OPTIONAL_H
+
+#include <uct/api/region.h>
+
+BEGIN_C_DECLS
+
+#define UCT_MAX_KEY 128
+#define UCT_MAX_SEGMENTS 32
+
+typedef struct uct_transport uct_transport_t;
+typedef struct uct_link uct_link_t;
+
+/* Names a range of memory to the same transport at a peer. One from a peer may hold anything. */
+typedef struct {
+    size_t length;
+    uint8_t bytes[UCT_MAX_KEY];
+} uct_key_t;
+
+/*
+ * For a transport in which messages wait in this process, to leave together. It counts them in its
+ * links' `taken` and `departed`, and raises departed(), so that a send completes once it has left.
+ */
+typedef struct {
+    /* Whether a body of this length would leave within the call that sends it. */
+    bool (*departs_at_once)(uct_link_t *link, size_t length);
+} uct_gather_ops_t;
+
+/* Gives keys for what ucp_mem_map maps, to use with `bulk` and `mappings`. Any thread may call. */
+typedef struct {
+    /* *handle starts as NULL. Only if it is set is deregister_region() needed, and called. */
+    ucs_status_t (*register_region)(uct_transport_t *transport, const uct_region_t *region,
+                                    uct_key_t *key, void **handle);
+    void (*deregister_region)(uct_transport_t *transport, void *handle);
+} uct_region_ops_t;
+
+/* Ends a read or write that returned UCS_INPROGRESS: exactly once, and before failed(). */
+typedef struct uct_completion {
+    void (*done)(struct uct_completion *completion, ucs_status_t status);
+} uct_completion_t;
+
+/* How reading a peer's buffer compares with having the peer send it. */
+typedef enum {
+    UCT_READ_IMPOSSIBLE,
+    UCT_READ_SLOWER, /* so it is read only while the peer is away; the read must end in its call */
+    UCT_READ_FASTER
+} uct_read_rank_t;
+
+/* Reads and writes a peer's memory without its help, as RDMA does. */
+typedef struct {
+    /*
+     * Lets the peer of one link read a buffer, until uct_link_invalidate. If that says `abandoned`,
+     * the peer may still be reading, and its read must fail rather than return other bytes. A
+     * transport that sets *handle gets it back in invalidate_buffer(). One that sets it to NULL
+     * needs no such operation, and relies on its `revocation` table.
+     */
+    ucs_status_t (*register_buffer)(uct_link_t *link, const void *address, size_t length,
+                                    ucs_memory_type_t type, uct_key_t *key, void **handle);
+    void (*invalidate_buffer)(uct_link_t *link, void *handle, bool abandoned);
+
+    /* For the key of a buffer that the peer has registered. */
+    uct_read_rank_t (*rank_read)(uct_link_t *link, const uct_key_t *key);
+
+    /*
+     * Move data from or to `offset` in the range of a key. A write is complete when it is visible
+     * there. UCS_ERR_NO_RESOURCE asks to be tried again after a poll.
+     */
+    ucs_status_t (*read)(uct_link_t *link, const uct_key_t *key, size_t offset, void *to,
+                         size_t length, ucs_memory_type_t type, uct_completion_t *completion);
+    ucs_status_t (*write)(uct_link_t *link, const uct_key_t *key, size_t offset, const void *from,
+                          size_t length, ucs_memory_type_t type, uct_completion_t *completion);
+} uct_bulk_ops_t;
+
+/* Maps a peer's memory into this process, for loads, stores and CPU atomics. Needs `regions`. */
+typedef struct {
+    /* For the key of a region. The mapping may outlive the link. */
+    ucs_status_t (*attach)(uct_link_t *link, const uct_key_t *key, uct_mapping_t **mapping);
+} uct_mapping_ops_t;
+
+/* Shares a region with a process that has no link to its owner. Any thread may call these. */
+typedef struct {
+    ucs_status_t (*export_region)(uct_transport_t *transport, const uct_region_t *region,
+                                  uct_key_t *key);
+    ucs_status_t (*import_region)(uct_transport_t *transport, const uct_key_t *key,
+                                  uct_mapping_t **mapping);
+} uct_export_ops_t;
+
+/*
+ * A counter for each end of a link, which the other end sees at once. An end that takes a buffer
+ * back early raises it, and a reader that finds it changed after its copy discards that copy.
+ */
+typedef struct {
+    void (*revoke)(uct_link_t *link);
+    uint64_t (*count)(uct_link_t *link, bool of_peer);
+} uct_revocation_ops_t;
+
+/* Passes file descriptors to the peer's process. */
+typedef struct {
+    /*
+     * Takes over a kept descriptor (ucs/sys/fd.h). At the peer only the last one waits, under its
+     * token. It may arrive after later messages, and until then take() returns -1.
+     */
+    void (*send)(uct_link_t *link, uint64_t token, int fd);
+    int (*take)(uct_link_t *link, uint64_t token);
+} uct_descriptor_ops_t;
+
+/* Sends from a file without copying it through this process. */
+typedef struct {
+    /*
+     * Sends a UCT_MESSAGE_DATA whose body is a range of a file, or returns false: not now. It may
+     * lower *length. If the file cannot be read, the link fails.
+     */
+    bool (*send)(uct_link_t *link, uint64_t word, int fd, uint64_t offset, size_t *length);
+} uct_file_ops_t;
+
+/* A range of a regular file or, with a negative `fd`, of host memory. Local peers read these. */
+typedef struct {
+    uint64_t start; /* an offset in the file, or an address */
+    uint64_t length;
+    uint64_t device; /* the file's st_dev and st_ino */
+    uint64_t inode;
+    int32_t fd;
+} uct_segment_t;
+
+/* Lets a peer read a list of segments as if it were one buffer. Needs `bulk` and `revocation`. */
+typedef struct {
+    /*
+     * Gives a key for read(), which is invalidated with a NULL handle. `region` is the id of the
+     * region that holds the array and the memory that it names, or 0.
+     */
+    ucs_status_t (*register_segments)(uct_link_t *link, const uct_segment_t *segments, size_t count,
+                                      uint64_t region, uct_key_t *key);
+} uct_segment_ops_t;
+
+END_C_DECLS
+
+#endif
