@@ -17,6 +17,7 @@ PUBLIC_HEADERS_LIST += \
     src/ucp/api/ucp_version.h \
     src/ucp/api/ucp_worker.h \
     src/ucs/config/types.h \
+    src/ucs/debug/log_def.h \
     src/ucs/memory/memory_type.h \
     src/ucs/sys/compiler_def.h \
     src/ucs/type/cpu_set.h \

@@ -1,5 +1,6 @@
 /* Messages that stock binaries write through UCX's log macros. */
 #include <compat/compat.h>
+#include <ucs/config/settings.h>
 #include <ucs/log/log.h>
 
 #include <stdarg.h>
@@ -22,7 +23,12 @@ void ucs_log_dispatch(const char *file, unsigned line, const char *function, ucs
     va_start(arguments, format);
     vsnprintf(message, sizeof(message), format, arguments);
     va_end(arguments);
-    ucs_log(level, "%s", message);
+    /* UCX_LOG_FILE holds also before the first context. */
+    ucs_process_settings();
+    if (component == NULL || component == &ucs_global_opts.log)
+        ucs_log(level, "%s", message);
+    else
+        ucs_log_write(component->name, level, message);
 }
 
 void ucs_fatal_error_format(const char *file, unsigned line, const char *function,

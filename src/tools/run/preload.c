@@ -65,7 +65,7 @@ static bool load_alias(const char *name)
 {
     char folder[PATH_MAX];
     char path[PATH_MAX + 16];
-    int fd = memfd_create(name, MFD_CLOEXEC);
+    int fd = memfd_create("laneway-alias", MFD_CLOEXEC);
 
     /* A debugger would take /proc/self for its own. The descriptor stays open, so that no other
      * file comes to have this path. */

@@ -13,6 +13,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#define LINE_SIZE 2048
+
 const char *const ucs_log_levels[] = {"fatal", "error", "warn",  "diag", "info", "debug", "trace",
                                       "req",   "data",  "async", "func", "poll", NULL};
 
@@ -51,7 +53,8 @@ void ucs_log_configure(ucs_log_level_t level, const char *file)
     if (file[0] == '\0' || log_fd != STDERR_FILENO)
         return;
 
-    int fd = ucs_output_open(file, true);
+    /* Not a copy of the descriptor, so that a test which captures standard output gets the log. */
+    int fd = strcmp(file, "stdout") == 0 ? STDOUT_FILENO : ucs_output_open(file, true);
     if (fd < 0)
         ucs_log(UCS_LOG_LEVEL_WARN, "cannot open UCX_LOG_FILE=%s: %s; logging to standard error",
                 file, ucs_errno_text(errno));
@@ -59,20 +62,13 @@ void ucs_log_configure(ucs_log_level_t level, const char *file)
         log_fd = fd;
 }
 
-void ucs_log(ucs_log_level_t level, const char *format, ...)
+void ucs_log_write(const char *source, ucs_log_level_t level, const char *message)
 {
-    char line[2048];
+    char line[LINE_SIZE];
     int error = errno;
-    va_list arguments;
 
-    if (level != UCS_LOG_LEVEL_PRINT && (int)level > threshold)
-        return;
-
-    int start = snprintf(line, sizeof(line), "[%s:%d] Laneway %s: ", ucs_host_name(), (int)getpid(),
-                         ucs_log_levels[level < UCS_LOG_LEVEL_LAST ? level : UCS_LOG_LEVEL_INFO]);
-    va_start(arguments, format);
-    vsnprintf(line + start, sizeof(line) - (size_t)start, format, arguments);
-    va_end(arguments);
+    snprintf(line, sizeof(line), "[%s:%d] %.16s %s: %s", ucs_host_name(), (int)getpid(), source,
+             ucs_log_levels[level < UCS_LOG_LEVEL_LAST ? level : UCS_LOG_LEVEL_INFO], message);
 
     size_t length = 0;
     for (; line[length] != '\0'; length++) {
@@ -84,4 +80,17 @@ void ucs_log(ucs_log_level_t level, const char *format, ...)
     while (write(log_fd, line, length) < 0 && errno == EINTR)
         continue;
     errno = error;
+}
+
+void ucs_log(ucs_log_level_t level, const char *format, ...)
+{
+    char message[LINE_SIZE];
+    va_list arguments;
+
+    if (level != UCS_LOG_LEVEL_PRINT && (int)level > threshold)
+        return;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof(message), format, arguments);
+    va_end(arguments);
+    ucs_log_write("Laneway", level, message);
 }

@@ -11,6 +11,9 @@ BEGIN_C_DECLS
 /* UCS_LOG_LEVEL_PRINT is always written. Control characters become '?'. errno is kept. */
 void ucs_log(ucs_log_level_t level, const char *format, ...) UCS_F_PRINTF(2, 3);
 
+/* Writes a line under a client's name of at most 16 bytes, whatever UCX_LOG_LEVEL is. */
+void ucs_log_write(const char *source, ucs_log_level_t level, const char *message);
+
 /* Writes only the first time that the process passes this place in the source. */
 #define ucs_log_once(level, ...)                                        \
     do {                                                                \

@@ -17,6 +17,9 @@
 #define UCS_BIT(n) (1ul << (n))
 #define UCS_MASK(n) ((n) < 64 ? UCS_BIT((n) % 64) - 1 : ~0ul)
 
+/* Bit n of a value, as 0 or 1. */
+#define UCS_BIT_GET(value, n) (((value)&UCS_BIT(n)) != 0)
+
 #define UCS_S_PACKED __attribute__((packed))
 #define UCS_V_ALIGNED(bytes) __attribute__((aligned(bytes)))
 #define UCS_V_UNUSED __attribute__((unused))
