@@ -4,10 +4,18 @@ EXTRA_DIST += src/compat/ucs.sym src/compat/uct.sym src/compat/ucp.sym src/compa
 
 libcompat_ucs_la_SOURCES = \
     src/compat/compat.h \
+    src/compat/class.c \
     src/compat/clock.c \
+    src/compat/config.h \
+    src/compat/config_lists.c \
+    src/compat/config_scalars.c \
+    src/compat/config_table.c \
     src/compat/load_only.c \
     src/compat/log.c \
+    src/compat/mpool.c \
     src/compat/names.c \
+    src/compat/objects.h \
+    src/compat/pgtable.c \
     src/compat/socket.c \
     src/compat/string.c \
     src/compat/system.c

@@ -4,9 +4,10 @@
 #ifndef COMPAT_COMPAT_H
 #define COMPAT_COMPAT_H
 
-#include <ucs/config/types.h>
+#include <ucs/debug/log_def.h>
 #include <ucs/type/status.h>
 
+#include <pthread.h>
 #include <sched.h>
 
 BEGIN_C_DECLS
@@ -39,9 +40,6 @@ typedef struct {
 } ucs_global_opts_t;
 
 extern ucs_global_opts_t ucs_global_opts;
-void ucs_log_dispatch(const char *file, unsigned line, const char *function, ucs_log_level_t level,
-                      ucs_log_component_config_t *component, const char *format, ...)
-    UCS_F_PRINTF(6, 7);
 /* The caller's own assertion has failed: prints the message and aborts. */
 UCS_F_NORETURN void ucs_fatal_error_format(const char *file, unsigned line, const char *function,
                                            const char *format, ...) UCS_F_PRINTF(4, 5);
@@ -94,6 +92,11 @@ long ucs_sys_get_num_cpus(void);
 int ucs_sys_getaffinity(cpu_set_t *cpus);
 int ucs_sys_setaffinity(cpu_set_t *cpus);
 uint64_t ucs_generate_uuid(uint64_t seed);
+/* Equal within a host, and different between hosts. */
+uint64_t ucs_get_system_id(void);
+/* Both of UCX's kinds of lock start with this one. */
+void ucs_spinlock_destroy(pthread_spinlock_t *lock);
+void ucs_recursive_spinlock_destroy(pthread_spinlock_t *lock);
 /* Loads nothing: UCX's plug-ins are built on its internals. */
 void ucs_load_modules(const char *framework, const char *modules, void *once, unsigned flags);
 /* Defaults for tables of callbacks. */

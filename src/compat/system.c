@@ -40,6 +40,21 @@ uint64_t ucs_generate_uuid(uint64_t seed)
     return ucs_random_id() ^ seed;
 }
 
+uint64_t ucs_get_system_id(void)
+{
+    return ucs_host_id();
+}
+
+void ucs_spinlock_destroy(pthread_spinlock_t *lock)
+{
+    pthread_spin_destroy(lock);
+}
+
+void ucs_recursive_spinlock_destroy(pthread_spinlock_t *lock)
+{
+    pthread_spin_destroy(lock);
+}
+
 void ucs_load_modules(const char *framework, const char *modules, void *once, unsigned flags)
 {
 }

@@ -43,7 +43,8 @@ libucs_la_SOURCES = \
     src/ucs/sys/topology.c \
     src/ucs/type/status.c
 libucs_la_LIBADD = libcompat_ucs.la $(NUMA_LIBS) -ldl
-libucs_la_LDFLAGS = $(LIBRARY_LDFLAGS) -export-symbols libucs.exports
+# UCC's modules call pow, and count on libucs to have brought libm.
+libucs_la_LDFLAGS = $(LIBRARY_LDFLAGS) -Wl,--no-as-needed,-lm -export-symbols libucs.exports
 EXTRA_libucs_la_DEPENDENCIES = libucs.exports
 
 libucs.exports: src/ucs/libucs.sym src/compat/ucs.sym

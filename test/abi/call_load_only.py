@@ -16,7 +16,6 @@ FAILURES: dict[str, tuple[Any, object]] = {
     "STATUS": (ctypes.c_int8, UCS_ERR_UNSUPPORTED),
     "ZERO": (ctypes.c_int, 0),
     "NULL": (ctypes.c_void_p, None),
-    "TEXT": (ctypes.c_char_p, b"(unsupported)"),
     "VOID": (None, None),
 }
 
@@ -39,7 +38,7 @@ def main() -> None:
     source, libraries = map(Path, sys.argv[1:])
     listing = (source / "src/compat/load_only.c").read_text()
     entries = re.findall(r"^LOAD_ONLY_(\w+)\((\w+)\)", listing, re.MULTILINE)
-    # The docs name a family by its stem, as in `ucs_mpool_*`.
+    # The docs name a family by its stem, as in `uct_md_*`.
     documented = re.findall(r"`(uc[st]_[\w*]+)`", (source / "docs/compatibility.md").read_text())
     problems = [] if entries else ["the list is empty"]
     for kind, name in entries:

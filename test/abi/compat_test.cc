@@ -157,4 +157,15 @@ TEST(Compat, MemoryEventsAreSafe)
     EXPECT_EQ(ucm_test_external_events(UCM_EVENT_VM_UNMAPPED), UCS_OK);
 }
 
+TEST(Compat, AClientsLogKeepsItsOwnLevelAndName)
+{
+    ucs_log_component_config_t component = {UCS_LOG_LEVEL_INFO, "UCXX", nullptr};
+
+    testing::internal::CaptureStderr();
+    ucs_log_dispatch("file", 1, "function", UCS_LOG_LEVEL_INFO, &component, "%d shown", 1);
+    ucs_log_dispatch("file", 2, "function", UCS_LOG_LEVEL_INFO, &ucs_global_opts.log, "hidden");
+    std::string log = testing::internal::GetCapturedStderr();
+    EXPECT_EQ(log.substr(log.find(']')), "] UCXX info: 1 shown\n");
+}
+
 } // namespace

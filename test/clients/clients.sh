@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Installs the stock MPIs and builds the test programs with them. Source it after suite.sh.
+# Installs the stock clients and builds the test programs with them. Source it after suite.sh.
 
 CLIENTS=$ROOT/test/clients
 PROGRAMS=$BUILDS/clients
@@ -27,6 +27,22 @@ install_client() {
     esac
 }
 
+# Without its dependencies, which are PyTorch and a second copy for CUDA 13.
+need_nixl() {
+    need_python nixl --no-deps nixl==1.5.2 nixl-cu12==1.5.2 numpy
+}
+
+need_ucxx() {
+    need_python ucxx ucxx-cu12==0.52.0 distributed-ucxx-cu12==0.52.0 pandas pyarrow
+}
+
+# example_prints LINE ENVIRONMENT EXAMPLE: runs an installed example, as a user would.
+example_prints() {
+    isolated 200 "$PREFIX/bin/laneway-run" "$CACHE/$2/bin/python" \
+        "$PREFIX/share/doc/laneway/examples/$3" | tee "$SCRATCH/output"
+    grep -qxF "$1" "$SCRATCH/output"
+}
+
 # compile OUTPUT COMPILER ARGUMENT...: in one step, because another suite may be running OUTPUT.
 compile() {
     mkdir -p "$(dirname "$1")"
@@ -45,7 +61,7 @@ need_client() {
         exit
 }
 
-# build_program CLIENT NAME: builds mpi_test or shmem_test as $PROGRAMS/CLIENT/NAME.
+# build_program CLIENT NAME: builds mpi_test, shmem_test or ucc_test as $PROGRAMS/CLIENT/NAME.
 build_program() {
     local compiler=mpicc flags=()
     if [[ $2 == shmem_test ]]; then compiler=oshcc; fi

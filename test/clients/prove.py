@@ -10,7 +10,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-UCX_LIBRARY = re.compile(r"/.*/libuc[mpst](?:_\w+)?\.so[.\d]*$", re.MULTILINE)
+UCX_LIBRARY = re.compile(r"/.*/libuc[mpst](?:[_-]\w+)?\.so[.\d]*$", re.MULTILINE)
 SHARED_MEMORY = ("shm.tx_bytes", "shm.rx_bytes", "cma.bytes", "mapped.bytes")
 TCP = ("tcp.tx_bytes", "tcp.rx_bytes")
 VERBS = ("rc_verbs.tx_bytes", "rc_verbs.rx_bytes")
@@ -22,13 +22,13 @@ def read_counters(path: Path) -> Counter[str]:
     return Counter({name: int(value) for name, value in pairs})
 
 
-def check_libraries(maps: Path, prefix: Path) -> None:
-    libraries = {Path(name) for name in UCX_LIBRARY.findall(maps.read_text())}
+def check_libraries(maps: str, prefix: Path) -> None:
+    libraries = {Path(name) for name in UCX_LIBRARY.findall(maps)}
     if not any(library.name.startswith("libucp.") for library in libraries):
-        sys.exit(f"{maps.name} shows no libucp")
+        sys.exit("a memory map shows no libucp")
     for library in libraries:
         if prefix not in library.parents:
-            sys.exit(f"{maps.name} shows {library}, which is not under {prefix}")
+            sys.exit(f"a memory map shows {library}, which is not under {prefix}")
 
 
 def check_transports(network: str, ranks: list[Counter[str]]) -> None:
@@ -57,7 +57,7 @@ def main(folder: Path, prefix: Path, network: str, expected: int) -> None:
     for path in folder.glob("stats.*"):
         counters = read_counters(path)
         if any(counters[name] for name in CARRIERS):
-            check_libraries(path.with_name(f"maps{path.suffix}"), prefix)
+            check_libraries(path.with_name(f"maps{path.suffix}").read_text(), prefix)
             ranks.append(counters)
     if len(ranks) < expected:
         sys.exit(f"{len(ranks)} processes counted bytes on Laneway, but the job has {expected}")
