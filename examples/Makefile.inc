@@ -8,6 +8,8 @@ dist_examples_DATA = \
     examples/am_server.c \
     examples/common.h \
     examples/cuda_tags.c \
+    examples/dask_shuffle.py \
+    examples/nixl_transfer.py \
     examples/pair.h \
     examples/rma.c \
     examples/tags.c
