@@ -79,6 +79,22 @@ static void all_to_all(const job_t *job, uint64_t count)
     }
 }
 
+/* Sums 64-bit words. The first and the last change with each round, and are checked. */
+static void all_reduce(const job_t *job, uint64_t count)
+{
+    uint64_t *own = (uint64_t *)job->send.base, *sums = (uint64_t *)job->recv.base;
+    uint64_t ranks = job->ranks;
+    size_t words = job->send.size / sizeof(*own);
+
+    for (uint64_t round = 1; round <= count; round++) {
+        own[0] = own[words - 1] = round + job->rank;
+        MPI_Allreduce(own, sums, (int)words, MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD);
+        if (sums[0] != round * ranks + ranks * (ranks - 1) / 2 || sums[words - 1] != sums[0]) {
+            bench_fail("allreduce delivered wrong data");
+        }
+    }
+}
+
 /* Every rank returns the time of the slowest, so that all size the next batch alike. */
 static uint64_t run_batch(const job_t *job, loop_t loop, uint64_t count)
 {
@@ -106,7 +122,7 @@ static void measure(const job_t *job, const char *name, loop_t loop, uint64_t mi
     count = count > min_count ? count : min_count;
     bench_wipe(&job->recv);
     elapsed = run_batch(job, loop, count);
-    if (loop != all_to_all) {
+    if (loop == ping_pong || loop == stream) {
         bench_check_all(&job->recv, count);
     }
     count *= loop == ping_pong ? 2 : 1;
@@ -139,9 +155,11 @@ static void run_test(job_t job, const char *name, uint64_t duration_ns)
     } else if (strncmp(name, "alltoall:", strlen("alltoall:")) == 0) {
         loop = all_to_all;
         size *= job.ranks;
+    } else if (strncmp(name, "allreduce:", strlen("allreduce:")) == 0 && size % 8 == 0) {
+        loop = all_reduce;
     } else {
-        bench_fail("cannot run '%s': give alltoall:BYTES, or on 2 ranks latency:BYTES or "
-                   "stream:BYTES",
+        bench_fail("cannot run '%s': give alltoall:BYTES, allreduce:BYTES with a multiple of 8, or "
+                   "on 2 ranks latency:BYTES or stream:BYTES",
                    name);
     }
     if (loop != stream || job.rank == 0) {

@@ -101,10 +101,11 @@ def select(names: list[str]) -> list[Group]:
 
 
 def launches(group: Group) -> list[list[Row]]:
-    """MPI is slow to start, so the rows of one MPI share a launch."""
+    """Clients are slow to start, so the rows of one client and transport share a launch."""
     batches: dict[str, list[Row]] = {}
     for row in group.rows:
-        key = row.name if row.subject.program == "ucp" else row.subject.program
+        run = row.subject
+        key = row.name if run.program == "ucp" else f"{run.program} {run.tcp}"
         batches.setdefault(key, []).append(row)
     return list(batches.values())
 
@@ -152,7 +153,7 @@ def run_groups(
     for group in groups:
         print(f"\n{group.title}\n" + report.text_line("", report.headings(group.reference)))
         for rows in launches(group):
-            count = pairs or (SWEEP_PAIRS if group.sweep else PAIRS)
+            count = pairs or group.pairs or (SWEEP_PAIRS if group.sweep else PAIRS)
             count = 1 if rows[0].unit == "bytes" else count
             batch = measure(launcher, rows, count, f"[{len(results) + 1}/{total}]")
             for result in batch:

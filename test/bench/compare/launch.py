@@ -16,9 +16,11 @@ OUTPUT = Path(os.environ.get("LANEWAY_BUILD_DIR", ROOT / "build")).resolve() / "
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "laneway"
 STOCK_UCX = CACHE / "ucx-1.22"
 OPEN_MPI = CACHE / "openmpi-5"
+# For each Python client: its environment, as test/clients/clients.sh makes it, and its benchmark.
+WHEELS = {"nixl": ("nixl", "nixl_batches.py"), "dask": ("ucxx", "dask_transfer.py")}
 RUN_LIMIT_S = 300
 # The caller's settings would make the two sides differ, or differ from their defaults.
-SETTING_PREFIXES = ("UCX_", "MPI_UCX_", "OMPI_", "MPIR_CVAR_", "LD_PRELOAD", "LD_LIBRARY_PATH")
+SETTING_PREFIXES = ("UCX", "MPI_UCX_", "OMPI_", "MPIR_CVAR_", "UCC_", "NIXL_", "DASK_", "LD_")
 
 
 class CompareError(Exception):
@@ -48,6 +50,9 @@ def binary(program: Program) -> Path:
 
 def build_program(program: Program) -> None:
     """The UCP program is built against UCX's headers, with no rpath, so it favours neither side."""
+    if program in WHEELS:
+        shell(f'source "$ROOT/test/clients/clients.sh" && need_{WHEELS[program][0]}')
+        return
     flags = ["-O2", "-g", "-D_GNU_SOURCE"]
     mpi_sources = [str(SOURCES / "mpi.c"), str(SOURCES / "measure.c")]
     stock = STOCK_UCX / "lib"
@@ -56,7 +61,7 @@ def build_program(program: Program) -> None:
         sources = sorted(str(path) for path in SOURCES.glob("*.c") if path.name != "mpi.c")
         command = ["gcc", *flags, "-isystem", str(STOCK_UCX / "include"), *sources]
         command += [f"-L{stock}", f"-Wl,-rpath-link,{stock}", "-lucp", "-lucs"]
-    elif program == "openmpi":
+    elif program in ("openmpi", "ucc"):
         shell("need_conda openmpi-5 openmpi=5.0 mpi4py=4.1 numpy python=3.12 ucx=1.22")
         command = ["env", "OMPI_CC=gcc", str(OPEN_MPI / "bin/mpicc"), *flags, *mpi_sources]
         command += [f"-Wl,-rpath,{OPEN_MPI / 'lib'}"]
@@ -94,6 +99,16 @@ class Launcher:
         ours = sum(os.times()[:4])
         return len(names) * time.monotonic() - idle_ticks / os.sysconf("SC_CLK_TCK") - ours
 
+    def python_command(self, run: Run) -> list[str]:
+        """Without laneway-run, a wheel uses the UCX that it bundles."""
+        name, script = WHEELS[run.program]
+        is_ours = run.library == "laneway"
+        command = [str(self.laneway.parent / "bin/laneway-run")] if is_ours else []
+        command += [str(CACHE / name / "bin/python"), str(SOURCES / "clients" / script)]
+        command += ["--library", str(self.laneway if is_ours else CACHE / name)]
+        # One batch takes milliseconds.
+        return [*command, "--time", str(5 * self.time_ms), *run.arguments.split()]
+
     def command(self, run: Run) -> list[str]:
         """The whole command line, settings included, as it can be typed."""
         directory = self.laneway if run.library == "laneway" else self.reference
@@ -108,6 +123,8 @@ class Launcher:
             # UCX waits 50 ms for each libc function that it patches while it loads.
             settings["UCX_MEM_BISTRO_GRACE_DURATION"] = "1us"
         cpus = f"{self.cpus[0]},{self.cpus[1]}"
+        if run.program in WHEELS:
+            return ["env", *assignments(settings), "taskset", "-c", cpus, *self.python_command(run)]
         common = ["--library", str(directory), "--time", str(self.time_ms)]
         program = [str(binary(run.program)), *common, *run.arguments.split()]
         if run.program == "ucp":
@@ -123,6 +140,8 @@ class Launcher:
             choice = {"pml": "ob1", "btl": "self,sm"}
         else:
             choice = {"pml": "ucx", "opal_common_ucx_tls": "any", "opal_common_ucx_devices": "any"}
+        if run.program == "ucc":
+            choice |= {"coll_ucc_enable": "1", "coll_ucc_priority": "100"}
         command = [str(OPEN_MPI / "bin/mpirun"), "--allow-run-as-root", "--bind-to", "none"]
         for name, value in choice.items():
             command += ["--mca", name, value]
@@ -145,7 +164,9 @@ class Launcher:
         tests = run.arguments.split()[: 1 if run.program == "ucp" else None]
         lines = [line.split() for line in result.stdout.splitlines()]
         figures = [float(words[1]) for words in lines if len(words) > 2 and words[0] in tests]
-        if result.returncode != 0 or len(figures) != len(tests):
+        # Where UCC fails to start, Open MPI says so and goes on with its own collectives.
+        lacks_ucc = run.program == "ucc" and "coll_ucc" in result.stdout + result.stderr
+        if result.returncode != 0 or len(figures) != len(tests) or lacks_ucc:
             output = (result.stdout + result.stderr).strip()[-2000:]
             raise CompareError(f"status {result.returncode} from {shlex.join(command)}\n{output}")
         return figures

@@ -6,8 +6,8 @@ from typing import Literal
 
 KIB, MIB = 1 << 10, 1 << 20
 
-Program = Literal["ucp", "openmpi", "mpich"]
-# "own" is Open MPI's own shared-memory transport.
+Program = Literal["ucp", "openmpi", "mpich", "ucc", "nixl", "dask"]
+# "own" is the client's own transport: Open MPI's shared memory, or Dask's TCP.
 Library = Literal["laneway", "ucx", "own"]
 Unit = Literal["time", "rate", "bandwidth", "bytes", "packets"]
 
@@ -45,6 +45,8 @@ class Group:
     sweep: bool = False
     # It needs an RDMA device, so it runs only when it is asked for by name.
     rdma: bool = False
+    # Fewer than usual, for programs that take seconds to start.
+    pairs: int | None = None
 
 
 def size_name(size: int) -> str:
@@ -166,6 +168,38 @@ def mpi_rows() -> Iterator[Row]:
     yield against_ucx("mpich-alltoall", title, "alltoall:1k", 50, program="mpich")
 
 
+def nixl_rows() -> Iterator[Row]:
+    for tcp, prefix, lead in (False, "nixl-", "NIXL"), (True, "nixl-tcp-", "NIXL over TCP"):
+        for operation in "read", "write":
+            for count, size in (256, 4 * KIB), (256, 64 * KIB), (16, MIB):
+                shape = f"{count}x{size_name(size)}"
+                yield against_ucx(
+                    f"{prefix}{operation}-{shape}",
+                    f"{lead}: {operation} {count} blocks of {size_title(size)}",
+                    f"{operation}:{shape}",
+                    2 if tcp else LEVEL,
+                    "bandwidth",
+                    count * size,
+                    "nixl",
+                    tcp,
+                )
+
+
+def dask_rows(own: bool) -> Iterator[Row]:
+    for tcp, prefix, lead in (False, "dask-", "Dask"), (True, "dask-tcp-", "Dask over TCP"):
+        name, title = f"{prefix}{'own-' * own}256m", f"{lead}: 256 MiB from worker to worker"
+        row = against_ucx(name, title, "ucx:256m", 1, "bandwidth", 256 * MIB, "dask", tcp)
+        yield replace(row, reference=Run("dask", "own", "tcp:256m")) if own else row
+
+
+def ucc_rows() -> Iterator[Row]:
+    for test, title in ("allreduce", "allreduce"), ("alltoall", "all-to-all"):
+        for size in 8, 64 * KIB, MIB:
+            name, arguments = f"ucc-{test}-{size_name(size)}", f"{test}:{size_name(size)}"
+            title_here = f"UCC: {size_title(size)} {title}"
+            yield against_ucx(name, title_here, arguments, LEVEL, program="ucc")
+
+
 def limit_rows() -> Iterator[Row]:
     title = "One cache line from core to core"
     yield Row("cache-line", title, Run("ucp", "laneway", "cache-line"), None, None)
@@ -269,6 +303,10 @@ GROUPS = [
     Group("scale", "Scale", "Smaller case", list(scale_rows())),
     Group("memory", "Memory", "", list(memory_rows())),
     Group("ob1", "Open MPI 5 on Laneway and on ob1/sm", "ob1/sm", list(own_transport_rows()), True),
+    Group("nixl", "NIXL's batches", "Its UCX", list(nixl_rows()), pairs=7),
+    Group("dask", "Dask through UCXX", "Its UCX", list(dask_rows(own=False)), pairs=3),
+    Group("dask-own", "Dask through UCXX", "Dask's TCP", list(dask_rows(own=True)), pairs=3),
+    Group("ucc", "UCC under Open MPI 5, 2 ranks", "UCX", list(ucc_rows()), pairs=7),
     Group("verbs", "Tagged messages over RDMA", "UCX", list(verbs_rows()), rdma=True),
     Group(
         "packets", "Packets for each message on Soft-RoCE", "UCX", list(packet_rows()), rdma=True
