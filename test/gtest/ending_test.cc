@@ -53,7 +53,7 @@ enum class Kind {
 /* SIGKILL stands for _exit: no destructor runs, and the async thread stops where it is. */
 TEST_P(Ending, CompletedSendsArriveThoughTheProcessEndsAtOnce)
 {
-    if (job.transport.lane != "shm" && job.transport.lane != "tcp") {
+    if (job.transport.lane == "rc_verbs") {
         GTEST_SKIP() << "an adapter sends from the process's memory, so only a flush makes sure";
     }
     job.start = Start::worker;
@@ -107,7 +107,7 @@ TEST_P(Ending, CompletedSendsArriveThoughTheProcessEndsAtOnce)
 
 TEST_P(Ending, SynchronousSendsSucceedThoughTheirReceiverEndsAtOnce)
 {
-    if (job.transport.lane != "shm" && job.transport.lane != "tcp") {
+    if (job.transport.lane == "rc_verbs") {
         GTEST_SKIP() << "an adapter sends from the process's memory, so only a flush makes sure";
     }
     run([](Rank &rank) {

@@ -4,6 +4,7 @@
 
 #include <ucs/log/log.h>
 #include <ucs/sys/arith.h>
+#include <ucs/sys/module.h>
 
 #include <ctype.h>
 #include <locale.h>
@@ -214,6 +215,16 @@ static bool parse_log_level(const char *text, void *field)
     return false;
 }
 
+_Thread_local const char *ucs_parsed_module_dir = "";
+
+static bool is_transport_module(const char *name)
+{
+    char module[sizeof(UCS_TRANSPORT_MODULE_PREFIX) + UCS_SETTING_MAX];
+
+    snprintf(module, sizeof(module), UCS_TRANSPORT_MODULE_PREFIX "%s", name);
+    return ucs_module_is_installed(module, ucs_parsed_module_dir);
+}
+
 static bool parse_transports(const char *text, void *field)
 {
     static const word_t names[] = {
@@ -288,6 +299,9 @@ static bool parse_transports(const char *text, void *field)
         if (only_connects)
             *suffix = '\0';
         if (!look_up(names, name, &transports)) {
+            /* A module has no bit: it is looked for in the text, as it was written. */
+            if (is_transport_module(name))
+                continue;
             if (!look_up(lacking, name, &transports))
                 return false;
             if (negated)

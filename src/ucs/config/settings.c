@@ -79,10 +79,15 @@ static ucs_status_t assign(ucs_settings_t *settings, const ucs_setting_t *settin
     }
 
     const char *text = ucs_unquote(copy);
-    if (store(settings, setting, text))
+    ucs_parsed_module_dir = settings->module_dir;
+
+    bool is_valid = store(settings, setting, text);
+    bool is_repaired = !is_valid && store_nearest(settings, setting, text, place != NULL);
+    ucs_parsed_module_dir = "";
+    if (is_valid)
         return UCS_OK;
     snprintf(mention, sizeof(mention), "%s='%s'", name, text);
-    if (!store_nearest(settings, setting, text, place != NULL)) {
+    if (!is_repaired) {
         ucs_log(UCS_LOG_LEVEL_ERROR, "%s%s is not valid; allowed: %s", where, mention,
                 setting->kind->allowed);
         return UCS_ERR_INVALID_PARAM;
@@ -266,9 +271,12 @@ static ucs_status_t take_all(ucs_settings_t *settings, const ucs_assignments_t *
         ucs_log_configure(settings->log_level, settings->log_file);
     pthread_mutex_unlock(&process_lock);
 
-    ucs_status_t status = UCS_OK;
+    /* UCX_TLS may name a module. */
+    const ucs_setting_t *modules = find_setting("MODULE_DIR");
+    ucs_status_t status = take_setting(settings, modules, list, prefix);
     for (size_t i = 0; i < ucs_setting_count; i++) {
-        if (take_setting(settings, &ucs_setting_table[i], list, prefix) != UCS_OK)
+        if (&ucs_setting_table[i] != modules &&
+            take_setting(settings, &ucs_setting_table[i], list, prefix) != UCS_OK)
             status = UCS_ERR_INVALID_PARAM;
     }
     for (size_t i = 0; i < list->count; i++)

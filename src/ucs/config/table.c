@@ -5,7 +5,7 @@
 const ucs_setting_t ucs_setting_table[] = {
     {"TLS", "all", &ucs_kind_transports, FIELD(transports),
      "The transports to use. sm and shm mean shared memory with cross-memory attach (cma); posix, "
-     "sysv and mm mean shared memory without it."},
+     "sysv and mm mean shared memory without it. A transport module goes by its own name."},
     {"NET_DEVICES", "all", &ucs_kind_names, FIELD(net_devices),
      "The network interfaces and adapter ports to use, such as eth0 or mlx5_0:1."},
     {"RNDV_THRESH", "auto", &ucs_kind_size_by_distance, FIELD(rndv_thresh),

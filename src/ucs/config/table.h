@@ -38,6 +38,9 @@ extern const ucs_setting_kind_t ucs_kind_size_by_distance;
 extern const ucs_setting_kind_t ucs_kind_proto_info;
 extern const ucs_setting_kind_t ucs_kind_time;
 extern const ucs_setting_kind_t ucs_kind_log_level;
+/* UCX_MODULE_DIR in the settings that this thread is parsing, where UCX_TLS may name a module. */
+extern _Thread_local const char *ucs_parsed_module_dir;
+
 extern const ucs_setting_kind_t ucs_kind_transports;
 extern const ucs_setting_kind_t ucs_kind_families;
 extern const ucs_setting_kind_t ucs_kind_destination;

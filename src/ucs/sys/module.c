@@ -19,12 +19,13 @@ enum place {
     PLACES
 };
 
-static bool module_folder(enum place place, char path[PATH_MAX])
+/* `setting` is the value of UCX_MODULE_DIR. */
+static bool module_folder(enum place place, const char *setting, char path[PATH_MAX])
 {
     Dl_info self;
 
     if (place == FROM_SETTING)
-        return snprintf(path, PATH_MAX, "%s", ucs_process_settings()->module_dir) > 0;
+        return snprintf(path, PATH_MAX, "%s", setting) > 0;
     if (dladdr(PREFIX, &self) == 0 || strrchr(self.dli_fname, '/') == NULL)
         return false;
 
@@ -36,12 +37,12 @@ static bool module_folder(enum place place, char path[PATH_MAX])
 }
 
 /* The first place that holds a module, or PLACES. */
-static enum place find_module(const char *name, char path[PATH_MAX])
+static enum place find_module(const char *name, const char *setting, char path[PATH_MAX])
 {
     enum place place = FROM_SETTING;
 
     for (; place < PLACES; place++) {
-        if (!module_folder(place, path))
+        if (!module_folder(place, setting, path))
             continue;
         snprintf(path + strlen(path), PATH_MAX - strlen(path), "/" PREFIX "%s" SUFFIX, name);
         if (access(path, F_OK) == 0)
@@ -50,13 +51,20 @@ static enum place find_module(const char *name, char path[PATH_MAX])
     return place;
 }
 
+bool ucs_module_is_installed(const char *name, const char *module_dir)
+{
+    char path[PATH_MAX];
+
+    return strchr(name, '/') == NULL && find_module(name, module_dir, path) != PLACES;
+}
+
 const void *ucs_module_load(const char *name, const char *symbol, char *why, size_t why_size)
 {
     char path[PATH_MAX];
 
     if (why == NULL)
         why_size = 0;
-    if (find_module(name, path) == PLACES) {
+    if (find_module(name, ucs_process_settings()->module_dir, path) == PLACES) {
         snprintf(why, why_size, "the module " PREFIX "%s" SUFFIX " is not installed", name);
         return NULL;
     }
@@ -70,18 +78,19 @@ const void *ucs_module_load(const char *name, const char *symbol, char *why, siz
 
 void ucs_module_list(void (*visit)(const char *name, void *arg), void *arg)
 {
+    const char *setting = ucs_process_settings()->module_dir;
     char path[PATH_MAX];
     char name[NAME_MAX + 1];
 
     for (enum place place = FROM_SETTING; place < PLACES; place++) {
-        DIR *folder = module_folder(place, path) ? opendir(path) : NULL;
+        DIR *folder = module_folder(place, setting, path) ? opendir(path) : NULL;
         if (folder == NULL)
             continue;
 
         for (struct dirent *entry; (entry = readdir(folder)) != NULL;) {
             int end = 0;
             sscanf(entry->d_name, PREFIX "%255[^.]" SUFFIX "%n", name, &end);
-            if (end > 0 && entry->d_name[end] == '\0' && find_module(name, path) == place)
+            if (end > 0 && entry->d_name[end] == '\0' && find_module(name, setting, path) == place)
                 visit(name, arg);
         }
         closedir(folder);

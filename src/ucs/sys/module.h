@@ -5,6 +5,8 @@
 
 #include <ucs/sys/compiler_def.h>
 
+#include <stdbool.h>
+
 BEGIN_C_DECLS
 
 /* The name of a transport from outside the tree follows this in its module's. */
@@ -15,6 +17,9 @@ BEGIN_C_DECLS
  * NULL and, unless `why` is NULL, writes the cause there.
  */
 const void *ucs_module_load(const char *name, const char *symbol, char *why, size_t why_size);
+
+/* Takes the value of UCX_MODULE_DIR, so it can be asked while the settings are being read. */
+bool ucs_module_is_installed(const char *name, const char *module_dir);
 
 /* Calls `visit` once with the name of each module that is installed. */
 void ucs_module_list(void (*visit)(const char *name, void *arg), void *arg);
