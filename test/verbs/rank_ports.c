@@ -17,7 +17,7 @@ void rank_made_up_ports(const made_up_port_t *ports, unsigned count, int numa_no
     for (unsigned i = 0; i < count; i++) {
         transport.adapters[i].numa_node = ports[i].numa_node;
         transport.adapters[i].pci_path = (char *)ports[i].pci_path;
-        transport.ports[i].device = &transport.adapters[i];
+        transport.ports[i].adapter = &transport.adapters[i];
         transport.ports[i].megabits = ports[i].gigabits * 1000;
     }
 

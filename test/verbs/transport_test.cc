@@ -113,7 +113,7 @@ class Pair
         poll_until([&] { return ops.send(from.link, 1, 0, text.data(), text.size()); });
     }
 
-    void greet()
+    void exchange_one()
     {
         size_t before = b.received.size();
         send(a, "hello");
@@ -256,7 +256,7 @@ TEST_F(Interface, DamagedRecordFailsTheLink)
     for (const verbs_record_t &record : records) {
         with_pair([&](Pair &pair) {
             pair.connect();
-            pair.greet();
+            pair.exchange_one();
             ibv_sge part = {reinterpret_cast<uintptr_t>(&record), sizeof(record), 0};
             ibv_send_wr request = {}, *bad = nullptr;
             request.sg_list = &part;
@@ -277,7 +277,7 @@ TEST_F(Interface, AbandonedBufferCannotBeReadAndTheLinkGoesOn)
         Buffer out = Buffer::patterned(300 * KiB, 1), in(300 * KiB);
         void *handle = nullptr;
         pair.connect();
-        pair.greet();
+        pair.exchange_one();
         uct_key_t key = pair.register_buffer(out, &handle);
         pair.ops.bulk->invalidate_buffer(pair.a.link, handle, true);
         EXPECT_NE(pair.read(key, 0, in), UCS_OK);
@@ -287,7 +287,7 @@ TEST_F(Interface, AbandonedBufferCannotBeReadAndTheLinkGoesOn)
         EXPECT_OK(pair.read(key, 0, in));
         EXPECT_TRUE(in.holds(1));
         pair.ops.bulk->invalidate_buffer(pair.a.link, handle, false);
-        pair.greet();
+        pair.exchange_one();
     });
 }
 
@@ -297,7 +297,7 @@ TEST_F(Interface, KeyOpensNoByteBeyondItsBuffer)
         Buffer out = Buffer::patterned(1000, 1), in(1000);
         void *handle = nullptr;
         pair.connect();
-        pair.greet();
+        pair.exchange_one();
         const uct_key_t key = pair.register_buffer(out, &handle);
         EXPECT_STATUS(pair.read(key, 1, in), UCS_ERR_INVALID_PARAM);
         for (size_t length : {size_t{0}, key.length - 1, key.length + 8, size_t{UCT_MAX_KEY}}) {
@@ -329,7 +329,7 @@ TEST_F(Interface, CloseEndsEveryTransferOnce)
         std::deque<Transfer> transfers(100);
         void *handle = nullptr;
         pair.connect();
-        pair.greet();
+        pair.exchange_one();
         uct_key_t key = pair.register_buffer(out, &handle);
         ASSERT_OK(pair.read(key, 0, in));
         for (Transfer &transfer : transfers) {

@@ -24,13 +24,14 @@ void ucs_async_release(void);
 /* Releases the lock until a handler has run or the deadline has passed; false in that case. */
 bool ucs_async_wait(uint64_t deadline_ns);
 
-/* Zeroed, both of these are stopped. A handler may be called when nothing is ready. */
+/* Calls `ready` when a descriptor is, and now and then when it is not. Zeroed, it is stopped. */
 typedef struct ucs_watch {
     void (*ready)(struct ucs_watch *watch);
     int fd;
     uint32_t events; /* epoll's; 0 while stopped */
 } ucs_watch_t;
 
+/* Calls `expired` once, at a deadline. Zeroed, it is stopped. */
 typedef struct ucs_timer {
     void (*expired)(struct ucs_timer *timer);
     uint64_t deadline_ns; /* 0 while stopped */
@@ -48,7 +49,7 @@ void ucs_watch_stop(ucs_watch_t *watch);
 /* Stops the watch and closes its descriptor, if it has one. */
 void ucs_watch_close(ucs_watch_t *watch);
 
-/* Fires once. Starting a running timer moves it. */
+/* Starting a timer that is running moves it. */
 void ucs_timer_start(ucs_timer_t *timer, uint64_t delay_ns);
 void ucs_timer_stop(ucs_timer_t *timer);
 

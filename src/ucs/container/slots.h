@@ -8,17 +8,17 @@
 
 typedef struct {
     void *object;       /* NULL in a free slot */
-    uint32_t next_free; /* its number, plus one */
+    uint32_t next_free; /* the number of the next free slot, plus one; 0 for none */
 } ucs_slot_t;
 
 typedef struct {
     ucs_slot_t *slots;
     uint32_t used;
     uint32_t capacity;
-    uint32_t first_free; /* its number, plus one */
+    uint32_t first_free; /* the number of a free slot, plus one; 0 for none */
 } ucs_slots_t;
 
-/* False for want of memory. */
+/* Gives an object a number. False for want of memory. */
 static inline bool ucs_slots_add(ucs_slots_t *table, void *object, uint32_t *number)
 {
     if (table->first_free != 0) {
@@ -40,7 +40,7 @@ static inline bool ucs_slots_add(ucs_slots_t *table, void *object, uint32_t *num
     return true;
 }
 
-/* Takes any number. */
+/* NULL for a number that is not in use, so a peer's may be passed unchecked. */
 static inline void *ucs_slots_get(const ucs_slots_t *table, uint32_t number)
 {
     return number < table->used ? table->slots[number].object : NULL;

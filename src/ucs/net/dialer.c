@@ -18,8 +18,7 @@
 
 #define MAX_REDIALS 8
 
-/* A timer that is later than this shows that this process was stopped, and perhaps the whole job.
- */
+/* A timer this late shows that this process was stopped, and perhaps the whole job with it. */
 #define SUSPENSION_NS (2 * UCS_NS_PER_S)
 
 typedef struct {

@@ -53,17 +53,17 @@ typedef struct {
 
 void ucs_counters_open(ucs_counters_t *counters);
 
-/* Its values stay in the sum. */
+/* Ends a set. Its values stay in the process's sum. */
 void ucs_counters_close(ucs_counters_t *counters);
 
-/* Builtins, since C++ includes this header. With one writer a plain store is enough. */
+/* Adds to a counter. With one writer a store is enough; a builtin, since C++ includes this. */
 static inline void ucs_count(ucs_counters_t *counters, ucs_counter_t counter, uint64_t amount)
 {
     __atomic_store_n(&counters->values[counter], counters->values[counter] + amount,
                      __ATOMIC_RELAXED);
 }
 
-/* For code that has no set: slower, and safe on any thread. */
+/* Adds to a counter without a set: slower, and safe on any thread. */
 void ucs_count_shared(ucs_counter_t counter, uint64_t amount);
 
 /* The process's value so far; 0 for an unknown name. */

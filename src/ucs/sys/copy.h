@@ -8,7 +8,7 @@
 
 BEGIN_C_DECLS
 
-/* For more than 64 bytes. Chosen for the processor when the library loads. */
+/* Copies more than 64 bytes. Chosen for the processor when the library loads. */
 extern void (*ucs_copy_long)(void *to, const void *from, size_t length);
 
 #ifdef __x86_64__
@@ -48,7 +48,7 @@ static UCS_F_ALWAYS_INLINE void ucs_copy(void *to, const void *from, size_t leng
     }
 }
 
-/* The builtin would give a read prefetch, unless the whole build assumed a recent processor. */
+/* Claims a cache line. The builtin would only read it, unless the build assumed a recent CPU. */
 static inline void ucs_prefetch_for_writing(const void *address)
 {
 #ifdef __x86_64__

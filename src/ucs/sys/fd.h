@@ -1,6 +1,6 @@
 /*
- * Lasting descriptors. A forked child closes its copies at once: otherwise it would keep a dead
- * parent's sockets open, and peers would never see that death.
+ * Descriptors that the library keeps open. A forked child closes its copies at once: otherwise it
+ * would keep a dead parent's sockets open, and peers would never see that death.
  */
 #ifndef UCS_SYS_FD_H
 #define UCS_SYS_FD_H
@@ -9,10 +9,10 @@
 
 BEGIN_C_DECLS
 
-/* Takes the result of a call that makes a descriptor, and returns it. A failure passes through. */
+/* Marks a new descriptor as kept, and returns it. A negative one, from a failed call, passes. */
 int ucs_fd_keep(int fd);
 
-/* For a kept descriptor that another library is about to close. */
+/* Unmarks a kept descriptor that another library is about to close. */
 void ucs_fd_forget(int fd);
 
 /* Closes *fd unless it is negative, and sets it to -1. */

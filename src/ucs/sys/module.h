@@ -1,5 +1,4 @@
-/* Loadable modules: the files liblaneway_NAME.so, in UCX_MODULE_DIR or in laneway/ beside libucs.
- */
+/* Loadable modules: liblaneway_NAME.so, in UCX_MODULE_DIR or in laneway/ beside libucs. */
 #ifndef UCS_SYS_MODULE_H
 #define UCS_SYS_MODULE_H
 

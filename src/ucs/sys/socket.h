@@ -24,7 +24,7 @@ bool ucs_inet_set(ucs_inet_t *address, const struct sockaddr *from, size_t lengt
 void ucs_inet_get(const ucs_inet_t *address, struct sockaddr_storage *to);
 ucs_inet_text_t ucs_inet_text(const ucs_inet_t *address);
 
-/* Both return a kept descriptor (ucs/sys/fd.h). `local` may be NULL. */
+/* Both return a kept descriptor (ucs/sys/fd.h). Connecting binds to `local`, if it is given. */
 int ucs_tcp_listen(const ucs_inet_t *address);
 int ucs_tcp_connect(const ucs_inet_t *address, const ucs_inet_t *local);
 

@@ -38,23 +38,24 @@ typedef struct {
     uint32_t memory_type;
 } uct_region_t;
 
+/* Where the memory of a new region comes from. */
 typedef enum {
-    UCT_PLACE_GIVEN,
-    UCT_PLACE_NEAR,
-    UCT_PLACE_FIXED
+    UCT_PLACE_GIVEN, /* the caller has it */
+    UCT_PLACE_NEAR,  /* allocated, at the address if that is free */
+    UCT_PLACE_FIXED  /* allocated, exactly at the address */
 } uct_placement_t;
 
 /*
- * Takes the address, length, access and type, and fills in the rest. Unless the memory is given,
- * it is allocated, untouched, near or exactly at the address. Safe on any thread, as all here are.
+ * Takes the address, length, access and type, and fills in the rest. Allocated memory is zero and
+ * untouched. Safe on any thread, as all here are.
  */
 ucs_status_t uct_region_create(uct_region_t *region, uct_placement_t placement);
 void uct_region_destroy(const uct_region_t *region);
 
-/* Takes no lock. False if there is no such region, or no longer. */
+/* Looks up a region of this process, with no lock. False if there is none, or no longer. */
 bool uct_region_find(uint64_t id, uct_region_t *region);
 
-/* A region, of this process or another, as seen from here. */
+/* A region, of this process or another, that was attached here. */
 typedef struct uct_mapping {
     uct_region_t region;
     void *base;           /* where it is mapped here; NULL if only copy() reaches it */

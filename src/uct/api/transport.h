@@ -141,8 +141,7 @@ typedef struct uct_transport_ops {
                                  uct_iface_t **iface);
     void (*destroy_iface)(uct_iface_t *iface);
 
-    /* Raises the events that are due, and returns how many. Called only while the iface is active.
-     */
+    /* Raises the events that are due, and returns how many. Only an active iface is polled. */
     unsigned (*poll)(uct_iface_t *iface);
 
     /*
@@ -206,8 +205,7 @@ typedef struct uct_transport_ops {
     const uct_segment_ops_t *segments;
 } uct_transport_ops_t;
 
-/* What links go through, as ucx_info -d lists it: a network interface, an adapter's port, memory.
- */
+/* What links go through, as ucx_info -d lists it: a network interface, an RDMA port, memory. */
 typedef struct {
     char name[32];
     char detail[96];

@@ -11,6 +11,7 @@ extern const uct_transport_ops_t uct_self_transport;
 extern const uct_transport_ops_t uct_shm_transport;
 extern const uct_transport_ops_t uct_tcp_transport;
 
+/* Makes a key of a struct. */
 static inline ucs_status_t uct_key_pack(const void *value, size_t size, uct_key_t *key)
 {
     key->length = size;
@@ -18,6 +19,7 @@ static inline ucs_status_t uct_key_pack(const void *value, size_t size, uct_key_
     return UCS_OK;
 }
 
+/* Copies the struct out of a key. False if the key has another size. */
 static inline bool uct_key_unpack(const uct_key_t *key, void *value, size_t size)
 {
     memcpy(value, key->bytes, size);
@@ -68,6 +70,7 @@ void uct_heap_forget(void);
 /* Reads one entry of a table that may be changing, or be another process's. */
 bool uct_region_table_find(const uct_region_t *table, uint64_t id, uct_region_t *region);
 
+/* The word of a table that holds a region's id for as long as it exists. */
 static inline const uint64_t *uct_region_table_live(const uct_region_t *table, uint64_t id)
 {
     return &table[id % UCT_MAX_REGIONS].id;
@@ -76,7 +79,7 @@ static inline const uint64_t *uct_region_table_live(const uct_region_t *table, u
 /* The id of the allocated region that holds a range, or 0. Takes no lock. */
 uint64_t uct_region_holding(const void *address, size_t length);
 
-/* A mapping of a host region of this process. */
+/* Attaches a host region of this process, which needs no new mapping. */
 ucs_status_t uct_region_attach(uint64_t id, uct_mapping_t **mapping);
 
 #endif

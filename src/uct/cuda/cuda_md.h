@@ -99,7 +99,7 @@ ucs_status_t uct_cuda_check(CUresult result, const char *call);
 ucs_status_t uct_cuda_enter(CUcontext handle, CUstreamCaptureMode *saved_mode);
 void uct_cuda_leave(CUstreamCaptureMode saved_mode);
 
-/* 0 for an address that the driver does not know. */
+/* The driver's id of the allocation at an address; 0 for one that it does not know. */
 unsigned long long uct_cuda_buffer_id(CUdeviceptr address);
 
 ucs_status_t uct_cuda_bind(const void *address, uct_md_memory_t *memory);

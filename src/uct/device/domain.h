@@ -29,7 +29,7 @@ typedef struct {
     void *cookie;
 } uct_allocation_t;
 
-/* Calls nest. The outermost chooses the domains, by its settings, and starts no driver. */
+/* Each context opens the domains. The first chooses them, by its settings, and starts no driver. */
 ucs_status_t uct_domains_open(const ucs_settings_t *settings);
 void uct_domains_close(void);
 
@@ -45,12 +45,12 @@ uint64_t uct_memory_types(void);
 bool uct_domain_has_ipc(const uct_domain_t *domain, unsigned transports);
 
 /*
- * Asks each active domain once, or with a known type only that type's. Device memory comes back
- * ready for copies. A failure is logged.
+ * Finds out what memory an address is in: by asking each active domain or, if the type is known,
+ * only its domain. Device memory comes back ready for copies. A failure is logged.
  */
 ucs_status_t uct_memory_detect(const void *address, ucs_memory_type_t type, uct_memory_t *memory);
 
-/* Device memory of any type that an active domain has. A failure is logged. */
+/* Allocates device memory of any type that an active domain has. A failure is logged. */
 ucs_status_t uct_memory_allocate(ucs_memory_type_t type, size_t length,
                                  uct_allocation_t *allocation);
 void uct_memory_release(const uct_allocation_t *allocation);

@@ -14,7 +14,7 @@ typedef struct uct_import uct_import_t;
 
 typedef struct {
     uint64_t process;          /* the exporter's uct_process_id */
-    uct_md_extent_t extent;    /* there */
+    uct_md_extent_t extent;    /* as the exporter sees it */
     const uct_memory_t *local; /* any buffer on the importing device */
 } uct_import_key_t;
 
@@ -22,12 +22,12 @@ void uct_import_cache_open(size_t max_entries, size_t max_bytes);
 void uct_import_cache_close(void);
 
 /*
- * UCS_OK with a use counted, UCS_ERR_NO_ELEM if the handle is needed, or UCS_ERR_UNSUPPORTED if
- * this has been refused before.
+ * Looks an import up. UCS_OK with a use counted, UCS_ERR_NO_ELEM if the handle is needed, or
+ * UCS_ERR_UNSUPPORTED if this has been refused before.
  */
 ucs_status_t uct_import_find(const uct_import_key_t *key, uct_import_t **import);
 
-/* Counts a use. A failure is recorded with uct_md_fail, and remembered unless it may pass. */
+/* Imports a handle, and counts a use. A failure goes to uct_md_fail; a lasting one is cached. */
 ucs_status_t uct_import_open(const uct_import_key_t *key, const uct_md_handle_t *handle,
                              int descriptor, uct_import_t **import);
 
@@ -38,7 +38,7 @@ void *uct_import_address(const uct_import_t *import);
 void uct_import_hold(uct_import_t *import);
 void uct_import_release(uct_import_t *import);
 
-/* Each connection to an exporter holds it. With the last one, its entries go. */
+/* Each connection to an exporting process holds it. The last release closes its imports. */
 ucs_status_t uct_import_peer_hold(uint64_t process);
 void uct_import_peer_release(uint64_t process);
 

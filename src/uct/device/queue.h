@@ -16,7 +16,7 @@ BEGIN_C_DECLS
 typedef struct {
     ucs_list_t link;
     struct uct_queue *queue;
-    ucs_list_t *home; /* the free list; NULL for a part of a pin */
+    ucs_list_t *home; /* the free list that it returns to; NULL if it lies in a uct_pin_t */
     char *host;
     char *device;
     size_t capacity;
@@ -25,7 +25,7 @@ typedef struct {
     unsigned copies; /* in flight */
 } uct_stage_t;
 
-/* Each direction has its own, so that waiting sends can never starve receives. */
+/* A queue's free stages. Each direction has its own, so that sends never starve receives. */
 typedef struct {
     ucs_list_t free_small;
     ucs_list_t free_large;
@@ -45,7 +45,7 @@ typedef struct uct_queue {
     size_t fragment_size;
     unsigned max_fragments; /* in each pool */
     unsigned stages_in_use;
-    size_t pinned_bytes; /* of pins */
+    size_t pinned_bytes; /* of all uct_pin_t on this queue */
 } uct_queue_t;
 
 /* Host memory of the caller's that a queue can copy from and to. */
@@ -57,7 +57,7 @@ typedef struct {
 /* Logs what is wrong with the staging settings. */
 ucs_status_t uct_queue_check_settings(const ucs_settings_t *settings);
 
-/* Failures here are recorded with uct_md_fail. */
+/* A queue for the device and context of some memory. A failure is recorded with uct_md_fail. */
 ucs_status_t uct_queue_create(const uct_memory_t *memory, size_t fragment_size, size_t staging_size,
                               uct_queue_t **queue);
 void uct_queue_destroy(uct_queue_t *queue);
@@ -86,7 +86,7 @@ static inline uct_stage_t uct_pin_stage(const uct_pin_t *pin, size_t offset, siz
                          .capacity = capacity};
 }
 
-/* No copy may be using it. */
+/* Unpins memory that no copy is using any more. */
 void uct_pin_release(uct_pin_t *pin);
 
 END_C_DECLS

@@ -35,7 +35,7 @@ static inline bool doorbell_is_needed(const _Atomic uint32_t *hot, bool reader_m
     return !atomic_load_explicit(hot, memory_order_relaxed);
 }
 
-/* Returns true if the caller must wake the reader. */
+/* Sets a ring's bit. Returns true if the reader sleeps, and the caller must wake it. */
 static inline bool doorbell_ring(doorbell_t *doorbell, uint32_t bit)
 {
     atomic_fetch_or(&doorbell->bits[bit % DOORBELL_BITS / 64], UCS_BIT(bit % 64));
@@ -47,13 +47,13 @@ static inline bool doorbell_has_rung(const doorbell_t *doorbell, unsigned word)
     return atomic_load_explicit(&doorbell->bits[word], memory_order_relaxed) != 0;
 }
 
-/* Acquire: the records that were published before these bits were set are visible. */
+/* Takes and clears the bits of a word. The records published before they were set are visible. */
 static inline uint64_t doorbell_take(doorbell_t *doorbell, unsigned word)
 {
     return atomic_exchange_explicit(&doorbell->bits[word], 0, memory_order_acquire);
 }
 
-/* After this the reader checks the doorbell, and the rings that were hot, before it sleeps. */
+/* Before a sleep. The reader then checks the doorbell, and the rings that were hot once more. */
 static inline void doorbell_arm(doorbell_t *doorbell)
 {
     atomic_store_explicit(&doorbell->armed, 1, memory_order_relaxed);

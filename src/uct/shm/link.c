@@ -344,8 +344,7 @@ bool shm_is_accepting(uct_iface_t *base, uint64_t peer_id)
     return found;
 }
 
-/* Once its SHM_OPEN or SHM_ACCEPT is in the socket, the peer gets the link whatever becomes of this
- * process. */
+/* Once its introduction is in the socket, the peer gets the link even if this process ends. */
 bool shm_is_flushed(uct_link_t *link)
 {
     return ((shm_link_t *)link)->introduced;

@@ -40,7 +40,10 @@ typedef enum {
 /* The writer is deep in a burst, so more will probably follow at once. */
 #define RING_IN_BURST (1u << 10)
 
-/* From the top: 31 bits of position, a set bit, 20 of length, 2 of flags, 2 of kind, 8 of type. */
+/*
+ * A header is a stamp, which tells a new record from one of an earlier lap, above a label. From the
+ * top: 31 bits of position, a set bit, 20 of length, 2 of flags, 2 of kind, 8 of type.
+ */
 static inline uint32_t ring_stamp(uint64_t position)
 {
     return (uint32_t)position * 2 + 1;
@@ -76,7 +79,10 @@ static inline uint32_t ring_lines_for(size_t length)
     return (uint32_t)((offsetof(ring_line_t, body) + length + UCS_CACHE_LINE - 1) / UCS_CACHE_LINE);
 }
 
-/* With longer records, a skipped end of lap and unreported reading could fill the ring. */
+/*
+ * The longest body for a ring of this many lines. With longer ones, the skipped end of a lap and
+ * what the reader has yet to report could leave no room for ever.
+ */
 static inline size_t ring_max_body(uint32_t size)
 {
     return (size_t)(size / 4) * UCS_CACHE_LINE - offsetof(ring_line_t, body);
@@ -141,7 +147,7 @@ static UCS_F_ALWAYS_INLINE void ring_publish(ring_writer_t *writer, uint32_t cou
     writer->position += count;
 }
 
-/* Acquire: the reader's loads of payload come before the stores that reuse its place. */
+/* Loads the reader's position. Acquire, so that its loads come before our stores to those lines. */
 static inline uint64_t ring_refresh(ring_writer_t *writer)
 {
     uint64_t reported = atomic_load_explicit(writer->reported, memory_order_acquire);
@@ -210,7 +216,7 @@ static inline bool ring_peek(const ring_reader_t *reader, uint64_t *header)
     return ring_line_holds(&reader->lines[reader->index], ring_stamp(reader->position), header);
 }
 
-/* `count` does not pass the end of the lap. */
+/* Moves the reader past `count` lines, which do not pass the end of the lap. */
 static inline void ring_consume(ring_reader_t *reader, uint32_t count)
 {
     reader->position += count;
@@ -219,6 +225,7 @@ static inline void ring_consume(ring_reader_t *reader, uint32_t count)
         reader->index = 0;
 }
 
+/* Moves the reader past a RING_GROW record, to the larger ring. */
 static inline void ring_follow(ring_reader_t *reader, ring_line_t *lines, uint32_t size)
 {
     reader->position++;
@@ -228,6 +235,7 @@ static inline void ring_follow(ring_reader_t *reader, ring_line_t *lines, uint32
     reader->index = 0;
 }
 
+/* Tells the writer how far the reader has come. */
 static inline void ring_report(ring_reader_t *reader)
 {
     atomic_store_explicit(reader->reported, reader->position, memory_order_release);

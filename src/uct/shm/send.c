@@ -58,8 +58,7 @@ static UCS_F_ALWAYS_INLINE void prepare_for_more(shm_link_t *link)
     link->burst_poll = poll;
     if (link->burst % 4 != BURST_RECORDS || link->writer.room <= PREFETCH_LINES)
         return;
-        /* All of them at every fourth record, since the reader's own prefetching takes some back.
-         */
+        /* All of them each time, since the reader's own prefetching takes some back. */
 #pragma GCC unroll 8
     for (int ahead = 1; ahead <= PREFETCH_LINES; ahead++)
         ucs_prefetch_for_writing(ring_next_line(&link->writer) + ahead);
@@ -219,8 +218,7 @@ void *shm_reserve(uct_link_t *base, size_t *length)
     return reserve(link, length, true);
 }
 
-/* As prepare_for_more does for the ring, for bodies too short for the copy to overlap its misses.
- */
+/* Claims lines of the pool ahead of a burst of bodies too short to overlap their own misses. */
 static void prepare_pool(const char *block, size_t used, size_t length)
 {
     size_t end = ucs_size_min(used + PREFETCH_BYTES + length, SHM_BLOCK_SIZE);

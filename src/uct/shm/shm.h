@@ -17,12 +17,13 @@
 #define SHM_SMALL_LINES 28
 #define SHM_LARGE_LINES RING_MAX_LINES
 #define SHM_MAX_FRAGMENT (32 * UCS_KIB)
-#define SHM_BLOCK_SIZE (SHM_MAX_FRAGMENT + 256) /* and its envelope */
+#define SHM_BLOCK_SIZE (SHM_MAX_FRAGMENT + 256) /* a fragment, and the protocol's header */
 #define SHM_BLOCKS 32
-#define SHM_MIN_STREAMED (2 * UCS_KIB)
-#define SHM_MAX_HOT 8
+#define SHM_MIN_STREAMED (2 * UCS_KIB) /* from here, non-temporal stores are considered */
+#define SHM_MAX_HOT 8 /* rings that a worker polls itself; others ring its doorbell */
 #define SHM_CACHED_MAPPINGS 8
 
+/* The states of a shm_offer_t. */
 enum {
     SHM_OFFER_NONE,
     SHM_OFFER_OPEN,
@@ -42,26 +43,30 @@ typedef struct {
     _Atomic uint64_t is_put;
 } shm_offer_t;
 
-/* Processors fetch lines in pairs, so words that change often lie 128 bytes from all others. */
+/*
+ * One direction of a link. Processors fetch lines in pairs, so words that change often lie 128
+ * bytes from all others.
+ */
 typedef struct {
-    _Alignas(128) _Atomic uint64_t consumed; /* by the reader */
+    _Alignas(128) _Atomic uint64_t consumed; /* by the reader: the lines that it has read */
 
-    _Alignas(128) _Atomic uint32_t hot; /* by the reader */
-    _Atomic uint32_t doorbell_bit;      /* by the reader, before it introduces itself */
+    _Alignas(128) _Atomic uint32_t hot; /* by the reader: it polls this ring, so do not ring */
+    _Atomic uint32_t doorbell_bit;      /* by the reader, at the start: the bit to ring */
     _Atomic uint32_t wants_room;        /* set by a sleeping writer, cleared by the reader */
     _Atomic uint32_t closed;            /* by the writer, after its last record */
-    _Atomic uint64_t revocations;       /* by the writer: buffers withdrawn while being read */
+    _Atomic uint64_t revocations;       /* by the writer: see uct_revocation_ops_t */
     shm_offer_t offer;
 
     _Alignas(128) ring_line_t small[SHM_SMALL_LINES];
 } shm_way_t;
 
-/* Index 0 is the way from the worker that opened the link. */
+/* What the two ends of a link share. Index 0 is the way from the worker that opened it. */
 typedef struct {
     shm_way_t ways[2];
     ring_line_t large[2][SHM_LARGE_LINES];
 } shm_link_area_t;
 
+/* What a worker shares with all its local peers. */
 typedef struct {
     doorbell_t doorbell;
     _Alignas(4096) char pool[SHM_BLOCKS * SHM_BLOCK_SIZE];
@@ -81,11 +86,11 @@ typedef struct {
     uint32_t used;
 } shm_block_t;
 
-/* What a link has learned of the two kinds of store (stores.c). */
+/* Whether ordinary or non-temporal stores reach this peer sooner, as measured (stores.c). */
 typedef struct {
-    uint32_t count;
+    uint32_t count;   /* of copies so far */
     uint32_t cost[2]; /* ns for a MiB, ordinary and streaming; 0 until it is known */
-    bool streams;
+    bool streams;     /* non-temporal stores are in use */
 } shm_stores_t;
 
 typedef struct shm_link {
@@ -96,20 +101,20 @@ typedef struct shm_link {
     unsigned burst; /* records written since the idle poll numbered `burst_poll` */
     unsigned burst_poll;
     ring_reader_t reader;
-    uint64_t resting_until_ns; /* or 0 */
-    uint64_t sent_when_drained;
-    uint32_t quiet_rounds;
-    uint32_t further_lines; /* that the last record had */
-    bool is_hot;
+    uint64_t resting_until_ns;  /* the ring is left to its writer until then; or 0 */
+    uint64_t sent_when_drained; /* the writer's position at the last receive */
+    uint32_t quiet_rounds;      /* of polls, since the last message */
+    uint32_t further_lines;     /* beyond the first, in the last record */
+    bool is_hot;                /* it is in its iface's `hot` */
     bool has_failed;
     bool gets_no_help; /* an offer has failed, so no more are made */
     bool is_closed;    /* but the peer may still be reading from its blocks */
 
     /* The async thread writes these. */
-    _Atomic(shm_worker_area_t *) peer;
-    atomic_bool introduced;
-    _Atomic int ended; /* a status */
-    int descriptor;    /* from the peer, or -1; under the async lock, as is its token */
+    _Atomic(shm_worker_area_t *) peer; /* NULL until the link is accepted */
+    atomic_bool introduced;            /* its SHM_OPEN or SHM_ACCEPT has left, so it may send */
+    _Atomic int ended;                 /* UCS_OK, or why the peer is gone */
+    int descriptor; /* from the peer, or -1; under the async lock, as is its token */
     uint64_t descriptor_token;
 
     shm_link_area_t *area;
@@ -119,8 +124,8 @@ typedef struct shm_link {
     uint64_t peer_id;
     shm_process_t *process;
     shm_outgoing_t *introduction; /* its SHM_OPEN or SHM_ACCEPT, while that waits; async lock */
-    ucs_list_t in_iface;          /* or in its arrivals */
-    ucs_list_t in_doorbell;
+    ucs_list_t in_iface;          /* in the iface's `links`, or its `arrivals` */
+    ucs_list_t in_doorbell;       /* in the iface's `by_bit` */
     ucs_list_t in_blocked;
     uint64_t blocked_at; /* the reader's position when a send was last refused */
     ucs_list_t blocks;   /* oldest first */
@@ -137,23 +142,23 @@ typedef struct {
     uct_iface_t base;
     shm_worker_area_t *area;
     unsigned hot_count;
-    unsigned doorbell_words;
+    unsigned doorbell_words; /* that any link uses */
     unsigned polls;
-    unsigned idle_polls;
-    bool armed;
+    unsigned idle_polls; /* that found nothing */
+    bool armed;          /* since arm(), no peer has rung */
     atomic_bool has_arrivals;
     shm_link_t *hot[SHM_MAX_HOT];
 
     ucs_list_t links;
     ucs_list_t blocked; /* links that refused a send, if the worker may sleep */
     ucs_list_t free_blocks;
-    unsigned large_rings;
+    unsigned large_rings; /* that this worker writes */
     int area_fd;
     shm_block_t blocks[SHM_BLOCKS];
-    ucs_list_t by_bit[DOORBELL_BITS];
+    ucs_list_t by_bit[DOORBELL_BITS]; /* the links that each bit stands for */
 
     /* Under the async lock */
-    ucs_list_t arrivals;
+    ucs_list_t arrivals;   /* links that peers opened, until the worker adopts them */
     ucs_timer_t ask_again; /* wakes a worker to which is_accepting() could only say "perhaps" */
     uint32_t next_bit;
 } shm_iface_t;
@@ -168,8 +173,7 @@ typedef struct {
 typedef struct {
     uint64_t address;
     uint64_t region; /* 0 for a buffer outside the heap */
-    uint32_t
-        epoch; /* of an registered buffer: shm_epoch when it was registered. 0 for a whole region */
+    uint32_t epoch;  /* of a registered buffer: shm_epoch at that time. 0 for a region */
     int32_t heap_fd; /* the heap's descriptor in the owner's process, or -1 */
 } shm_key_t;
 
@@ -179,7 +183,7 @@ static inline uint32_t shm_epoch(const shm_way_t *way)
     return (uint32_t)way->revocations << 1 | 1;
 }
 
-/* Its length tells it from the other kind of key. */
+/* Names an array of uct_segment_t. A key of this length is one of these, and not a shm_key_t. */
 typedef struct {
     shm_key_t table;
     uint64_t count;
@@ -206,8 +210,14 @@ ucs_status_t shm_connect(uct_iface_t *iface, const uct_peer_t *peer, uct_link_t 
 bool shm_is_accepting(uct_iface_t *iface, uint64_t peer_id);
 bool shm_is_flushed(uct_link_t *link);
 void shm_close_link(uct_link_t *link);
+
+/* Raises accepted() for the links that peers have opened. Returns how many. */
 unsigned shm_adopt_arrivals(shm_iface_t *iface);
+
+/* For a closed link, once the peer has read the last of its blocks. */
 void shm_free_closed_link(shm_link_t *link);
+
+/* The `descriptors` table. */
 void shm_send_descriptor(uct_link_t *link, uint64_t token, int fd);
 int shm_take_descriptor(uct_link_t *link, uint64_t token);
 
@@ -215,20 +225,32 @@ int shm_take_descriptor(uct_link_t *link, uint64_t token);
 bool shm_send(uct_link_t *link, unsigned type, uint64_t word, const void *body, size_t length);
 void *shm_reserve(uct_link_t *link, size_t *length);
 void shm_commit(uct_link_t *link, unsigned type, uint64_t word, size_t length);
+
+/* Rings the peer's doorbell for this link, and wakes the peer if it sleeps. */
 void shm_ring_peer(shm_link_t *link);
+
+/* Gives the pool back those of a link's blocks that the peer has read. */
 void shm_return_blocks(shm_link_t *link);
 
-/* stores.c, for bodies of SHM_MIN_STREAMED and more */
+/* stores.c: copies a body of SHM_MIN_STREAMED bytes or more, by the quicker kind of store */
 void shm_copy_to_pool(shm_link_t *link, void *to, const void *from, size_t length);
 
 /* poll.c */
 unsigned shm_poll(uct_iface_t *iface);
 ucs_status_t shm_arm(uct_iface_t *iface);
+
+/* Stops polling the ring of a link, if it is hot. */
 void shm_cool(shm_link_t *link);
 
 /* cma.c */
+
+/* Whether UCX_TLS allows cross-memory attach. */
 bool shm_cma_is_allowed(const uct_transport_t *transport);
+
+/* Whether the process has a pid here, and the kernel has not refused to attach to it. */
 bool shm_cma_is_possible(const shm_process_t *process);
+
+/* Copies between `local` and an address in another process, through the kernel. */
 ucs_status_t shm_cma_copy(shm_process_t *process, uint64_t address, char *local, size_t length,
                           bool write);
 
@@ -243,11 +265,15 @@ void shm_take_offer(shm_link_t *link);
 bool shm_finish_awaited(shm_link_t *link, bool is_ending);
 
 /* bulk.c */
+
+/* Reads or writes a peer's memory. Only a region's key needs a completion. */
 ucs_status_t shm_copy(shm_link_t *link, const shm_key_t *where, void *local, size_t length,
                       bool write, uct_completion_t *completion);
 
 /* A key for a buffer that the peer may read. `region` is the allocation that holds it, or 0. */
 shm_key_t shm_buffer_key(const shm_link_t *link, const void *address, uint64_t region);
+
+/* The `regions`, `bulk` and `revocation` tables. */
 ucs_status_t shm_register_region(uct_transport_t *transport, const uct_region_t *region,
                                  uct_key_t *key, void **handle);
 ucs_status_t shm_register_buffer(uct_link_t *link, const void *address, size_t length,
@@ -276,6 +302,8 @@ ucs_status_t shm_attach(uct_link_t *link, const uct_key_t *key, uct_mapping_t **
 ucs_status_t shm_cached_mapping(shm_link_t *link, const shm_key_t *where,
                                 const uct_mapping_t **mapping);
 void shm_release_mappings(shm_link_t *link);
+
+/* The `exports` table. */
 ucs_status_t shm_export_region(uct_transport_t *transport, const uct_region_t *region,
                                uct_key_t *key);
 ucs_status_t shm_import_region(uct_transport_t *transport, const uct_key_t *key,

@@ -57,7 +57,7 @@ static tcp_link_t *create_link(tcp_iface_t *iface, uint64_t peer_id, bool dialle
     link->peer_id = peer_id;
     link->watch = (ucs_watch_t){.ready = write_when_ready, .fd = -1};
     ucs_list_init(&link->in_due);
-    ucs_list_init(&link->in_news);
+    ucs_list_init(&link->in_pending);
     ucs_list_init(&link->in_arriving);
     ucs_list_append(&iface->links, &link->in_iface);
     return link;
@@ -69,7 +69,7 @@ static void destroy_link(tcp_link_t *link)
     ucs_timer_stop(&link->linger);
     ucs_watch_close(&link->watch);
     ucs_list_remove(&link->in_iface);
-    ucs_list_remove(&link->in_news);
+    ucs_list_remove(&link->in_pending);
     ucs_list_remove(&link->in_arriving);
     if (link->base.iface == NULL)
         ucs_async_release();
@@ -83,8 +83,8 @@ static void tell_worker(tcp_link_t *link)
 {
     tcp_iface_t *iface = tcp_iface_of(link);
 
-    ucs_list_append(&iface->news, &link->in_news);
-    iface->has_news = true;
+    ucs_list_append(&iface->pending, &link->in_pending);
+    iface->has_pending = true;
     uct_iface_activate(&iface->base);
     uct_iface_wake(&iface->base);
 }
@@ -148,7 +148,7 @@ static void start_lingering(tcp_link_t *link)
     link->base.iface = NULL;
     link->watch.ready = linger_when_ready;
     link->linger.expired = linger_on_time;
-    ucs_list_detach(&link->in_news);
+    ucs_list_detach(&link->in_pending);
     ucs_list_remove(&link->in_iface);
     ucs_list_append(&lingering, &link->in_iface);
     linger(link);
@@ -288,23 +288,23 @@ static void adopt(tcp_iface_t *iface, tcp_link_t *link)
         tcp_fail(link, ucs_errno_status(errno), ucs_errno_text(errno));
 }
 
-unsigned tcp_take_news(tcp_iface_t *iface)
+unsigned tcp_take_pending(tcp_iface_t *iface)
 {
     const uct_worker_t *worker = &iface->base.worker;
     unsigned count = 0;
 
     ucs_async_lock();
-    ucs_list_for_each_safe (link, &iface->news, tcp_link_t, in_news) {
+    ucs_list_for_each_safe (link, &iface->pending, tcp_link_t, in_pending) {
         if (link->base.owner == NULL)
             link->base.owner = worker->events->accepted(worker->worker, &link->base, link->peer_id);
         if (link->base.owner == NULL)
             break;
-        ucs_list_detach(&link->in_news);
+        ucs_list_detach(&link->in_pending);
         ucs_list_detach(&link->in_arriving);
         adopt(iface, link);
         count++;
     }
-    iface->has_news = !ucs_list_is_empty(&iface->news);
+    iface->has_pending = !ucs_list_is_empty(&iface->pending);
     ucs_async_unlock();
     return count;
 }
@@ -337,7 +337,7 @@ ucs_status_t tcp_create_iface(uct_transport_t *transport, const uct_worker_t *wo
     iface->flush_timer.expired = tcp_flush_unattended;
     ucs_list_init(&iface->due);
     ucs_list_init(&iface->links);
-    ucs_list_init(&iface->news);
+    ucs_list_init(&iface->pending);
     ucs_list_init(&iface->arriving);
     iface->base.event_fd = ucs_fd_keep(epoll_create1(EPOLL_CLOEXEC));
     if (iface->base.event_fd < 0 || (listen_fd = tcp_listen(iface)) < 0) {

@@ -167,7 +167,7 @@ static unsigned receive(tcp_link_t *link)
         /* What was just read may answer a message that the async thread has sent. */
         if (ucs_unlikely(tcp_iface_of(link)->async_wrote)) {
             int error = errno;
-            tcp_take_news(tcp_iface_of(link));
+            tcp_take_pending(tcp_iface_of(link));
             tcp_report_departures(tcp_iface_of(link));
             errno = error;
         }
@@ -237,8 +237,8 @@ unsigned tcp_poll(uct_iface_t *base)
     unsigned count = 0;
 
     iface->polls++;
-    if (atomic_load_explicit(&iface->has_news, memory_order_relaxed))
-        count += tcp_take_news(iface);
+    if (atomic_load_explicit(&iface->has_pending, memory_order_relaxed))
+        count += tcp_take_pending(iface);
     if (!ucs_list_is_empty(&iface->due)) {
         count += attend_to_due(iface);
         iface->quiet_polls = 0;
@@ -260,7 +260,7 @@ ucs_status_t tcp_arm(uct_iface_t *base)
 {
     tcp_iface_t *iface = (tcp_iface_t *)base;
 
-    if (iface->has_news)
+    if (iface->has_pending)
         return UCS_ERR_BUSY;
     ucs_list_for_each (link, &iface->due, tcp_link_t, in_due) {
         if (link->fd < 0 || link->has_failed)

@@ -56,7 +56,7 @@ typedef struct {
     size_t own_count;
 } tcp_transport_t;
 
-/* Bytes that were accepted and are not yet in the socket. */
+/* Frames that a link has taken, and that are not yet in the socket. */
 typedef struct {
     char *bytes;
     _Atomic size_t head; /* by whoever is writing */
@@ -65,6 +65,7 @@ typedef struct {
     atomic_bool broken;  /* a write failed; reading will soon say why */
 } tcp_outbox_t;
 
+/* Bytes that were read from the socket, and not yet delivered. */
 typedef struct {
     char *bytes;
     size_t head;
@@ -75,54 +76,54 @@ typedef struct {
 
 typedef struct tcp_link {
     uct_link_t base;
-    int fd; /* the worker's copy: -1 until it has adopted the connection */
-    uint32_t events;
+    int fd;          /* the worker's copy: -1 until it has adopted the connection */
+    uint32_t events; /* that the iface's epoll waits for */
     bool has_failed;
     bool is_full;     /* the last write left something behind, or was refused */
     bool has_backlog; /* whole frames wait in the inbox */
     unsigned burst;   /* writes since the poll numbered `burst_poll` */
     unsigned burst_poll;
-    uint64_t written_ns;
-    size_t reserved_at;
+    uint64_t written_ns; /* the time of the last write of a burst */
+    size_t reserved_at;  /* in the outbox, between reserve and commit */
     tcp_outbox_t outbox;
     tcp_inbox_t inbox;
     uint64_t peer_id;
-    ucs_list_t in_due; /* needs the next poll, whatever the socket says */
+    ucs_list_t in_due; /* on the iface's `due`, or detached */
 
     /* Under the async lock */
-    ucs_watch_t watch; /* fd is -1 while dialling */
-    ucs_timer_t linger;
-    ucs_list_t in_iface; /* or in the list of lingering links */
-    ucs_list_t in_news;
+    ucs_watch_t watch;   /* fd is -1 while dialling */
+    ucs_timer_t linger;  /* looks again at a closed link that still has data to deliver */
+    ucs_list_t in_iface; /* on the iface's `links`, or on the list of lingering ones */
+    ucs_list_t in_pending;
     ucs_list_t in_arriving;
     ucs_dialer_t *dialer; /* or NULL */
     ucs_status_t dial_status;
-    char *dial_failure;
-    bool is_unanswered;        /* at the last check of keepalive.c */
-    atomic_bool has_timed_out; /* so its socket was shut down; the worker reads this */
+    char *dial_failure;        /* why, unless dial_status is UCS_OK */
+    bool is_unanswered;        /* the peer's kernel owed an answer at keepalive.c's last check */
+    atomic_bool has_timed_out; /* keepalive.c has shut its socket down; the worker reads this */
 } tcp_link_t;
 
 typedef struct {
     uct_iface_t base;
-    tcp_link_t *hot; /* read directly, which is quicker than asking epoll first */
+    tcp_link_t *hot; /* the last to receive; reading it is quicker than asking epoll first */
     unsigned polls;
-    unsigned quiet_polls;
+    unsigned quiet_polls; /* in a row that found nothing */
     unsigned open_links;
-    uint64_t asked_ns;
-    ucs_list_t due;
-    atomic_bool has_news;
-    atomic_bool timer_running;
-    atomic_bool attended;    /* the worker has seen to its outboxes since the timer last fired */
-    atomic_bool async_wrote; /* so the links' `departed` may be out of date */
+    uint64_t asked_ns;         /* when a quiet iface last asked epoll */
+    ucs_list_t due;            /* links that need the next poll, whatever their sockets say */
+    atomic_bool has_pending;   /* `pending` may not be empty */
+    atomic_bool timer_running; /* whether flush_timer is started */
+    atomic_bool attended;      /* the worker has seen to its outboxes since the timer last fired */
+    atomic_bool async_wrote;   /* so the links' `departed` may be out of date */
 
     /* Under the async lock */
     ucs_acceptor_t acceptor;
-    ucs_timer_t flush_timer;
+    ucs_timer_t flush_timer; /* sends what a worker that has gone away left gathered */
     ucs_timer_t keepalive_timer;
     ucs_list_t links;
-    ucs_list_t news;     /* links that were accepted, connected or given up */
-    ucs_list_t arriving; /* links that peers opened, until the worker has adopted them */
-    ucs_list_t in_process;
+    ucs_list_t pending;    /* links that were accepted, connected or given up, for the next poll */
+    ucs_list_t arriving;   /* links that peers opened, until the worker has adopted them */
+    ucs_list_t in_process; /* on the list of all ifaces, which exit flushes */
 } tcp_iface_t;
 
 static inline tcp_iface_t *tcp_iface_of(const tcp_link_t *link)
@@ -174,7 +175,9 @@ ucs_status_t tcp_connect(uct_iface_t *iface, const uct_peer_t *peer, uct_link_t 
                          char why[UCT_MAX_WHY]);
 bool tcp_is_accepting(uct_iface_t *iface, uint64_t peer_id);
 void tcp_close_link(uct_link_t *link);
-unsigned tcp_take_news(tcp_iface_t *iface);
+
+/* Hands the worker the links that the async thread has finished with. Returns how many. */
+unsigned tcp_take_pending(tcp_iface_t *iface);
 
 /* send.c */
 bool tcp_send(uct_link_t *link, unsigned type, uint64_t word, const void *body, size_t length);
@@ -184,7 +187,11 @@ void tcp_commit(uct_link_t *link, unsigned type, uint64_t word, size_t length);
 bool tcp_is_flushed(uct_link_t *link);
 bool tcp_departs_at_once(uct_link_t *link, size_t length);
 unsigned tcp_report_departures(tcp_iface_t *iface);
+
+/* The outbox of a link that this end dialled starts with TCP_FRAME_CHOSEN. */
 bool tcp_outbox_init(tcp_outbox_t *outbox, bool dialled);
+
+/* Write what is in an outbox: for the worker, from the timer, and for the async thread. */
 void tcp_flush(tcp_link_t *link);
 void tcp_flush_unattended(ucs_timer_t *timer);
 void tcp_flush_from_async(tcp_link_t *link);
@@ -192,7 +199,11 @@ void tcp_flush_from_async(tcp_link_t *link);
 /* receive.c */
 unsigned tcp_poll(uct_iface_t *iface);
 ucs_status_t tcp_arm(uct_iface_t *iface);
+
+/* Sets what the iface's epoll waits for on a link; 0 for nothing. False with errno. */
 bool tcp_watch_events(tcp_link_t *link, uint32_t events);
+
+/* Raises failed(), and stops reading and writing the link. */
 void tcp_fail(tcp_link_t *link, ucs_status_t status, const char *why);
 
 #endif

@@ -43,7 +43,7 @@ struct transfer {
 
 static verbs_rail_t *rail_of(const verbs_path_t *path)
 {
-    return &path->link->iface->rails[path->port->device->index];
+    return &path->link->iface->rails[path->port->adapter->index];
 }
 
 static void count_posted(verbs_path_t *path, int change)
@@ -292,7 +292,7 @@ static void choose_rails(transfer_t *transfer, const verbs_key_t *key)
             continue;
 
         struct ibv_mr *mr =
-            verbs_registration_on(transfer->registration, port->device, &iface->cache);
+            verbs_registration_on(transfer->registration, port->adapter, &iface->cache);
         verbs_path_t *path =
             mr == NULL ? NULL : verbs_path_find(transfer->link, port, (uint8_t)rail->port);
         if (path != NULL)

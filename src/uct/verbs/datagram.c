@@ -92,7 +92,7 @@ bool verbs_datagram_send(verbs_iface_t *iface, const verbs_address_t *to,
 
     struct ibv_ah_attr route =
         verbs_route(iface->port, iface->transport->base.settings, &to->place);
-    struct ibv_ah *handle = ibv_create_ah(iface->port->device->pd, &route);
+    struct ibv_ah *handle = ibv_create_ah(iface->port->adapter->pd, &route);
     if (handle == NULL)
         return false;
 
@@ -139,10 +139,10 @@ static int start_qp(verbs_setup_t *setup, const verbs_port_t *port)
 bool verbs_datagrams_open(verbs_iface_t *iface)
 {
     verbs_setup_t *setup = &iface->setup;
-    const verbs_device_t *device = iface->port->device;
+    const verbs_adapter_t *adapter = iface->port->adapter;
 
-    if (!verbs_queue_create(&setup->queue, device, ALL_SLOTS, true) ||
-        !verbs_buffer_create(&setup->buffer, device,
+    if (!verbs_queue_create(&setup->queue, adapter, ALL_SLOTS, true) ||
+        !verbs_buffer_create(&setup->buffer, adapter,
                              ucs_round_up((size_t)ALL_SLOTS * SLOT_SIZE, ucs_page_size())))
         return false;
 
@@ -153,7 +153,7 @@ bool verbs_datagrams_open(verbs_iface_t *iface)
                                                   .max_send_sge = 1,
                                                   .max_recv_sge = 1},
                                           .qp_type = IBV_QPT_UD};
-    setup->qp = ibv_create_qp(device->pd, &attributes);
+    setup->qp = ibv_create_qp(adapter->pd, &attributes);
     if (setup->qp == NULL || (errno = start_qp(setup, iface->port)) != 0)
         return false;
 

@@ -28,40 +28,40 @@ static size_t receive_count(const ucs_settings_t *settings)
 
 size_t verbs_iface_pinned_size(const ucs_settings_t *settings)
 {
-    return (receive_count(settings) + VERBS_CHUNK_SEGMENTS) * VERBS_SEGMENT_SIZE;
+    return (receive_count(settings) + VERBS_CHUNK_BOUNCES) * VERBS_BOUNCE_SIZE;
 }
 
 static void destroy_chunk(verbs_chunk_t *chunk)
 {
     verbs_buffer_destroy(&chunk->buffer);
-    free(chunk->segments);
-    chunk->segments = NULL;
+    free(chunk->bounces);
+    chunk->bounces = NULL;
 }
 
-bool verbs_chunk_create(verbs_chunk_t *chunk, const verbs_device_t *device, unsigned count,
-                        ucs_list_t *segments)
+bool verbs_chunk_create(verbs_chunk_t *chunk, const verbs_adapter_t *adapter, unsigned count,
+                        ucs_list_t *bounces)
 {
-    chunk->segments = calloc(count, sizeof(verbs_segment_t));
-    if (chunk->segments == NULL ||
-        !verbs_buffer_create(&chunk->buffer, device, (size_t)count * VERBS_SEGMENT_SIZE)) {
+    chunk->bounces = calloc(count, sizeof(verbs_bounce_t));
+    if (chunk->bounces == NULL ||
+        !verbs_buffer_create(&chunk->buffer, adapter, (size_t)count * VERBS_BOUNCE_SIZE)) {
         destroy_chunk(chunk);
         return false;
     }
     for (unsigned i = 0; i < count; i++) {
-        chunk->segments[i].data = chunk->buffer.base + (size_t)i * VERBS_SEGMENT_SIZE;
-        chunk->segments[i].lkey = chunk->buffer.mr->lkey;
-        ucs_list_append(segments, &chunk->segments[i].node);
+        chunk->bounces[i].data = chunk->buffer.base + (size_t)i * VERBS_BOUNCE_SIZE;
+        chunk->bounces[i].lkey = chunk->buffer.mr->lkey;
+        ucs_list_append(bounces, &chunk->bounces[i].node);
     }
     return true;
 }
 
 /* Its channel joins the descriptor that the worker sleeps on. */
-static bool create_queue(verbs_iface_t *iface, verbs_queue_t *queue, const verbs_device_t *device,
+static bool create_queue(verbs_iface_t *iface, verbs_queue_t *queue, const verbs_adapter_t *adapter,
                          unsigned length)
 {
     struct epoll_event event = {.events = EPOLLIN};
 
-    if (!verbs_queue_create(queue, device, (int)length, iface->base.worker.may_sleep))
+    if (!verbs_queue_create(queue, adapter, (int)length, iface->base.worker.may_sleep))
         return false;
     if (queue->channel == NULL ||
         epoll_ctl(iface->base.event_fd, EPOLL_CTL_ADD, queue->channel->fd, &event) == 0)
@@ -83,25 +83,25 @@ static void destroy_message_queues(verbs_iface_t *iface)
     while (iface->chunk_count > 0)
         destroy_chunk(&iface->chunks[--iface->chunk_count]);
     ucs_list_init(&iface->to_repost);
-    ucs_list_init(&iface->free_segments);
+    ucs_list_init(&iface->free_bounces);
     errno = error;
 }
 
 /* Left until the first link, so that a job on one machine pins nothing for the network. */
 bool verbs_iface_prepare(verbs_iface_t *iface)
 {
-    const verbs_device_t *device = iface->port->device;
+    const verbs_adapter_t *adapter = iface->port->adapter;
     unsigned count = iface->receive_count;
     struct ibv_srq_init_attr attributes = {.attr = {.max_wr = count, .max_sge = 1}};
 
     if (iface->srq != NULL)
         return true;
-    if (!create_queue(iface, &iface->receive_queue, device, count) ||
-        !create_queue(iface, &iface->send_queue, device, VERBS_SEND_CQ_LENGTH) ||
-        (iface->srq = ibv_create_srq(device->pd, &attributes)) == NULL ||
-        !verbs_chunk_create(&iface->receive_chunk, device, count, &iface->to_repost) ||
-        !verbs_chunk_create(&iface->chunks[0], device, VERBS_CHUNK_SEGMENTS,
-                            &iface->free_segments)) {
+    if (!create_queue(iface, &iface->receive_queue, adapter, count) ||
+        !create_queue(iface, &iface->send_queue, adapter, VERBS_SEND_CQ_LENGTH) ||
+        (iface->srq = ibv_create_srq(adapter->pd, &attributes)) == NULL ||
+        !verbs_chunk_create(&iface->receive_chunk, adapter, count, &iface->to_repost) ||
+        !verbs_chunk_create(&iface->chunks[0], adapter, VERBS_CHUNK_BOUNCES,
+                            &iface->free_bounces)) {
         destroy_message_queues(iface);
         return false;
     }
@@ -115,13 +115,13 @@ bool verbs_iface_prepare(verbs_iface_t *iface)
     return true;
 }
 
-bool verbs_iface_prepare_rail(verbs_iface_t *iface, const verbs_device_t *device)
+bool verbs_iface_prepare_rail(verbs_iface_t *iface, const verbs_adapter_t *adapter)
 {
-    verbs_rail_t *rail = &iface->rails[device->index];
+    verbs_rail_t *rail = &iface->rails[adapter->index];
 
-    return (rail->sink.mr != NULL || verbs_buffer_create(&rail->sink, device, ucs_page_size())) &&
+    return (rail->sink.mr != NULL || verbs_buffer_create(&rail->sink, adapter, ucs_page_size())) &&
            (rail->queue.cq != NULL ||
-            create_queue(iface, &rail->queue, device, VERBS_BULK_CQ_LENGTH));
+            create_queue(iface, &rail->queue, adapter, VERBS_BULK_CQ_LENGTH));
 }
 
 static unsigned poll_transfers(verbs_iface_t *iface)
@@ -144,7 +144,7 @@ unsigned verbs_iface_poll(uct_iface_t *base)
 
     verbs_lock(iface);
     atomic_store_explicit(&iface->has_work, false, memory_order_relaxed);
-    /* A completion is news only to somebody who waits for it. */
+    /* A completion matters only to somebody who waits for it. */
     count += verbs_sends_reap(iface) > 0 && !ucs_list_is_empty(&iface->waiting);
     verbs_links_post(iface);
     bool needs_attention = !ucs_list_is_empty(&iface->attention);
@@ -253,7 +253,7 @@ static void initialise(verbs_iface_t *iface, verbs_transport_t *transport,
                            &iface->unposted,
                            &iface->waiting,
                            &iface->draining,
-                           &iface->free_segments,
+                           &iface->free_bounces,
                            &iface->setup.handshakes,
                            &iface->attention,
                            &iface->senders,
@@ -264,7 +264,7 @@ static void initialise(verbs_iface_t *iface, verbs_transport_t *transport,
     iface->transport = transport;
     iface->port = &transport->ports[verbs_rank_ports(transport, worker->numa_node, NULL).ports[0]];
     iface->receive_count = (unsigned)ucs_size_min(receive_count(transport->base.settings),
-                                                  iface->port->device->max_queue_length);
+                                                  iface->port->adapter->max_queue_length);
     iface->max_chunks = VERBS_MAX_CHUNKS;
     iface->tick.expired = verbs_tick;
     iface->setup.timer.expired = verbs_handshakes_repeat;

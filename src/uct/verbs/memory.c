@@ -70,27 +70,27 @@ static struct ibv_mr *register_dmabuf(const verbs_registration_t *registration, 
 }
 
 static struct ibv_mr *try_to_register(const verbs_registration_t *registration,
-                                      const verbs_device_t *device)
+                                      const verbs_adapter_t *adapter)
 {
     struct ibv_mr *mr = NULL;
 
-    if (registration->length > device->max_registration) {
+    if (registration->length > adapter->max_registration) {
         errno = EMSGSIZE;
         return NULL;
     }
     if (registration->memory.domain != NULL)
-        mr = register_dmabuf(registration, device->pd);
+        mr = register_dmabuf(registration, adapter->pd);
     /* With a peer-memory module in the kernel, this takes GPU addresses too. */
     if (mr == NULL)
-        mr = ibv_reg_mr(device->pd, registration->address, registration->length,
+        mr = ibv_reg_mr(adapter->pd, registration->address, registration->length,
                         registration->access);
     return mr;
 }
 
-static void report_refusal(const verbs_registration_t *registration, const verbs_device_t *device,
+static void report_refusal(const verbs_registration_t *registration, const verbs_adapter_t *adapter,
                            int error)
 {
-    const char *name = ibv_get_device_name(device->context->device);
+    const char *name = ibv_get_device_name(adapter->context->device);
 
     if (registration->memory.domain != NULL)
         ucs_log_once(UCS_LOG_LEVEL_DIAG,
@@ -108,21 +108,21 @@ static void report_refusal(const verbs_registration_t *registration, const verbs
 }
 
 struct ibv_mr *verbs_registration_on(verbs_registration_t *registration,
-                                     const verbs_device_t *device, verbs_cache_t *cache)
+                                     const verbs_adapter_t *adapter, verbs_cache_t *cache)
 {
-    struct ibv_mr **mr = &registration->mrs[device->index];
+    struct ibv_mr **mr = &registration->mrs[adapter->index];
 
-    if (*mr != NULL || (registration->refused_by & UCS_BIT(device->index)))
+    if (*mr != NULL || (registration->refused_by & UCS_BIT(adapter->index)))
         return *mr;
-    *mr = try_to_register(registration, device);
+    *mr = try_to_register(registration, adapter);
 
     int error = errno;
     if (*mr == NULL && error == ENOMEM && cache != NULL && verbs_cache_shed(cache))
-        *mr = try_to_register(registration, device);
+        *mr = try_to_register(registration, adapter);
     if (*mr == NULL && error != ENOMEM && registration->memory.domain != NULL)
-        registration->refused_by |= (unsigned)UCS_BIT(device->index);
+        registration->refused_by |= (unsigned)UCS_BIT(adapter->index);
     if (*mr == NULL)
-        report_refusal(registration, device, error);
+        report_refusal(registration, adapter, error);
     else if (cache != NULL)
         ucs_count(cache->counters, UCS_COUNTER_VERBS_REGISTRATIONS, 1);
     else
@@ -159,7 +159,7 @@ ucs_status_t verbs_key_pack(const verbs_transport_t *transport, verbs_registrati
         if (!verbs_ports_are_equal(port, &transport->ports[ranking->ports[0]]))
             break;
 
-        struct ibv_mr *mr = verbs_registration_on(registration, port->device, cache);
+        struct ibv_mr *mr = verbs_registration_on(registration, port->adapter, cache);
         if (mr == NULL)
             break;
         open.rails[open.rail_count] = (verbs_key_rail_t){mr->rkey, port->fabric, port->index};

@@ -16,7 +16,7 @@ typedef enum {
     VERBS_GUARD_ALLOCATION /* the id that the GPU's driver gave it */
 } verbs_guard_t;
 
-/* Exactly the bytes asked for, on each adapter from when that first needs them. */
+/* A range of memory, registered with each adapter when that first needs it. */
 typedef struct {
     void *address;
     size_t length;
@@ -26,23 +26,23 @@ typedef struct {
     struct ibv_mr *mrs[VERBS_MAX_PORTS];
     unsigned refused_by; /* a bit for each adapter that is not worth asking again */
 
-    /* The cache's. */
+    /* Kept by the registration cache. */
     ucs_list_t link; /* detached unless it is cached */
     unsigned users;
     verbs_guard_t guard;
-    uint64_t identity;
+    uint64_t identity; /* the id that `guard` names */
 } verbs_registration_t;
 
-/* One for each worker, so that it needs no lock. */
+/* The registration cache. Each worker has its own, so that it needs no lock. */
 typedef struct {
     verbs_transport_t *transport;
     ucs_counters_t *counters;
     int numa_node;
-    ucs_map_t by_start; /* and access */
+    ucs_map_t by_start; /* by address and access */
     ucs_list_t by_use;  /* least recent first */
     size_t bytes;
     size_t max_bytes;
-    uint64_t changes_seen;
+    uint64_t changes_seen; /* of those that the monitor has recorded */
     unsigned regions_ended_seen;
 } verbs_cache_t;
 
@@ -53,27 +53,31 @@ verbs_registration_t *verbs_registration_create(const verbs_transport_t *transpo
                                                 const uct_memory_t *memory, int numa_node);
 void verbs_registration_destroy(verbs_registration_t *registration);
 
-/* Makes its keys useless at once. */
+/* Deregisters it at once, so that peers which still have its key are refused. */
 void verbs_registration_revoke(verbs_registration_t *registration);
 
-/* NULL, with the cause logged once, if the adapter refuses. `cache` gives up room, or is NULL. */
+/*
+ * Its memory region on an adapter, made if need be. NULL, with the cause logged once, if the
+ * adapter refuses. Unless `cache` is NULL, that gives up idle registrations to make room.
+ */
 struct ibv_mr *verbs_registration_on(verbs_registration_t *registration,
-                                     const verbs_device_t *device, verbs_cache_t *cache);
+                                     const verbs_adapter_t *adapter, verbs_cache_t *cache);
 
 /* Opens the first `length` bytes to peers, on the best rails. */
 ucs_status_t verbs_key_pack(const verbs_transport_t *transport, verbs_registration_t *registration,
                             size_t length, verbs_cache_t *cache, uct_key_t *key);
 bool verbs_key_unpack(const uct_key_t *packed, verbs_key_t *key);
 
+/* Over how many rails a transfer of this length is striped, at most. */
 unsigned verbs_rails_for(const verbs_transport_t *transport, size_t length);
 
-/* Equal stripes would wait for a slower rail, so only the best port's equals join it. */
+/* Whether two ports may share a transfer. Stripes are equal, so a slower port would hold it up. */
 static inline bool verbs_ports_are_equal(const verbs_port_t *a, const verbs_port_t *b)
 {
     return a->fabric == b->fabric && a->megabits == b->megabits;
 }
 
-/* A driver moves managed memory about, which it cannot do with pages that are pinned. */
+/* Whether adapters may pin this memory. Not if it is managed, since its driver moves that about. */
 static inline bool verbs_may_register(const ucs_settings_t *settings, const uct_memory_t *memory)
 {
     ucs_memory_type_t type = memory->md.type;
@@ -98,7 +102,7 @@ verbs_registration_t *verbs_cache_get(verbs_cache_t *cache, const void *address,
                                       ucs_memory_type_t type, unsigned access);
 void verbs_cache_put(verbs_registration_t *registration);
 
-/* Takes it out of the cache, if it is there. Its users keep it. */
+/* Takes a registration out of the cache, if it is there. Its users keep it. */
 void verbs_cache_drop(verbs_cache_t *cache, verbs_registration_t *registration);
 
 /* Drops what nobody is using. Returns whether there was any. */

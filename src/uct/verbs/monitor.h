@@ -22,7 +22,7 @@ bool verbs_monitor_settle(void);
 
 uint64_t verbs_monitor_change_count(void);
 
-/* False for a change that is too old to be remembered. */
+/* Gives the range of a change, by its number. False for one that is too old to be remembered. */
 bool verbs_monitor_change(uint64_t number, verbs_range_t *range);
 
 #endif

@@ -28,10 +28,10 @@ bool verbs_path_create_qp(verbs_path_t *path, bool is_served)
 {
     verbs_iface_t *iface = path->link->iface;
 
-    if (!verbs_iface_prepare_rail(iface, path->port->device))
+    if (!verbs_iface_prepare_rail(iface, path->port->adapter))
         return false;
 
-    struct ibv_cq *cq = iface->rails[path->port->device->index].queue.cq;
+    struct ibv_cq *cq = iface->rails[path->port->adapter->index].queue.cq;
     struct ibv_qp_init_attr attributes = {.send_cq = cq,
                                           .recv_cq = cq,
                                           .cap = {.max_send_wr = is_served ? 1 : VERBS_PATH_DEPTH,

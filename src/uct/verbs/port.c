@@ -57,7 +57,7 @@ static bool choose_gid(verbs_port_t *port, const struct ibv_port_attr *attribute
         struct ibv_gid_entry entry;
 
         if ((wanted != UCS_NUMBER_AUTO && wanted != (unsigned)index) ||
-            ibv_query_gid_ex(port->device->context, port->number, (uint32_t)index, &entry, 0) != 0)
+            ibv_query_gid_ex(port->adapter->context, port->number, (uint32_t)index, &entry, 0) != 0)
             continue;
 
         verbs_network_t network =
@@ -80,7 +80,7 @@ static bool choose_pkey(verbs_port_t *port, const struct ibv_port_attr *attribut
     for (int index = 0; index < attributes->pkey_tbl_len; index++) {
         __be16 raw;
 
-        if (ibv_query_pkey(port->device->context, port->number, index, &raw) != 0)
+        if (ibv_query_pkey(port->adapter->context, port->number, index, &raw) != 0)
             continue;
 
         unsigned pkey = be16toh(raw);
@@ -104,7 +104,7 @@ static unsigned read_megabits(const verbs_port_t *port)
     char text[PATH_MAX];
     unsigned gigabits = 0;
 
-    snprintf(text, sizeof(text), "%s/ports/%u/rate", port->device->context->device->ibdev_path,
+    snprintf(text, sizeof(text), "%s/ports/%u/rate", port->adapter->context->device->ibdev_path,
              port->number);
     FILE *file = fopen(text, "re");
     if (file != NULL) {
@@ -118,7 +118,7 @@ static unsigned read_megabits(const verbs_port_t *port)
 static bool set_up_port(verbs_port_t *port, const ucs_settings_t *settings, char why[UCT_MAX_WHY])
 {
     struct ibv_port_attr attributes;
-    int error = ibv_query_port(port->device->context, port->number, &attributes);
+    int error = ibv_query_port(port->adapter->context, port->number, &attributes);
 
     if (error != 0) {
         snprintf(why, UCT_MAX_WHY, "%s cannot be queried: %s", port->name, ucs_errno_text(error));
@@ -153,58 +153,59 @@ static bool set_up_port(verbs_port_t *port, const ucs_settings_t *settings, char
     return true;
 }
 
-static void close_device(verbs_device_t *device)
+static void close_adapter(verbs_adapter_t *adapter)
 {
-    if (device->pd != NULL)
-        ibv_dealloc_pd(device->pd);
-    ucs_fd_forget(device->context->cmd_fd);
-    ucs_fd_forget(device->context->async_fd);
-    ibv_close_device(device->context);
-    free(device->pci_path);
+    if (adapter->pd != NULL)
+        ibv_dealloc_pd(adapter->pd);
+    ucs_fd_forget(adapter->context->cmd_fd);
+    ucs_fd_forget(adapter->context->async_fd);
+    ibv_close_device(adapter->context);
+    free(adapter->pci_path);
 }
 
-static void locate_device(verbs_device_t *device)
+static void locate_adapter(verbs_adapter_t *adapter)
 {
-    const char *folder = device->context->device->ibdev_path;
+    const char *folder = adapter->context->device->ibdev_path;
     char path[PATH_MAX];
 
     snprintf(path, sizeof(path), "%s/device", folder);
-    device->pci_path = realpath(path, NULL);
-    device->numa_node = ucs_topology_device_node(folder);
+    adapter->pci_path = realpath(path, NULL);
+    adapter->numa_node = ucs_topology_device_node(folder);
 }
 
-/* Returns the number of its ports, or 0 with the device closed. */
-static unsigned open_device(verbs_device_t *device, struct ibv_device *found, char why[UCT_MAX_WHY])
+/* Returns the number of its ports, or 0 with the adapter closed. */
+static unsigned open_adapter(verbs_adapter_t *adapter, struct ibv_device *found,
+                             char why[UCT_MAX_WHY])
 {
     struct ibv_device_attr attributes;
     const char *name = ibv_get_device_name(found);
 
-    device->context = ibv_open_device(found);
-    if (device->context == NULL) {
+    adapter->context = ibv_open_device(found);
+    if (adapter->context == NULL) {
         snprintf(why, UCT_MAX_WHY, "%s cannot be opened: %s; check the access to /dev/infiniband",
                  name, ucs_errno_text(errno));
         return 0;
     }
     /* A forked child that kept these would keep a dead parent's queue pairs answering. */
-    ucs_fd_keep(device->context->cmd_fd);
-    ucs_fd_keep(device->context->async_fd);
+    ucs_fd_keep(adapter->context->cmd_fd);
+    ucs_fd_keep(adapter->context->async_fd);
 
-    if ((device->pd = ibv_alloc_pd(device->context)) == NULL ||
-        (errno = ibv_query_device(device->context, &attributes)) != 0) {
+    if ((adapter->pd = ibv_alloc_pd(adapter->context)) == NULL ||
+        (errno = ibv_query_device(adapter->context, &attributes)) != 0) {
         snprintf(why, UCT_MAX_WHY, "%s cannot be set up: %s", name, verbs_error_text(errno));
     } else if (found->transport_type != IBV_TRANSPORT_IB || attributes.max_srq == 0 ||
                attributes.max_qp_rd_atom == 0 || attributes.phys_port_cnt == 0) {
         snprintf(why, UCT_MAX_WHY, "%s is not InfiniBand or RoCE with shared receive queues", name);
     } else {
-        device->max_registration = attributes.max_mr_size;
-        device->max_queue_length = (unsigned)attributes.max_srq_wr;
-        device->max_reads = (unsigned)(attributes.max_qp_rd_atom < attributes.max_qp_init_rd_atom
-                                           ? attributes.max_qp_rd_atom
-                                           : attributes.max_qp_init_rd_atom);
-        locate_device(device);
+        adapter->max_registration = attributes.max_mr_size;
+        adapter->max_queue_length = (unsigned)attributes.max_srq_wr;
+        adapter->max_reads = (unsigned)(attributes.max_qp_rd_atom < attributes.max_qp_init_rd_atom
+                                            ? attributes.max_qp_rd_atom
+                                            : attributes.max_qp_init_rd_atom);
+        locate_adapter(adapter);
         return attributes.phys_port_cnt;
     }
-    close_device(device);
+    close_adapter(adapter);
     return 0;
 }
 
@@ -226,7 +227,7 @@ static bool may_be_allowed(const char *list, const char *adapter)
            (list[0] != '^' && strstr(list, adapter) != NULL);
 }
 
-static void add_port(verbs_transport_t *transport, verbs_device_t *device, unsigned number,
+static void add_port(verbs_transport_t *transport, verbs_adapter_t *adapter, unsigned number,
                      char why[UCT_MAX_WHY])
 {
     unsigned index = transport->base.netdev_count;
@@ -234,9 +235,11 @@ static void add_port(verbs_transport_t *transport, verbs_device_t *device, unsig
     verbs_port_t *port = &transport->ports[index];
 
     snprintf(listed->name, sizeof(listed->name), "%.26s:%u",
-             ibv_get_device_name(device->context->device), number & UINT8_MAX);
-    *port = (verbs_port_t){
-        .device = device, .name = listed->name, .index = (uint8_t)index, .number = (uint8_t)number};
+             ibv_get_device_name(adapter->context->device), number & UINT8_MAX);
+    *port = (verbs_port_t){.adapter = adapter,
+                           .name = listed->name,
+                           .index = (uint8_t)index,
+                           .number = (uint8_t)number};
     if (!set_up_port(port, transport->base.settings, why)) {
         ucs_log(UCS_LOG_LEVEL_INFO, "rc_verbs: %s", why);
         return;
@@ -247,8 +250,8 @@ static void add_port(verbs_transport_t *transport, verbs_device_t *device, unsig
     transport->base.netdev_count++;
 }
 
-static void add_device(verbs_transport_t *transport, struct ibv_device *found,
-                       char why[UCT_MAX_WHY])
+static void add_adapter(verbs_transport_t *transport, struct ibv_device *found,
+                        char why[UCT_MAX_WHY])
 {
     const char *list = transport->base.settings->net_devices;
     const char *name = ibv_get_device_name(found);
@@ -257,17 +260,17 @@ static void add_device(verbs_transport_t *transport, struct ibv_device *found,
     if (!may_be_allowed(list, name))
         return;
 
-    verbs_device_t *device = &transport->adapters[transport->adapter_count];
-    *device = (verbs_device_t){.index = transport->adapter_count};
-    unsigned port_count = open_device(device, found, why);
+    verbs_adapter_t *adapter = &transport->adapters[transport->adapter_count];
+    *adapter = (verbs_adapter_t){.index = transport->adapter_count};
+    unsigned port_count = open_adapter(adapter, found, why);
     for (unsigned number = 1; number <= port_count; number++) {
         if (is_allowed(list, name, number) && transport->base.netdev_count < VERBS_MAX_PORTS)
-            add_port(transport, device, number, why);
+            add_port(transport, adapter, number, why);
     }
     if (transport->base.netdev_count > ports_before)
         transport->adapter_count++;
     else if (port_count > 0)
-        close_device(device);
+        close_adapter(adapter);
 }
 
 /* Whether the kernel has an adapter that the settings allow, and which. */
@@ -324,7 +327,7 @@ ucs_status_t verbs_ports_open(verbs_transport_t *transport, char why[UCT_MAX_WHY
         /* Like machines then pair like ports. */
         qsort((void *)list, (size_t)count, sizeof(struct ibv_device *), compare_names);
         for (int i = 0; i < count && transport->base.netdev_count < VERBS_MAX_PORTS; i++)
-            add_device(transport, list[i], why);
+            add_adapter(transport, list[i], why);
         ibv_free_device_list(list);
     }
     return transport->base.netdev_count > 0 ? UCS_OK : UCS_ERR_IO_ERROR;
@@ -333,5 +336,5 @@ ucs_status_t verbs_ports_open(verbs_transport_t *transport, char why[UCT_MAX_WHY
 void verbs_ports_close(verbs_transport_t *transport)
 {
     for (unsigned i = 0; i < transport->adapter_count; i++)
-        close_device(&transport->adapters[i]);
+        close_adapter(&transport->adapters[i]);
 }

@@ -7,6 +7,7 @@
 #include <infiniband/verbs.h>
 #include <stdatomic.h>
 
+/* An RDMA adapter that was opened, with its limits. */
 typedef struct {
     unsigned index;
     struct ibv_context *context;
@@ -16,13 +17,13 @@ typedef struct {
     unsigned max_queue_length;
     int numa_node;
     char *pci_path; /* its folder under /sys/devices, or NULL */
-} verbs_device_t;
+} verbs_adapter_t;
 
 typedef struct {
-    verbs_device_t *device;
+    verbs_adapter_t *adapter;
     const char *name;
-    uint8_t index;
-    uint8_t number;
+    uint8_t index;  /* among the transport's ports */
+    uint8_t number; /* on its adapter, from 1 */
     uint8_t gid_index;
     uint16_t pkey_index;
     uint16_t fabric; /* equal for ports that may reach each other */
@@ -36,12 +37,12 @@ typedef struct {
 typedef struct {
     uct_transport_t base;
     unsigned adapter_count;
-    verbs_device_t adapters[VERBS_MAX_PORTS];
+    verbs_adapter_t adapters[VERBS_MAX_PORTS];
     verbs_port_t ports[VERBS_MAX_PORTS];
-    atomic_uint regions_ended;
+    atomic_uint regions_ended; /* counts deregistered regions, so that caches notice */
 } verbs_transport_t;
 
-/* Ports, best first. */
+/* Indices into the transport's ports, best first. */
 typedef struct {
     unsigned count;
     uint8_t ports[VERBS_MAX_PORTS];
@@ -53,6 +54,7 @@ typedef struct {
 ucs_status_t verbs_ports_open(verbs_transport_t *transport, char why[UCT_MAX_WHY]);
 void verbs_ports_close(verbs_transport_t *transport);
 
+/* A number that is equal for ports that may reach each other. */
 uint16_t verbs_fabric(const verbs_place_t *place);
 const char *verbs_network_name(unsigned network);
 
@@ -79,14 +81,14 @@ typedef struct {
     struct ibv_mr *mr;
 } verbs_buffer_t;
 
-bool verbs_queue_create(verbs_queue_t *queue, const verbs_device_t *device, int length,
+bool verbs_queue_create(verbs_queue_t *queue, const verbs_adapter_t *adapter, int length,
                         bool with_channel);
 void verbs_queue_destroy(verbs_queue_t *queue);
 
 /* Clears the channel, and asks for an event on the next completion, or only the next error. */
 void verbs_queue_arm(const verbs_queue_t *queue, bool errors_only);
 
-bool verbs_buffer_create(verbs_buffer_t *buffer, const verbs_device_t *device, size_t size);
+bool verbs_buffer_create(verbs_buffer_t *buffer, const verbs_adapter_t *adapter, size_t size);
 void verbs_buffer_destroy(verbs_buffer_t *buffer);
 
 /* Makes a reliable queue pair and describes it in `end`. Lowers the inline size as it must. */

@@ -34,16 +34,16 @@ const char *verbs_error_text(int error)
     return text;
 }
 
-bool verbs_queue_create(verbs_queue_t *queue, const verbs_device_t *device, int length,
+bool verbs_queue_create(verbs_queue_t *queue, const verbs_adapter_t *adapter, int length,
                         bool with_channel)
 {
     if (with_channel) {
-        queue->channel = ibv_create_comp_channel(device->context);
+        queue->channel = ibv_create_comp_channel(adapter->context);
         if (queue->channel == NULL)
             return false;
         fcntl(ucs_fd_keep(queue->channel->fd), F_SETFL, O_NONBLOCK);
     }
-    queue->cq = ibv_create_cq(device->context, length, NULL, queue->channel, 0);
+    queue->cq = ibv_create_cq(adapter->context, length, NULL, queue->channel, 0);
     if (queue->cq == NULL)
         verbs_queue_destroy(queue);
     return queue->cq != NULL;
@@ -76,7 +76,7 @@ void verbs_queue_arm(const verbs_queue_t *queue, bool errors_only)
     ibv_req_notify_cq(queue->cq, errors_only);
 }
 
-bool verbs_buffer_create(verbs_buffer_t *buffer, const verbs_device_t *device, size_t size)
+bool verbs_buffer_create(verbs_buffer_t *buffer, const verbs_adapter_t *adapter, size_t size)
 {
     void *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
@@ -84,7 +84,7 @@ bool verbs_buffer_create(verbs_buffer_t *buffer, const verbs_device_t *device, s
         return false;
     madvise(base, size, MADV_DONTFORK);
     *buffer =
-        (verbs_buffer_t){base, size, ibv_reg_mr(device->pd, base, size, IBV_ACCESS_LOCAL_WRITE)};
+        (verbs_buffer_t){base, size, ibv_reg_mr(adapter->pd, base, size, IBV_ACCESS_LOCAL_WRITE)};
     if (buffer->mr == NULL)
         verbs_buffer_destroy(buffer);
     return buffer->mr != NULL;
@@ -113,7 +113,7 @@ struct ibv_qp *verbs_qp_create(const verbs_port_t *port, struct ibv_qp_init_attr
 
     attributes->qp_type = IBV_QPT_RC;
     /* No call tells how much an adapter can send inline. */
-    while ((qp = ibv_create_qp(port->device->pd, attributes)) == NULL) {
+    while ((qp = ibv_create_qp(port->adapter->pd, attributes)) == NULL) {
         if (attributes->cap.max_inline_data == 0)
             return NULL;
         attributes->cap.max_inline_data /= 2;
@@ -131,7 +131,7 @@ struct ibv_qp *verbs_qp_create(const verbs_port_t *port, struct ibv_qp_init_attr
                          .first_psn = (uint32_t)ucs_random_id() & PSN_MASK,
                          .max_transfer = port->max_transfer,
                          .mtu = (uint8_t)port->mtu,
-                         .max_reads = (uint8_t)ucs_size_min(port->device->max_reads, MAX_READS),
+                         .max_reads = (uint8_t)ucs_size_min(port->adapter->max_reads, MAX_READS),
                          .port = port->index};
     return qp;
 }

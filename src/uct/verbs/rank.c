@@ -50,11 +50,11 @@ static int pci_node(const char *pci_path, int fallback)
 /* Lower is better. */
 static uint64_t cost_of(const verbs_port_t *port, int numa_node, const char *pci_path)
 {
-    const verbs_device_t *device = port->device;
-    unsigned distance = (unsigned)ucs_topology_node_distance(numa_node, device->numa_node);
+    const verbs_adapter_t *adapter = port->adapter;
+    unsigned distance = (unsigned)ucs_topology_node_distance(numa_node, adapter->numa_node);
 
-    if (pci_path != NULL && device->pci_path != NULL)
-        distance += pci_distance(pci_path, device->pci_path);
+    if (pci_path != NULL && adapter->pci_path != NULL)
+        distance += pci_distance(pci_path, adapter->pci_path);
     else
         distance += FAR_AWAY;
     /* The kind of network comes before distance, so that all ranks of a machine agree on it. */

@@ -16,11 +16,10 @@ void verbs_repost(verbs_iface_t *iface)
         unsigned count = (unsigned)ucs_size_min(iface->repost_count, REPOST_BATCH);
 
         for (unsigned i = 0; i < count; i++) {
-            verbs_segment_t *segment =
-                ucs_container_of(ucs_list_pop(&iface->to_repost), verbs_segment_t, node);
-            parts[i] =
-                (struct ibv_sge){(uintptr_t)segment->data, VERBS_SEGMENT_SIZE, segment->lkey};
-            requests[i] = (struct ibv_recv_wr){.wr_id = (uintptr_t)segment,
+            verbs_bounce_t *bounce =
+                ucs_container_of(ucs_list_pop(&iface->to_repost), verbs_bounce_t, node);
+            parts[i] = (struct ibv_sge){(uintptr_t)bounce->data, VERBS_BOUNCE_SIZE, bounce->lkey};
+            requests[i] = (struct ibv_recv_wr){.wr_id = (uintptr_t)bounce,
                                                .next = i + 1 < count ? &requests[i + 1] : NULL,
                                                .sg_list = &parts[i],
                                                .num_sge = 1};
@@ -34,9 +33,9 @@ void verbs_repost(verbs_iface_t *iface)
     }
 }
 
-static void release(verbs_iface_t *iface, verbs_segment_t *segment)
+static void release(verbs_iface_t *iface, verbs_bounce_t *bounce)
 {
-    ucs_list_append(&iface->to_repost, &segment->node);
+    ucs_list_append(&iface->to_repost, &bounce->node);
     if (++iface->repost_count >= REPOST_BATCH)
         verbs_repost(iface);
 }
@@ -50,7 +49,7 @@ static void distrust(verbs_link_t *link, ucs_status_t status, const char *why)
     verbs_unlock(link->iface);
 }
 
-static void hear_goodbye(verbs_link_t *link)
+static void goodbye_handler(verbs_link_t *link)
 {
     verbs_lock(link->iface);
     link->peer_left = true;
@@ -61,10 +60,10 @@ static void hear_goodbye(verbs_link_t *link)
 }
 
 /* The iface's lock. Counted before it is handled, so that a reply carries the credit. */
-static void owe_credit(verbs_link_t *link, verbs_segment_t *segment)
+static void owe_credit(verbs_link_t *link, verbs_bounce_t *bounce)
 {
-    segment->is_counted = true;
-    if (link->is_closed || ((const verbs_record_t *)segment->data)->type >= UCT_MESSAGE_TYPES)
+    bounce->is_counted = true;
+    if (link->is_closed || ((const verbs_record_t *)bounce->data)->type >= UCT_MESSAGE_TYPES)
         return;
     link->owed_credits++;
     verbs_window_renew(link);
@@ -87,17 +86,17 @@ static bool adopt(verbs_link_t *link)
     return true;
 }
 
-/* False if the rest of the segment must wait for a later poll. */
-static bool deliver(verbs_link_t *link, verbs_segment_t *segment)
+/* False if the rest of the bounce buffer must wait for a later poll. */
+static bool deliver(verbs_link_t *link, verbs_bounce_t *bounce)
 {
     const uct_worker_t *worker = &link->iface->base.worker;
 
     if (ucs_unlikely(!link->has_owner) && !link->discards && !adopt(link))
         return false;
 
-    while (segment->offset < segment->length) {
-        const verbs_record_t *record = (const verbs_record_t *)(segment->data + segment->offset);
-        size_t left = segment->length - segment->offset;
+    while (bounce->offset < bounce->length) {
+        const verbs_record_t *record = (const verbs_record_t *)(bounce->data + bounce->offset);
+        size_t left = bounce->length - bounce->offset;
 
         if (ucs_unlikely(left < sizeof(*record) || record->length > left - sizeof(*record) ||
                          record->type > VERBS_RECORD_GOODBYE)) {
@@ -113,36 +112,36 @@ static bool deliver(verbs_link_t *link, verbs_segment_t *segment)
                 distrust(link, status, "a message could not be delivered");
             ucs_count(worker->counters, UCS_COUNTER_VERBS_RX_BYTES, record->length);
         } else if (record->type == VERBS_RECORD_GOODBYE) {
-            hear_goodbye(link);
+            goodbye_handler(link);
         }
-        segment->offset += (uint32_t)ucs_round_up(sizeof(*record) + record->length, 8);
+        bounce->offset += (uint32_t)ucs_round_up(sizeof(*record) + record->length, 8);
     }
     return true;
 }
 
 unsigned verbs_deliver_backlog(verbs_link_t *link)
 {
-    verbs_segment_t *segment;
+    verbs_bounce_t *bounce;
     unsigned count = 0;
 
-    for (; (segment = ucs_list_first(&link->backlog, verbs_segment_t, node)) != NULL; count++) {
-        if (!segment->is_counted) {
+    for (; (bounce = ucs_list_first(&link->backlog, verbs_bounce_t, node)) != NULL; count++) {
+        if (!bounce->is_counted) {
             verbs_lock(link->iface);
-            owe_credit(link, segment);
+            owe_credit(link, bounce);
             verbs_unlock(link->iface);
         }
-        if (!deliver(link, segment))
+        if (!deliver(link, bounce))
             break;
-        ucs_list_remove(&segment->node);
-        release(link->iface, segment);
+        ucs_list_remove(&bounce->node);
+        release(link->iface, bounce);
     }
     return count;
 }
 
-/* The iface's lock. Returns whether the segment is one to deliver. */
-static bool admit(verbs_link_t *link, verbs_segment_t *segment, const struct ibv_wc *completion)
+/* The iface's lock. Returns whether the bounce buffer is one to deliver. */
+static bool admit(verbs_link_t *link, verbs_bounce_t *bounce, const struct ibv_wc *completion)
 {
-    const verbs_record_t *first = (const verbs_record_t *)segment->data;
+    const verbs_record_t *first = (const verbs_record_t *)bounce->data;
 
     if (ucs_unlikely(completion->status != IBV_WC_SUCCESS)) {
         verbs_link_break(link, UCS_ERR_CONNECTION_RESET, "the queue pair on %s failed: %s",
@@ -157,32 +156,32 @@ static bool admit(verbs_link_t *link, verbs_segment_t *segment, const struct ibv
         verbs_link_break(link, UCS_ERR_IO_ERROR, "the peer sent a damaged message");
         return false;
     }
-    segment->length = completion->byte_len;
-    segment->offset = 0;
-    segment->is_counted = false;
+    bounce->length = completion->byte_len;
+    bounce->offset = 0;
+    bounce->is_counted = false;
     link->unhandled -= first->credits;
     link->window = first->window;
     link->was_heard = true;
     link->quiet_until_ns = 0;
     if (ucs_list_is_empty(&link->backlog))
-        owe_credit(link, segment);
+        owe_credit(link, bounce);
     return true;
 }
 
 static void handle(verbs_iface_t *iface, const struct ibv_wc *completion)
 {
-    verbs_segment_t *segment = (verbs_segment_t *)(uintptr_t)completion->wr_id;
+    verbs_bounce_t *bounce = (verbs_bounce_t *)(uintptr_t)completion->wr_id;
 
     verbs_lock(iface);
     verbs_link_t *link = ucs_map_get(&iface->by_qp, 0, completion->qp_num);
-    bool is_admitted = link != NULL && admit(link, segment, completion);
+    bool is_admitted = link != NULL && admit(link, bounce, completion);
     verbs_unlock(iface);
 
-    if (!is_admitted || (ucs_list_is_empty(&link->backlog) && deliver(link, segment))) {
-        release(iface, segment);
+    if (!is_admitted || (ucs_list_is_empty(&link->backlog) && deliver(link, bounce))) {
+        release(iface, bounce);
         return;
     }
-    ucs_list_append(&link->backlog, &segment->node);
+    ucs_list_append(&link->backlog, &bounce->node);
     verbs_lock(iface);
     verbs_link_call_worker(link);
     verbs_unlock(iface);

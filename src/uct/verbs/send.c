@@ -1,10 +1,10 @@
 /*
- * Sending on a link. A message is copied into a segment, which takes a place in the link's window
- * until the peer's worker has handled it. So a slow receiver holds its senders back before they
- * have used up its shared queue (window.c).
+ * Sending on a link. A message is copied into a bounce buffer, which takes a place in the link's
+ * window until the peer's worker has handled it. So a slow receiver holds its senders back before
+ * they have used up its shared queue (window.c).
  *
- * A segment is posted at once, except in a burst: then small messages gather in one, until it is
- * full, the worker polls, or the tick comes.
+ * A bounce buffer is posted at once, except in a burst: then small messages gather in one, until it
+ * is full, the worker polls, or the tick comes.
  */
 #include <uct/verbs/verbs.h>
 
@@ -20,15 +20,15 @@
 #define BURST 16
 #define MAX_GATHERED 2048
 
-static verbs_segment_t *take_segment(verbs_iface_t *iface)
+static verbs_bounce_t *take_bounce(verbs_iface_t *iface)
 {
-    if (ucs_unlikely(ucs_list_is_empty(&iface->free_segments))) {
+    if (ucs_unlikely(ucs_list_is_empty(&iface->free_bounces))) {
         verbs_sends_reap(iface);
-        if (ucs_list_is_empty(&iface->free_segments)) {
+        if (ucs_list_is_empty(&iface->free_bounces)) {
             if (iface->chunk_count == iface->max_chunks)
                 return NULL;
-            if (!verbs_chunk_create(&iface->chunks[iface->chunk_count], iface->port->device,
-                                    VERBS_CHUNK_SEGMENTS, &iface->free_segments)) {
+            if (!verbs_chunk_create(&iface->chunks[iface->chunk_count], iface->port->adapter,
+                                    VERBS_CHUNK_BOUNCES, &iface->free_bounces)) {
                 iface->max_chunks = iface->chunk_count;
                 return NULL;
             }
@@ -37,27 +37,26 @@ static verbs_segment_t *take_segment(verbs_iface_t *iface)
     }
 
     /* The last one freed is still in the cache. */
-    verbs_segment_t *segment =
-        ucs_container_of(iface->free_segments.previous, verbs_segment_t, node);
-    ucs_list_remove(&segment->node);
-    segment->length = 0;
-    return segment;
+    verbs_bounce_t *bounce = ucs_container_of(iface->free_bounces.previous, verbs_bounce_t, node);
+    ucs_list_remove(&bounce->node);
+    bounce->length = 0;
+    return bounce;
 }
 
-static void free_segment(verbs_iface_t *iface, verbs_segment_t *segment)
+static void free_bounce(verbs_iface_t *iface, verbs_bounce_t *bounce)
 {
-    ucs_list_remove(&segment->node);
-    ucs_list_append(&iface->free_segments, &segment->node);
+    ucs_list_remove(&bounce->node);
+    ucs_list_append(&iface->free_bounces, &bounce->node);
 }
 
 /* Returns where the body goes. */
-static void *add_record(verbs_segment_t *segment, unsigned type, uint64_t word, size_t length)
+static void *add_record(verbs_bounce_t *bounce, unsigned type, uint64_t word, size_t length)
 {
-    size_t start = ucs_round_up(segment->length, 8);
-    verbs_record_t *record = (verbs_record_t *)(segment->data + start);
+    size_t start = ucs_round_up(bounce->length, 8);
+    verbs_record_t *record = (verbs_record_t *)(bounce->data + start);
 
     *record = (verbs_record_t){.word = word, .length = (uint32_t)length, .type = (uint16_t)type};
-    segment->length = (uint32_t)(start + sizeof(*record) + length);
+    bounce->length = (uint32_t)(start + sizeof(*record) + length);
     return record->body;
 }
 
@@ -100,17 +99,17 @@ static void post_requests(verbs_link_t *link, struct ibv_send_wr *first)
                          verbs_error_text(error));
 }
 
-static void describe(verbs_link_t *link, verbs_segment_t *segment, struct ibv_send_wr *request,
+static void describe(verbs_link_t *link, verbs_bounce_t *bounce, struct ibv_send_wr *request,
                      struct ibv_sge *part)
 {
-    verbs_record_t *first = (verbs_record_t *)segment->data;
-    bool is_inline = segment->length <= link->max_inline;
+    verbs_record_t *first = (verbs_record_t *)bounce->data;
+    bool is_inline = bounce->length <= link->max_inline;
 
     first->credits = (uint8_t)ucs_size_min(link->owed_credits, UINT8_MAX);
     first->window = (uint8_t)link->granted;
     link->owed_credits -= first->credits;
     link->told = link->granted;
-    *part = (struct ibv_sge){(uintptr_t)segment->data, segment->length, segment->lkey};
+    *part = (struct ibv_sge){(uintptr_t)bounce->data, bounce->length, bounce->lkey};
     request->next = NULL;
     request->sg_list = part;
     request->num_sge = 1;
@@ -118,13 +117,13 @@ static void describe(verbs_link_t *link, verbs_segment_t *segment, struct ibv_se
     request->send_flags = is_inline ? IBV_SEND_INLINE : 0;
     account(link, request, !is_inline || link->is_closed);
 
-    /* An inline segment is copied by the post, which comes before the lock is let go. */
+    /* An inline bounce buffer is copied by the post, which comes before the lock is let go. */
     if (is_inline) {
-        free_segment(link->iface, segment);
+        free_bounce(link->iface, bounce);
     } else {
-        segment->sequence = link->posted;
-        ucs_list_remove(&segment->node);
-        ucs_list_append(&link->in_flight, &segment->node);
+        bounce->sequence = link->posted;
+        ucs_list_remove(&bounce->node);
+        ucs_list_append(&link->in_flight, &bounce->node);
     }
 }
 
@@ -132,15 +131,15 @@ static void post_batch(verbs_link_t *link)
 {
     struct ibv_send_wr requests[POST_BATCH];
     struct ibv_sge parts[POST_BATCH];
-    verbs_segment_t *segment;
+    verbs_bounce_t *bounce;
     unsigned count = 0;
 
     for (; count < POST_BATCH && has_slot(link) &&
-           (segment = ucs_list_first(&link->to_post, verbs_segment_t, node)) != NULL;
+           (bounce = ucs_list_first(&link->to_post, verbs_bounce_t, node)) != NULL;
          count++) {
-        if (segment == link->gathering)
+        if (bounce == link->gathering)
             link->gathering = NULL;
-        describe(link, segment, &requests[count], &parts[count]);
+        describe(link, bounce, &requests[count], &parts[count]);
         if (count > 0)
             requests[count - 1].next = &requests[count];
     }
@@ -156,12 +155,12 @@ static bool owes_control(const verbs_link_t *link)
 
 static void queue_control(verbs_link_t *link)
 {
-    verbs_segment_t *segment = take_segment(link->iface);
+    verbs_bounce_t *bounce = take_bounce(link->iface);
 
-    if (segment == NULL)
+    if (bounce == NULL)
         return;
-    add_record(segment, link->owed_control != 0 ? link->owed_control : VERBS_RECORD_CREDITS, 0, 0);
-    ucs_list_append(&link->to_post, &segment->node);
+    add_record(bounce, link->owed_control != 0 ? link->owed_control : VERBS_RECORD_CREDITS, 0, 0);
+    ucs_list_append(&link->to_post, &bounce->node);
     link->gathering = NULL;
     link->owed_control = 0;
 }
@@ -212,21 +211,21 @@ void verbs_link_probe(verbs_link_t *link)
 static void retire(verbs_link_t *link, uint64_t completed)
 {
     verbs_iface_t *iface = link->iface;
-    verbs_segment_t *segment;
+    verbs_bounce_t *bounce;
 
     if (link->last_signalled > link->completed && link->last_signalled <= completed)
         set_signalled(iface, -1);
     iface->posted -= (unsigned)(completed - link->completed);
     link->completed = completed;
-    while ((segment = ucs_list_first(&link->in_flight, verbs_segment_t, node)) != NULL &&
-           segment->sequence <= completed)
-        free_segment(iface, segment);
+    while ((bounce = ucs_list_first(&link->in_flight, verbs_bounce_t, node)) != NULL &&
+           bounce->sequence <= completed)
+        free_bounce(iface, bounce);
 }
 
 void verbs_link_release_sends(verbs_link_t *link)
 {
     retire(link, link->posted);
-    ucs_list_move_all(&link->iface->free_segments, &link->to_post);
+    ucs_list_move_all(&link->iface->free_bounces, &link->to_post);
     link->gathering = NULL;
 }
 
@@ -278,7 +277,7 @@ void verbs_link_await_room(verbs_link_t *link)
     verbs_enlist(&link->iface->waiting, &link->waiting);
 }
 
-static void queue_segment(verbs_link_t *link, verbs_segment_t *segment, size_t length)
+static void queue_bounce(verbs_link_t *link, verbs_bounce_t *bounce, size_t length)
 {
     verbs_iface_t *iface = link->iface;
 
@@ -290,8 +289,8 @@ static void queue_segment(verbs_link_t *link, verbs_segment_t *segment, size_t l
     if (gathers && link->gathering != NULL)
         verbs_link_post(link);
     link->unhandled++;
-    ucs_list_append(&link->to_post, &segment->node);
-    link->gathering = gathers ? segment : NULL;
+    ucs_list_append(&link->to_post, &bounce->node);
+    link->gathering = gathers ? bounce : NULL;
     if (gathers) {
         verbs_link_post_later(link);
         iface->needs_tick = true;
@@ -304,24 +303,24 @@ bool verbs_send(uct_link_t *base, unsigned type, uint64_t word, const void *body
 {
     verbs_link_t *link = (verbs_link_t *)base;
     verbs_iface_t *iface = link->iface;
-    verbs_segment_t *segment = NULL;
+    verbs_bounce_t *bounce = NULL;
 
     verbs_lock(iface);
     if (ucs_likely(link->state == VERBS_LINK_READY)) {
         if (can_gather(link, length)) {
-            segment = link->gathering;
-            ucs_copy(add_record(segment, type, word, length), body, length);
-        } else if (verbs_window_is_open(link) && (segment = take_segment(iface)) != NULL) {
-            ucs_copy(add_record(segment, type, word, length), body, length);
-            queue_segment(link, segment, length);
+            bounce = link->gathering;
+            ucs_copy(add_record(bounce, type, word, length), body, length);
+        } else if (verbs_window_is_open(link) && (bounce = take_bounce(iface)) != NULL) {
+            ucs_copy(add_record(bounce, type, word, length), body, length);
+            queue_bounce(link, bounce, length);
         }
     }
-    if (ucs_likely(segment != NULL))
+    if (ucs_likely(bounce != NULL))
         ucs_count(iface->base.worker.counters, UCS_COUNTER_VERBS_TX_BYTES, length);
     else
         verbs_link_await_room(link);
     verbs_unlock(iface);
-    return segment != NULL;
+    return bounce != NULL;
 }
 
 void *verbs_reserve(uct_link_t *base, size_t *length)
@@ -333,7 +332,7 @@ void *verbs_reserve(uct_link_t *base, size_t *length)
     verbs_lock(iface);
     bool has_room = link->state == VERBS_LINK_READY &&
                     (verbs_window_is_open(link) || can_gather(link, *length)) &&
-                    (iface->reserved != NULL || (iface->reserved = take_segment(iface)) != NULL);
+                    (iface->reserved != NULL || (iface->reserved = take_bounce(iface)) != NULL);
     if (!has_room)
         verbs_link_await_room(link);
     verbs_unlock(iface);
@@ -344,17 +343,17 @@ void verbs_commit(uct_link_t *base, unsigned type, uint64_t word, size_t length)
 {
     verbs_link_t *link = (verbs_link_t *)base;
     verbs_iface_t *iface = link->iface;
-    verbs_segment_t *segment = iface->reserved;
+    verbs_bounce_t *bounce = iface->reserved;
 
     verbs_lock(iface);
     if (can_gather(link, length)) {
         ucs_copy(add_record(link->gathering, type, word, length),
-                 ((verbs_record_t *)segment->data)->body, length);
+                 ((verbs_record_t *)bounce->data)->body, length);
     } else if (link->state == VERBS_LINK_READY) {
         /* If the tick posted what this was to join, the window is exceeded by one. */
         iface->reserved = NULL;
-        add_record(segment, type, word, length);
-        queue_segment(link, segment, length);
+        add_record(bounce, type, word, length);
+        queue_bounce(link, bounce, length);
     }
     ucs_count(iface->base.worker.counters, UCS_COUNTER_VERBS_TX_BYTES, length);
     verbs_unlock(iface);
@@ -386,12 +385,12 @@ bool verbs_is_flushed(uct_link_t *base)
 
 bool verbs_wait_is_over(verbs_iface_t *iface)
 {
-    bool has_segment =
-        !ucs_list_is_empty(&iface->free_segments) || iface->chunk_count < iface->max_chunks;
+    bool has_bounce =
+        !ucs_list_is_empty(&iface->free_bounces) || iface->chunk_count < iface->max_chunks;
     bool is_over = false;
 
     ucs_list_for_each_safe (link, &iface->waiting, verbs_link_t, waiting) {
-        bool has_room = link->wants_room && verbs_window_is_open(link) && has_segment;
+        bool has_room = link->wants_room && verbs_window_is_open(link) && has_bounce;
         /* With nothing more due to complete, a flush has to ask again to get a probe posted. */
         bool may_be_flushed =
             link->wants_flush && (has_arrived(link) || link->last_signalled <= link->completed);

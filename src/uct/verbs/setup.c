@@ -118,7 +118,7 @@ void verbs_handshakes_repeat(ucs_timer_t *timer)
 static bool is_plausible(const verbs_end_t *end, const verbs_port_t *port)
 {
     return end->mtu >= IBV_MTU_256 && end->mtu <= IBV_MTU_4096 && end->max_reads > 0 &&
-           end->max_transfer >= VERBS_SEGMENT_SIZE && end->port < VERBS_MAX_PORTS &&
+           end->max_transfer >= VERBS_BOUNCE_SIZE && end->port < VERBS_MAX_PORTS &&
            verbs_fabric(&end->place) == port->fabric;
 }
 

@@ -97,9 +97,9 @@ void verbs_tick(ucs_timer_t *timer)
     probe_idle_links(iface, now);
 
     /* A completion that was taken here raises no event for a worker that sleeps on it. */
-    bool has_news = hand_over_drained_links(iface, now);
+    bool needs_worker = hand_over_drained_links(iface, now);
     if (iface->base.worker.may_sleep && verbs_wait_is_over(iface))
-        has_news = true;
+        needs_worker = true;
 
     uint64_t delay_ns = next_delay_ns(iface, now);
     iface->needs_tick = false;
@@ -107,6 +107,6 @@ void verbs_tick(ucs_timer_t *timer)
     pthread_mutex_unlock(&iface->lock);
     if (delay_ns > 0)
         ucs_timer_start(timer, delay_ns);
-    if (has_news)
+    if (needs_worker)
         verbs_wake(iface);
 }

@@ -29,13 +29,14 @@
 #define VERBS_DATAGRAM_SLOTS 32
 
 /* Send buffers grow by chunks, so that peers which have stalled cannot hold them all. */
-#define VERBS_CHUNK_SEGMENTS 32
+#define VERBS_CHUNK_BOUNCES 32
 #define VERBS_MAX_CHUNKS 64
 
 typedef struct verbs_link verbs_link_t;
 typedef struct verbs_path verbs_path_t;
 typedef struct verbs_neighbour verbs_neighbour_t;
 
+/* A registered buffer that holds one send or receive: one or more records (wire.h). */
 typedef struct {
     ucs_list_t node;
     char *data;
@@ -44,14 +45,15 @@ typedef struct {
     uint64_t sequence; /* sent: it is free once this many of the link's requests are complete */
     uint32_t offset;   /* received: where the next record to deliver starts */
     bool is_counted;   /* received: its credit is on the way back */
-} verbs_segment_t;
+} verbs_bounce_t;
 
+/* Bounce buffers that share one registration. */
 typedef struct {
     verbs_buffer_t buffer;
-    verbs_segment_t *segments;
+    verbs_bounce_t *bounces;
 } verbs_chunk_t;
 
-/* A request that is repeated until it is answered. Async lock. */
+/* The request for a link or path, which is repeated until it is answered. Async lock. */
 typedef struct {
     ucs_list_t node;
     verbs_link_t *link;
@@ -61,7 +63,7 @@ typedef struct {
     uint64_t deadline_ns;
 } verbs_handshake_t;
 
-/* The datagram queue pair. Async lock. */
+/* A worker's datagram queue pair, over which links and paths are set up. Async lock. */
 typedef struct {
     struct ibv_qp *qp;
     verbs_queue_t queue;
@@ -75,9 +77,10 @@ typedef struct {
     bool is_closing;
 } verbs_setup_t;
 
+/* What a worker has on one adapter for its reads and writes. */
 typedef struct {
     verbs_queue_t queue; /* async lock, until a path on it is ready */
-    verbs_buffer_t sink; /* the same; takes the byte that is read back after a write */
+    verbs_buffer_t sink; /* takes the byte that is read back after a write; guarded as `queue` is */
     unsigned posted;     /* the worker's */
     bool was_armed;      /* the worker's */
 } verbs_rail_t;
@@ -96,10 +99,10 @@ typedef struct {
 
     /* The worker's. */
     uint64_t polls;
-    verbs_segment_t *reserved;
+    verbs_bounce_t *reserved; /* between reserve and commit */
     ucs_list_t to_repost;
     unsigned repost_count;
-    int early_count; /* a completion that arm() found */
+    int early_count; /* 1 if `early` holds a completion that arm() found */
     struct ibv_wc early;
     ucs_list_t busy_paths; /* with stripes to post, or a failure to handle */
     ucs_list_t ended_transfers;
@@ -109,8 +112,8 @@ typedef struct {
 
     /* The iface's lock. The atomics let a poll skip it. */
     pthread_mutex_t lock;
-    atomic_bool has_work; /* unposted or attention may not be empty */
-    atomic_uint signalled;
+    atomic_bool has_work;  /* unposted or attention may not be empty */
+    atomic_uint signalled; /* sends in flight that will give a completion */
     unsigned posted;
     ucs_map_t by_qp;
     ucs_list_t links;     /* in the order that their probes are due */
@@ -121,13 +124,13 @@ typedef struct {
     ucs_list_t arriving;  /* links that peers opened, until the worker has adopted them */
     ucs_list_t senders;   /* links that share the lent windows, longest silent first */
     unsigned sender_count;
-    unsigned lent;
-    uint64_t renewals;
-    ucs_list_t free_segments;
+    unsigned lent;     /* the sum of the windows that senders have beyond their least */
+    uint64_t renewals; /* counts them, to tell which sender has been silent longest */
+    ucs_list_t free_bounces;
     unsigned chunk_count;
     unsigned max_chunks;
     verbs_chunk_t chunks[VERBS_MAX_CHUNKS];
-    bool needs_tick;
+    bool needs_tick; /* the async thread should look soon (tick.c) */
     bool tick_is_soon;
 
     /* Async lock. */
@@ -170,7 +173,7 @@ struct verbs_link {
     bool has_owner;
     bool discards; /* it was closed, or its peer sent nonsense */
     bool refuses_transfers;
-    ucs_list_t backlog;
+    ucs_list_t backlog; /* received bounce buffers that wait to be delivered */
 
     /* The iface's lock. Each node is on the iface's list of that name, or detached. */
     verbs_link_state_t state;
@@ -181,27 +184,27 @@ struct verbs_link {
     ucs_list_t attention;
     ucs_list_t arriving;
     ucs_list_t senders;
-    ucs_list_t to_post; /* segments */
+    ucs_list_t to_post; /* bounce buffers */
     ucs_list_t in_flight;
-    verbs_segment_t *gathering; /* the last to post, while records may join it */
-    uint64_t posted;
+    verbs_bounce_t *gathering; /* the last to post, while records may join it */
+    uint64_t posted;           /* work requests so far; the next two count likewise */
     uint64_t last_signalled;
     uint64_t completed;
     uint64_t burst_poll;
     unsigned burst;
-    unsigned unhandled; /* segments for which the peer has returned no credit */
-    unsigned window;    /* that the peer grants */
-    unsigned granted;   /* to the peer */
-    unsigned told;      /* what it last heard of that */
+    unsigned unhandled; /* bounce buffers for which the peer has returned no credit */
+    unsigned window;    /* how many of those the peer allows */
+    unsigned granted;   /* the window that this end allows the peer */
+    unsigned told;      /* the window that the peer was last told */
     uint64_t renewed_at;
-    unsigned owed_credits;
+    unsigned owed_credits; /* bounce buffers handled here, of which the peer was not yet told */
     unsigned owed_control; /* a record type, or 0 */
     bool wants_room;
     bool wants_flush;
     bool is_closed;
     bool peer_left;
-    bool was_heard;          /* since its last probe was due */
-    uint64_t due_ns;         /* for that, or for the end of draining */
+    bool was_heard;          /* something has arrived since its last probe was due */
+    uint64_t due_ns;         /* of its next probe, or of the end of its draining */
     uint64_t quiet_until_ns; /* the opener may not be ready for a probe before then */
     ucs_status_t failure;
     char why[UCT_MAX_WHY];
@@ -247,12 +250,15 @@ void verbs_iface_destroy(uct_iface_t *base);
 unsigned verbs_iface_poll(uct_iface_t *base);
 ucs_status_t verbs_iface_arm(uct_iface_t *base);
 
-/* Async lock. Both make what is missing, or leave the cause in errno. */
+/*
+ * Async lock. These make the queues for messages, or for one adapter's transfers, unless they
+ * exist. A failure leaves the cause in errno.
+ */
 bool verbs_iface_prepare(verbs_iface_t *iface);
-bool verbs_iface_prepare_rail(verbs_iface_t *iface, const verbs_device_t *device);
+bool verbs_iface_prepare_rail(verbs_iface_t *iface, const verbs_adapter_t *adapter);
 
-bool verbs_chunk_create(verbs_chunk_t *chunk, const verbs_device_t *device, unsigned count,
-                        ucs_list_t *segments);
+bool verbs_chunk_create(verbs_chunk_t *chunk, const verbs_adapter_t *adapter, unsigned count,
+                        ucs_list_t *bounces);
 
 /* ---- tick.c ---- */
 
@@ -264,7 +270,7 @@ static inline void verbs_lock(verbs_iface_t *iface)
     pthread_mutex_lock(&iface->lock);
 }
 
-/* Both start the tick if it became necessary. The second is for holders of the async lock. */
+/* Unlock, and start the tick if needs_tick is set. The second: for holders of the async lock. */
 void verbs_unlock(verbs_iface_t *iface);
 void verbs_unlock_async(verbs_iface_t *iface);
 
@@ -285,7 +291,7 @@ static inline void verbs_enlist(ucs_list_t *list, ucs_list_t *node)
 bool verbs_datagrams_open(verbs_iface_t *iface);
 void verbs_datagrams_close(verbs_iface_t *iface);
 
-/* Fills in what every datagram of this iface has. Fails with EAGAIN while too many are leaving. */
+/* Fills in the hello and reply_to, and sends. Fails with EAGAIN while all slots are in use. */
 bool verbs_datagram_send(verbs_iface_t *iface, const verbs_address_t *to,
                          verbs_datagram_t *datagram);
 
@@ -293,7 +299,11 @@ bool verbs_datagram_send(verbs_iface_t *iface, const verbs_address_t *to,
 
 void verbs_handshake_start(verbs_handshake_t *handshake, verbs_link_t *link, verbs_path_t *path);
 void verbs_handshakes_repeat(ucs_timer_t *timer);
+
+/* Tells the peer that this end of a link has failed, which spares it its retries. */
 void verbs_setup_reset(const verbs_link_t *link);
+
+/* Handles a datagram that is for this worker. */
 void verbs_setup_receive(verbs_iface_t *iface, const verbs_datagram_t *datagram);
 
 /* ---- link.c ---- */
@@ -304,10 +314,14 @@ bool verbs_link_create_qp(verbs_link_t *link);
 void verbs_link_start(verbs_link_t *link, const verbs_end_t *remote);
 void verbs_link_destroy(verbs_link_t *link);
 
-/* The iface's lock. The first cause is the one that is reported. */
+/* The iface's lock. Fails a link, which then drains. Only the first cause is reported. */
 void verbs_link_break(verbs_link_t *link, ucs_status_t status, const char *format, ...)
     UCS_F_PRINTF(3, 4);
+
+/* The iface's lock. Has the worker's next poll attend to a link. */
 void verbs_link_call_worker(verbs_link_t *link);
+
+/* The iface's lock. Closes a link behind what it has sent. */
 void verbs_link_say_goodbye(verbs_link_t *link);
 
 /* Delivers what had to wait, and ends the links that have drained. */
@@ -320,7 +334,7 @@ void verbs_close_link(uct_link_t *base);
 
 /* ---- neighbour.c ---- */
 
-/* Equal among processes that see the same pids; 0 if unknown. */
+/* Names the host and PID namespace: equal among processes that see the same pids; 0 if unknown. */
 uint32_t verbs_pid_space(void);
 
 /* Async lock. If the peer is a process of this machine, its end breaks the link. */
@@ -364,7 +378,7 @@ bool verbs_wait_is_over(verbs_iface_t *iface);
 
 /* ---- receive.c ---- */
 
-/* Handles one batch, and returns its size. */
+/* Handles one batch of receive completions, and returns how many. */
 unsigned verbs_receive(verbs_iface_t *iface);
 unsigned verbs_deliver_backlog(verbs_link_t *link);
 void verbs_repost(verbs_iface_t *iface);
@@ -393,7 +407,7 @@ ucs_status_t verbs_read(uct_link_t *base, const uct_key_t *key, size_t offset, v
 ucs_status_t verbs_write(uct_link_t *base, const uct_key_t *key, size_t offset, const void *from,
                          size_t length, ucs_memory_type_t type, uct_completion_t *completion);
 
-/* Reaps and posts. What ended waits in ended_transfers. */
+/* Takes the completions of reads and writes, and posts more. Fills ended_transfers. */
 void verbs_bulk_advance(verbs_iface_t *iface);
 bool verbs_bulk_is_due(const verbs_iface_t *iface);
 

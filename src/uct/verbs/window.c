@@ -1,7 +1,8 @@
 /*
- * Shares the receive queue among the links. A window is how many segments a peer may have here that
- * the worker has not handled. Every peer has a small one, and half of the queue is lent out among
- * those that are sending. So a few busy peers run at full speed, and many cannot swamp the queue.
+ * Shares the receive queue among the links. A window is how many bounce buffers a peer may have
+ * here that the worker has not handled. Every peer has a small one, and half of the queue is lent
+ * out among those that are sending. So a few busy peers run at full speed, and many cannot swamp
+ * the queue.
  *
  * A smaller window takes effect when the peer hears of it. Should the queue run dry meanwhile, or
  * under more senders than it has small windows for, their adapters retry.

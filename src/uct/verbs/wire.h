@@ -9,8 +9,11 @@
 #define VERBS_MAGIC 0x6276574cu
 #define VERBS_QKEY 0x1a4e3a71u
 
-/* The largest send, and how many a link may have at its peer before they are handled there. */
-#define VERBS_SEGMENT_SIZE 8320
+/*
+ * The size of a bounce buffer, and so of the largest send. A link's window is how many sends it may
+ * have at its peer that are not yet handled there.
+ */
+#define VERBS_BOUNCE_SIZE 8320
 #define VERBS_MIN_WINDOW 4
 #define VERBS_MAX_WINDOW 56
 
@@ -42,7 +45,7 @@ typedef struct {
     uint32_t pid;
 } verbs_address_t;
 
-/* One end of a reliable connection. */
+/* What a peer needs to connect its queue pair to this one. */
 typedef struct {
     verbs_place_t place;
     uint32_t qp_number;
@@ -75,23 +78,23 @@ typedef struct {
     char why[132]; /* of a refusal */
 } verbs_datagram_t;
 
-/* Records beyond the protocols' types. Each is alone in its segment, and takes no credit. */
+/* Records beyond the protocols' types. Each is alone in its send, and takes no credit. */
 enum {
     VERBS_RECORD_CREDITS = UCT_MESSAGE_TYPES, /* also the opener's first word */
     VERBS_RECORD_GOODBYE
 };
 
-/* A segment is one or more records, each starting on a multiple of 8. */
+/* A send is one or more records, each starting on a multiple of 8. */
 typedef struct {
     uint64_t word;
     uint32_t length;
     uint16_t type;
-    uint8_t credits; /* in a segment's first record: how many more the sender has handled, */
+    uint8_t credits; /* in a send's first record: how many more the sender has handled, */
     uint8_t window;  /* and how many may wait for it from now on */
     char body[];
 } verbs_record_t;
 
-#define VERBS_MAX_BODY (VERBS_SEGMENT_SIZE - sizeof(verbs_record_t))
+#define VERBS_MAX_BODY (VERBS_BOUNCE_SIZE - sizeof(verbs_record_t))
 
 typedef struct {
     uint32_t rkey;
@@ -99,7 +102,7 @@ typedef struct {
     uint16_t port;
 } verbs_key_rail_t;
 
-/* Only the rails in use are sent, nearest to the memory first. */
+/* The key of registered memory. Only the rails in use are sent, nearest to the memory first. */
 typedef struct {
     uint64_t address;
     uint64_t length;
