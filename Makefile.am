@@ -12,6 +12,7 @@ AM_LDFLAGS = -pthread $(SANITIZER_FLAGS)
 
 # Loadable modules sit beside the libraries, so a moved prefix still finds them.
 moduledir = $(libdir)/laneway
+MODULE_LDFLAGS = $(AM_LDFLAGS) -module -avoid-version -Wl,-rpath,'$$ORIGIN/..'
 pkgconfigdir = $(libdir)/pkgconfig
 pkgconfig_DATA = ucx.pc
 

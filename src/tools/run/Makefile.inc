@@ -1,13 +1,11 @@
 # Both of these serve programs that have a sanitizer of their own or none, so they get none.
 RUN_CFLAGS = -std=gnu11 $(WARN_FLAGS)
 
-# A wheel puts laneway-run outside the prefix, and so gives another way.
-LIBDIR_FROM_BINDIR = $(shell realpath -ms --relative-to='$(bindir)' '$(libdir)')
-
 bin_PROGRAMS += laneway-run
 dist_man_MANS += src/tools/run/laneway-run.1
 laneway_run_SOURCES = src/tools/run/main.c
-laneway_run_CPPFLAGS = $(AM_CPPFLAGS) -DLIBDIR_FROM_BINDIR=\"$(LIBDIR_FROM_BINDIR)\" \
+laneway_run_CPPFLAGS = $(AM_CPPFLAGS) \
+    -DLIBDIR_FROM_BINDIR=\"$(shell realpath -ms --relative-to='$(bindir)' '$(libdir)')\" \
     -DBINDIR_FROM_LIBDIR=\"$(shell realpath -ms --relative-to='$(libdir)' '$(bindir)')\"
 laneway_run_CFLAGS = $(RUN_CFLAGS)
 laneway_run_LDFLAGS =

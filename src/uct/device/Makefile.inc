@@ -10,14 +10,13 @@ libuct_device_la_SOURCES = \
     src/uct/device/queue.c
 
 DOMAIN_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
-DOMAIN_LDFLAGS = $(AM_LDFLAGS) -module -avoid-version
 DOMAIN_LIBS = libuct.la
 
 if HAVE_CUDA
 module_LTLIBRARIES += liblaneway_md_cuda.la
 liblaneway_md_cuda_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
 liblaneway_md_cuda_la_CFLAGS = $(DOMAIN_CFLAGS)
-liblaneway_md_cuda_la_LDFLAGS = $(DOMAIN_LDFLAGS)
+liblaneway_md_cuda_la_LDFLAGS = $(MODULE_LDFLAGS)
 liblaneway_md_cuda_la_LIBADD = $(DOMAIN_LIBS)
 liblaneway_md_cuda_la_SOURCES = \
     src/uct/cuda/cuda_context.c \
@@ -31,7 +30,7 @@ if HAVE_ROCM
 module_LTLIBRARIES += liblaneway_md_rocm.la
 liblaneway_md_rocm_la_CPPFLAGS = $(AM_CPPFLAGS) $(ROCM_CPPFLAGS)
 liblaneway_md_rocm_la_CFLAGS = $(DOMAIN_CFLAGS)
-liblaneway_md_rocm_la_LDFLAGS = $(DOMAIN_LDFLAGS)
+liblaneway_md_rocm_la_LDFLAGS = $(MODULE_LDFLAGS)
 liblaneway_md_rocm_la_LIBADD = $(DOMAIN_LIBS)
 liblaneway_md_rocm_la_SOURCES = \
     src/uct/rocm/rocm_copy.c \
@@ -44,7 +43,7 @@ if HAVE_ZE
 module_LTLIBRARIES += liblaneway_md_ze.la
 liblaneway_md_ze_la_CPPFLAGS = $(AM_CPPFLAGS) $(ZE_CPPFLAGS)
 liblaneway_md_ze_la_CFLAGS = $(DOMAIN_CFLAGS)
-liblaneway_md_ze_la_LDFLAGS = $(DOMAIN_LDFLAGS)
+liblaneway_md_ze_la_LDFLAGS = $(MODULE_LDFLAGS)
 liblaneway_md_ze_la_LIBADD = $(DOMAIN_LIBS)
 liblaneway_md_ze_la_SOURCES = \
     src/uct/ze/ze_copy.c \

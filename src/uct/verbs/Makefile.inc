@@ -2,7 +2,7 @@ if HAVE_VERBS
 module_LTLIBRARIES += liblaneway_verbs.la
 liblaneway_verbs_la_CPPFLAGS = $(AM_CPPFLAGS) $(VERBS_CPPFLAGS)
 liblaneway_verbs_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
-liblaneway_verbs_la_LDFLAGS = $(DOMAIN_LDFLAGS)
+liblaneway_verbs_la_LDFLAGS = $(MODULE_LDFLAGS)
 liblaneway_verbs_la_LIBADD = libuct.la libucs.la $(VERBS_LIBS)
 liblaneway_verbs_la_SOURCES = \
     src/uct/verbs/bulk.c \
