@@ -1,8 +1,4 @@
-"""A Dask cluster of two workers shuffles a table, through UCXX.
-
-pip install distributed-ucxx-cu12 pandas pyarrow     # it needs no GPU
-laneway-run python dask_shuffle.py
-"""
+"""A Dask cluster of two workers shuffles a table, through UCXX. README.md says how to run it."""
 
 import dask.dataframe as dd
 import numpy as np

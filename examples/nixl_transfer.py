@@ -1,8 +1,4 @@
-"""One process reads scattered blocks of another's memory, with NIXL.
-
-pip install --no-deps nixl nixl-cu12 numpy     # --no-deps leaves out PyTorch
-laneway-run python nixl_transfer.py
-"""
+"""One process reads scattered blocks of another with NIXL. README.md says how to run it."""
 
 import multiprocessing
 import time

@@ -89,7 +89,7 @@ def select(names: list[str]) -> list[Group]:
             for group in GROUPS
             for row in group.rows
             if name == group.name
-            or (name == "all" and not group.rdma)
+            or (name == "all" and not group.rdma and not group.client_pairs)
             or (name == "table" and group in TABLE)
             or fnmatchcase(row.name, name)
         ]
@@ -153,7 +153,7 @@ def run_groups(
     for group in groups:
         print(f"\n{group.title}\n" + report.text_line("", report.headings(group.reference)))
         for rows in launches(group):
-            count = pairs or group.pairs or (SWEEP_PAIRS if group.sweep else PAIRS)
+            count = pairs or group.client_pairs or (SWEEP_PAIRS if group.sweep else PAIRS)
             count = 1 if rows[0].unit == "bytes" else count
             batch = measure(launcher, rows, count, f"[{len(results) + 1}/{total}]")
             for result in batch:

@@ -45,8 +45,8 @@ class Group:
     sweep: bool = False
     # It needs an RDMA device, so it runs only when it is asked for by name.
     rdma: bool = False
-    # Fewer than usual, for programs that take seconds to start.
-    pairs: int | None = None
+    # A client that takes seconds to start runs only by name too, and in this few pairs.
+    client_pairs: int | None = None
 
 
 def size_name(size: int) -> str:
@@ -303,10 +303,10 @@ GROUPS = [
     Group("scale", "Scale", "Smaller case", list(scale_rows())),
     Group("memory", "Memory", "", list(memory_rows())),
     Group("ob1", "Open MPI 5 on Laneway and on ob1/sm", "ob1/sm", list(own_transport_rows()), True),
-    Group("nixl", "NIXL's batches", "Its UCX", list(nixl_rows()), pairs=7),
-    Group("dask", "Dask through UCXX", "Its UCX", list(dask_rows(own=False)), pairs=3),
-    Group("dask-own", "Dask through UCXX", "Dask's TCP", list(dask_rows(own=True)), pairs=3),
-    Group("ucc", "UCC under Open MPI 5, 2 ranks", "UCX", list(ucc_rows()), pairs=7),
+    Group("nixl", "NIXL's batches", "Its UCX", list(nixl_rows()), client_pairs=7),
+    Group("dask", "Dask through UCXX", "Its UCX", list(dask_rows(own=False)), client_pairs=3),
+    Group("dask-own", "Dask through UCXX", "Dask's TCP", list(dask_rows(own=True)), client_pairs=3),
+    Group("ucc", "UCC under Open MPI 5, 2 ranks", "UCX", list(ucc_rows()), client_pairs=7),
     Group("verbs", "Tagged messages over RDMA", "UCX", list(verbs_rows()), rdma=True),
     Group(
         "packets", "Packets for each message on Soft-RoCE", "UCX", list(packet_rows()), rdma=True
