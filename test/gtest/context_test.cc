@@ -250,4 +250,29 @@ TEST(Worker, BadOperationsGiveErrorsAndHarmNothing)
     });
 }
 
+TEST(RequestSize, WorksUpToItsStatedLimit)
+{
+    Job job;
+    job.ranks = 1;
+    job.context_params.field_mask = UCP_PARAM_FIELD_REQUEST_SIZE;
+    job.context_params.request_size = MiB;
+    run(job, [](Rank &rank) {
+        Buffer in(8), out = Buffer::patterned(8, 1);
+        void *receive = rank.receive(in, 1);
+        fill_pattern(receive, MiB, 2);
+        EXPECT_OK(rank.wait(rank.send(out, 1)));
+        rank.progress_until([&] { return ucp_request_check_status(receive) != UCS_INPROGRESS; });
+        EXPECT_TRUE(has_pattern(receive, MiB, 2));
+        EXPECT_OK(rank.wait(receive));
+
+        ucp_params_t params = rank.job.context_params;
+        ucp_context_h context = nullptr;
+        params.field_mask |= UCP_PARAM_FIELD_FEATURES;
+        params.features = UCP_FEATURE_TAG;
+        params.request_size++;
+        EXPECT_STATUS(ucp_init(&params, nullptr, &context), UCS_ERR_INVALID_PARAM);
+        EXPECT_TRUE(contains(rank.take_output(), "at most 1048576"));
+    });
+}
+
 } // namespace

@@ -137,7 +137,8 @@ static bool accept_one(ucs_acceptor_t *acceptor)
     acceptor->silent_count++;
     /* Time in the backlog counts, or a crowd of strangers would hold up everyone behind it. */
     if (!settle(connection, true))
-        connection->connected_ns = ucs_now_ns() - ucs_tcp_silence_ns(fd);
+        connection->connected_ns =
+            ucs_now_ns() - ucs_size_min(ucs_tcp_silence_ns(fd), UCS_ACCEPTOR_GRACE_NS);
     return true;
 }
 

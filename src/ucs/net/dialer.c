@@ -182,7 +182,7 @@ static void handle_hang_up(attempt_t *attempt)
 {
     char cause[UCS_DIAL_MAX_WHY];
 
-    if (ucs_now_ns() - attempt->started_ns >= UCS_ACCEPTOR_GRACE_NS &&
+    if (ucs_now_ns() - attempt->started_ns >= UCS_ACCEPTOR_GRACE_NS / 2 &&
         attempt->redials++ < MAX_REDIALS) {
         ucs_watch_close(&attempt->watch);
         start(attempt->dialer, attempt);
