@@ -2,7 +2,8 @@
  * A correct program for memory checkers to watch. Every buffer that receives is fresh from malloc,
  * and every byte that arrives decides a branch. Addresses and keys go through a system call.
  *
- * With "unfinished" it exits with everything still open. With "overrun" it has a real fault.
+ * With "unfinished" it exits with everything still open. With "overrun" it has a real fault. With
+ * "padded" it first sends uninitialised bytes, which must not taint what arrives later.
  */
 #include "../../examples/pair.h"
 
@@ -11,7 +12,8 @@
 
 enum {
     LONGEST = 3 << 20,
-    GET_ROUNDS = 8
+    GET_ROUNDS = 8,
+    PADDED_BURST = 600
 };
 
 static const size_t sizes[] = {1, 8, 13, 100, 3000, 20000, 300001, LONGEST};
@@ -53,6 +55,21 @@ static void trade_tags(ucp_ep_h ep, size_t size, int is_expected)
     finish(send);
     check_and_free(in, size);
     barrier(&pair);
+}
+
+static void trade_uninitialised(size_t size)
+{
+    char *out = malloc(size), *in = malloc(size);
+    void *sends[PADDED_BURST];
+
+    for (int i = 0; i < PADDED_BURST; i++)
+        sends[i] = ucp_tag_send_nbx(pair.ep, out, size, 2, &plain);
+    for (int i = 0; i < PADDED_BURST; i++)
+        finish(ucp_tag_recv_nbx(pair.worker, in, size, 2, -1, &plain));
+    for (int i = 0; i < PADDED_BURST; i++)
+        finish(sends[i]);
+    free(in);
+    free(out);
 }
 
 static void trade_stream(size_t size)
@@ -207,7 +224,9 @@ int main(int argc, char **argv)
     pair = start_pair(UCP_FEATURE_TAG | UCP_FEATURE_STREAM | UCP_FEATURE_AM | UCP_FEATURE_RMA |
                       UCP_FEATURE_AMO64 | UCP_FEATURE_WAKEUP);
     check(ucp_worker_set_am_recv_handler(pair.worker, &handler), "setting the handler");
-    for (size_t i = 0; i < (*mode != '\0' ? 4 : sizeof(sizes) / sizeof(sizes[0])); i++) {
+    for (size_t i = 0; i < (*mode != '\0' ? 6 : sizeof(sizes) / sizeof(sizes[0])); i++) {
+        if (strcmp(mode, "padded") == 0)
+            trade_uninitialised(sizes[i]);
         trade_tags(pair.ep, sizes[i], 1);
         trade_tags(pair.ep, sizes[i], 0);
         trade_stream(sizes[i]);
