@@ -175,4 +175,24 @@ TEST(UnusedLink, EndsQuietlyWhenItsPeerLeaves)
     });
 }
 
+/* In fragments, through the link's own buffer, it would take over a hundred polls. */
+TEST(Self, ALongMessageIsCopiedOnce)
+{
+    run_alone({}, [](Rank &rank) {
+        rank.open();
+        Buffer out = Buffer::patterned(16 * MiB, 1), in(16 * MiB);
+        rank.exchange_addresses();
+        ucp_ep_h ep = rank.create_ep(rank.addresses[0]);
+        void *receive = rank.receive(in, 1);
+        void *send = ucp_tag_send_nbx(ep, out.data(), out.size(), 1, &NO_PARAM);
+
+        for (int poll = 0; poll < 5; poll++) {
+            ucp_worker_progress(rank.worker);
+        }
+        EXPECT_TRUE(in.holds(1));
+        EXPECT_OK(rank.wait(receive));
+        EXPECT_OK(rank.wait(send));
+    });
+}
+
 } // namespace

@@ -34,6 +34,12 @@ typedef struct {
     ucs_list_t links;
 } self_iface_t;
 
+/* A send buffer, which may be read until its link revokes any. */
+typedef struct {
+    const char *address;
+    uint64_t revocations;
+} buffer_key_t;
+
 static size_t record_size(size_t length)
 {
     return ucs_round_up(sizeof(record_t) + length, sizeof(record_t));
@@ -166,6 +172,33 @@ static uint64_t self_revocations(uct_link_t *link, bool of_peer)
     return ((self_link_t *)link)->revocations;
 }
 
+static ucs_status_t self_register_buffer(uct_link_t *link, const void *address, size_t length,
+                                         ucs_memory_type_t type, uct_key_t *key, void **handle)
+{
+    buffer_key_t buffer = {address, ((self_link_t *)link)->revocations};
+
+    *handle = NULL;
+    return uct_key_pack(&buffer, sizeof(buffer), key);
+}
+
+static uct_read_rank_t self_rank_read(uct_link_t *link, const uct_key_t *key)
+{
+    return UCT_READ_FASTER;
+}
+
+static ucs_status_t self_read(uct_link_t *link, const uct_key_t *key, size_t offset, void *to,
+                              size_t length, ucs_memory_type_t type, uct_completion_t *completion)
+{
+    buffer_key_t buffer;
+
+    if (!uct_key_unpack(key, &buffer, sizeof(buffer)) ||
+        buffer.revocations != ((self_link_t *)link)->revocations)
+        return UCS_ERR_CANCELED;
+    memmove(to, buffer.address + offset, length);
+    ucs_count(link->iface->worker.counters, UCS_COUNTER_SELF_TX_BYTES, length);
+    return UCS_OK;
+}
+
 static ucs_status_t self_create_iface(uct_transport_t *transport, const uct_worker_t *worker,
                                       uct_iface_t **result)
 {
@@ -190,7 +223,7 @@ static ucs_status_t self_open(const ucs_settings_t *settings, uct_transport_t **
     *transport = malloc(sizeof(**transport));
     if (*transport == NULL)
         return UCS_ERR_NO_MEMORY;
-    /* Fragments pass through the cache, so the second copy costs little. */
+    /* A rendezvous is copied once, and an eager message twice. */
     **transport = (uct_transport_t){.sizes = {.whole_message = MAX_BODY,
                                               .min_fragment = MAX_BODY,
                                               .max_fragment = MAX_BODY,
@@ -226,6 +259,10 @@ const uct_transport_ops_t uct_self_transport = {
     .reserve = self_reserve,
     .commit = self_commit,
     .regions = &(const uct_region_ops_t){.register_region = self_register},
+    /* Without a name for it, this serves only rendezvous. */
+    .bulk = &(const uct_bulk_ops_t){.register_buffer = self_register_buffer,
+                                    .rank_read = self_rank_read,
+                                    .read = self_read},
     .mappings = &(const uct_mapping_ops_t){.attach = self_attach},
     .revocation = &(const uct_revocation_ops_t){.revoke = self_revoke, .count = self_revocations},
 };
