@@ -15,17 +15,17 @@ typedef struct {
     Elf64_Phdr segments[3];
     Elf64_Dyn dynamic[MAX_NEEDED + 6];
     Elf64_Sym null_symbol;
-    char strings[1 + (MAX_NEEDED + 1) * (NAME_MAX + 1)];
+    char strings[1 + MAX_NEEDED * (NAME_MAX + 1) + PATH_MAX];
 } alias_t;
 
 /* The linker's name for this library's own header, which is right for this machine. */
 extern const Elf64_Ehdr __ehdr_start __attribute__((visibility("hidden")));
 
 /* Returns the string's offset. */
-static size_t add_string(alias_t *alias, size_t *used, const char *text)
+static size_t add_string(alias_t *alias, size_t *used, const char *text, size_t limit)
 {
     size_t start = *used;
-    size_t length = strnlen(text, NAME_MAX);
+    size_t length = strnlen(text, limit);
 
     memcpy(alias->strings + start, text, length);
     *used += length + 1;
@@ -54,8 +54,8 @@ bool elf_write_alias(int fd, const char *soname, const char *const *needed)
     alias.header.e_phnum = sizeof(alias.segments) / sizeof(alias.segments[0]);
 
     for (int i = 0; i < MAX_NEEDED && needed[i] != NULL; i++)
-        *entry++ = (Elf64_Dyn){DT_NEEDED, {add_string(&alias, &used, needed[i])}};
-    *entry++ = (Elf64_Dyn){DT_SONAME, {add_string(&alias, &used, soname)}};
+        *entry++ = (Elf64_Dyn){DT_NEEDED, {add_string(&alias, &used, needed[i], NAME_MAX)}};
+    *entry++ = (Elf64_Dyn){DT_SONAME, {add_string(&alias, &used, soname, PATH_MAX - 1)}};
     *entry++ = (Elf64_Dyn){DT_STRTAB, {offsetof(alias_t, strings)}};
     *entry++ = (Elf64_Dyn){DT_STRSZ, {used}};
     *entry++ = (Elf64_Dyn){DT_SYMTAB, {offsetof(alias_t, null_symbol)}};

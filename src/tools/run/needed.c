@@ -18,7 +18,7 @@ enum {
 };
 
 typedef struct {
-    bool (*take)(const char *name);
+    elf_take_t take;
     unsigned depth;
     unsigned file_count;
     ino_t files[MAX_FILES];
@@ -35,7 +35,8 @@ typedef struct library {
     size_t strings_size;
 } library_t;
 
-static bool visit_file(walk_t *walk, const char *path, const library_t *needed_by);
+static bool visit_file(walk_t *walk, const char *name, const char *path,
+                       const library_t *needed_by);
 
 /* NULL unless the file holds all of the range. */
 static const void *bytes_at(const library_t *library, uint64_t offset, uint64_t length,
@@ -107,7 +108,7 @@ static bool visit_in(walk_t *walk, const char *folders, const char *owner, const
         if (asprintf(&path, "%.*s%.*s/%s", origin > 0 ? (int)(basename(owner) - owner) : 0, owner,
                      (int)(end - folders) - origin, folders + origin, name) < 0)
             return false;
-        is_found = visit_file(walk, path, needed_by);
+        is_found = visit_file(walk, name, path, needed_by);
         free(path);
         folders = end + (*end == ':');
     }
@@ -123,10 +124,10 @@ static int has_name(struct dl_phdr_info *loaded, size_t size, void *name)
 static void visit_name(walk_t *walk, const char *name, const library_t *needed_by)
 {
     if (strchr(name, '/') != NULL) {
-        visit_file(walk, name, needed_by);
+        visit_file(walk, name, name, needed_by);
         return;
     }
-    if (dl_iterate_phdr(has_name, (void *)name) != 0 || walk->take(name))
+    if (dl_iterate_phdr(has_name, (void *)name) != 0 || walk->take(name, NULL, 0))
         return;
     for (const library_t *user = needed_by; user != NULL; user = user->needed_by) {
         if (visit_in(walk, string_at(user, value_of(user, DT_RPATH)), user->path, name, needed_by))
@@ -150,7 +151,7 @@ static bool is_new(walk_t *walk, ino_t file)
 }
 
 /* Returns whether the file exists. */
-static bool visit_file(walk_t *walk, const char *path, const library_t *needed_by)
+static bool visit_file(walk_t *walk, const char *name, const char *path, const library_t *needed_by)
 {
     library_t library = {.needed_by = needed_by, .path = path, .bytes = MAP_FAILED};
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
@@ -166,7 +167,9 @@ static bool visit_file(walk_t *walk, const char *path, const library_t *needed_b
     if (library.bytes == MAP_FAILED)
         return true;
 
-    size_t count = find_tables(&library) ? library.dynamic_count : 0;
+    bool is_followed =
+        find_tables(&library) && !walk->take(name, library.strings, library.strings_size);
+    size_t count = is_followed ? library.dynamic_count : 0;
     walk->depth++;
     for (size_t i = 0; i < count && library.dynamic[i].d_tag != DT_NULL; i++) {
         if (library.dynamic[i].d_tag == DT_NEEDED)
@@ -177,7 +180,7 @@ static bool visit_file(walk_t *walk, const char *path, const library_t *needed_b
     return true;
 }
 
-void elf_visit_needed(const char *file, bool (*take)(const char *name))
+void elf_visit_needed(const char *file, elf_take_t take)
 {
     visit_name(&(walk_t){.take = take}, file, NULL);
 }

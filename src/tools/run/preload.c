@@ -79,9 +79,26 @@ static bool load_alias(const char *name)
     return false;
 }
 
-static bool take_if_ucx(const char *name)
+/*
+ * For a copy with a freer name, such as libmy_ucp.so. Only UCX's own libraries have these symbols.
+ * The name must still give a hint, or a library that has UCX linked into it would be taken too.
+ */
+static bool has_ucx_inside(const char *name, const char *strings, size_t size)
 {
-    if (replacement_of(name) == NULL)
+    static const char *const marks[] = {"ucp_wireup_init_lanes", "uct_tcp_iface_",
+                                        "ucs_async_thread_", "ucm_mmap_install"};
+
+    for (size_t i = 0; strings != NULL && i < sizeof(marks) / sizeof(marks[0]); i++) {
+        if (memmem(basename(name), strlen(basename(name)), marks[i], strlen("ucp")) != NULL &&
+            memmem(strings, size, marks[i], strlen(marks[i])) != NULL)
+            return true;
+    }
+    return false;
+}
+
+static bool take_if_ucx(const char *name, const char *strings, size_t size)
+{
+    if (replacement_of(name) == NULL && !has_ucx_inside(name, strings, size))
         return false;
     if (next_dlopen()(name, RTLD_LAZY | RTLD_NOLOAD) == NULL && !load_alias(name))
         fprintf(stderr,
