@@ -305,7 +305,7 @@ TEST_P(Connecting, ToADestroyedWorkerFails)
 {
     Failures failures;
     job.ep_params = failures.params();
-    job.settings["UCX_IB_CONNECT_TIMEOUT"] = "2s";
+    job.settings["UCX_IB_CONNECT_TIMEOUT"] = "inf";
     run([&](Rank &rank) {
         for (Destroyed when :
              {Destroyed::before_connecting, Destroyed::before_use, Destroyed::after_use}) {

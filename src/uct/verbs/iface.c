@@ -21,6 +21,12 @@
 #define GOODBYE_LINGER_NS (100 * UCS_NS_PER_MS)
 #define LINGER_PAUSE_NS (200 * UCS_NS_PER_US)
 
+/*
+ * Nothing tells a peer that a queue pair does not exist. So the latest workers to be destroyed keep
+ * their datagram queue pairs, to refuse requests that would else wait for their timeout.
+ */
+#define MAX_DESTROYED 2
+
 static size_t receive_count(const ucs_settings_t *settings)
 {
     return ucs_size_max(settings->ib_rx_queue_len, MIN_RECEIVE_COUNT);
@@ -218,17 +224,16 @@ static void destroy_links(verbs_iface_t *iface)
     }
 }
 
-/* Async lock, and holding the thread. */
-static void dismantle(verbs_iface_t *iface)
+/* Async lock. Ends all that the async thread does for an iface, but answering datagrams. */
+static void stop_links(verbs_iface_t *iface)
 {
-    verbs_datagrams_close(iface);
     destroy_links(iface);
     ucs_timer_stop(&iface->setup.timer);
     ucs_timer_stop(&iface->tick);
-    ucs_async_release();
 }
 
-static void free_iface(verbs_iface_t *iface)
+/* Frees all but the datagram queue pair, and the struct. */
+static void free_queues(verbs_iface_t *iface)
 {
     verbs_cache_destroy(&iface->cache);
     destroy_message_queues(iface);
@@ -236,11 +241,22 @@ static void free_iface(verbs_iface_t *iface)
         verbs_queue_destroy(&iface->rails[i].queue);
         verbs_buffer_destroy(&iface->rails[i].sink);
     }
-    ucs_map_clear(&iface->setup.links);
     ucs_map_clear(&iface->by_qp);
     ucs_fd_close(&iface->base.event_fd);
     pthread_mutex_destroy(&iface->lock);
-    free(iface);
+}
+
+void verbs_ifaces_forget(verbs_transport_t *transport, unsigned kept)
+{
+    for (; transport->destroyed_count > kept; transport->destroyed_count--) {
+        verbs_iface_t *iface =
+            ucs_container_of(ucs_list_pop(&transport->destroyed), verbs_iface_t, in_destroyed);
+
+        verbs_datagrams_close(iface);
+        ucs_async_release();
+        ucs_map_clear(&iface->setup.links);
+        free(iface);
+    }
 }
 
 static void initialise(verbs_iface_t *iface, verbs_transport_t *transport,
@@ -300,15 +316,18 @@ ucs_status_t verbs_iface_create(uct_transport_t *base, const uct_worker_t *worke
     if (status == UCS_OK && !start_listening(iface)) {
         ucs_log(UCS_LOG_LEVEL_WARN, "rc_verbs is not used: cannot make a queue pair on %s: %s",
                 iface->port->name, verbs_error_text(errno));
-        dismantle(iface);
+        verbs_datagrams_close(iface);
+        ucs_async_release();
         status = UCS_ERR_NO_DEVICE;
     }
     ucs_async_unlock();
 
-    if (status == UCS_OK)
+    if (status == UCS_OK) {
         *result = &iface->base;
-    else
-        free_iface(iface);
+    } else {
+        free_queues(iface);
+        free(iface);
+    }
     return status;
 }
 
@@ -363,7 +382,13 @@ void verbs_iface_destroy(uct_iface_t *base)
     }
 
     ucs_async_lock();
-    dismantle(iface);
+    stop_links(iface);
     ucs_async_unlock();
-    free_iface(iface);
+    free_queues(iface);
+
+    ucs_async_lock();
+    ucs_list_append(&iface->transport->destroyed, &iface->in_destroyed);
+    iface->transport->destroyed_count++;
+    verbs_ifaces_forget(iface->transport, MAX_DESTROYED);
+    ucs_async_unlock();
 }

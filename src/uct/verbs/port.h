@@ -40,6 +40,8 @@ typedef struct {
     verbs_adapter_t adapters[VERBS_MAX_PORTS];
     verbs_port_t ports[VERBS_MAX_PORTS];
     atomic_uint regions_ended; /* counts deregistered regions, so that caches notice */
+    ucs_list_t destroyed;      /* ifaces that only refuse requests, oldest first; async lock */
+    unsigned destroyed_count;
 } verbs_transport_t;
 
 /* Indices into the transport's ports, best first. */

@@ -213,7 +213,7 @@ static void accept_link(verbs_iface_t *iface, const verbs_datagram_t *request)
     if (!is_plausible(&request->end, iface->port))
         return;
     if (iface->setup.is_closing) {
-        answer(iface, request, NULL, "its worker is being destroyed");
+        answer(iface, request, NULL, "its worker was destroyed");
         return;
     }
 

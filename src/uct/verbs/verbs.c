@@ -30,6 +30,9 @@ static bool can_pin_a_worker(const verbs_transport_t *transport, char why[UCT_MA
 
 static void verbs_close(uct_transport_t *base)
 {
+    ucs_async_lock();
+    verbs_ifaces_forget((verbs_transport_t *)base, 0);
+    ucs_async_unlock();
     verbs_ports_close((verbs_transport_t *)base);
     free(base);
 }
@@ -42,6 +45,7 @@ static ucs_status_t verbs_open(const ucs_settings_t *settings, uct_transport_t *
     if (transport == NULL)
         return ucs_report_errno("open rc_verbs");
     transport->base.settings = settings;
+    ucs_list_init(&transport->destroyed);
 
     ucs_status_t status = verbs_ports_open(transport, why);
     if (status != UCS_OK || !can_pin_a_worker(transport, why)) {

@@ -135,6 +135,7 @@ typedef struct {
 
     /* Async lock. */
     ucs_timer_t tick;
+    ucs_list_t in_destroyed; /* on its transport's list, once its worker is gone */
     verbs_setup_t setup;
     verbs_rail_t rails[VERBS_MAX_PORTS]; /* by adapter */
 } verbs_iface_t;
@@ -249,6 +250,9 @@ ucs_status_t verbs_iface_create(uct_transport_t *base, const uct_worker_t *worke
 void verbs_iface_destroy(uct_iface_t *base);
 unsigned verbs_iface_poll(uct_iface_t *base);
 ucs_status_t verbs_iface_arm(uct_iface_t *base);
+
+/* Async lock. Frees the oldest ifaces of destroyed workers, until no more than `kept` remain. */
+void verbs_ifaces_forget(verbs_transport_t *transport, unsigned kept);
 
 /*
  * Async lock. These make the queues for messages, or for one adapter's transfers, unless they
