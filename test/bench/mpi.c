@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#define SETTLING_NS 200000000
+
 typedef struct {
     int rank;
     int ranks;
@@ -173,6 +175,17 @@ static void run_test(job_t job, const char *name, uint64_t duration_ns)
     free(job.recv.base);
 }
 
+/* UCC's first collectives take milliseconds on either library, which would spoil the first test. */
+static void settle(void)
+{
+    uint64_t start = bench_now_ns(), elapsed = 0;
+
+    while (elapsed < SETTLING_NS) {
+        elapsed = bench_now_ns() - start;
+        MPI_Allreduce(MPI_IN_PLACE, &elapsed, 1, MPI_UINT64_T, MPI_MIN, MPI_COMM_WORLD);
+    }
+}
+
 int main(int argc, char **argv)
 {
     uint64_t duration_ns = 1000000000;
@@ -181,6 +194,7 @@ int main(int argc, char **argv)
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &job.rank);
     MPI_Comm_size(MPI_COMM_WORLD, &job.ranks);
+    settle();
     for (int i = 1; i < argc; i++) {
         if (strcmp(argv[i], "--time") == 0 && i + 1 < argc) {
             duration_ns = bench_parse_number("--time", argv[++i], 1, 3600000) * 1000000;
