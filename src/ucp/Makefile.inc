@@ -2,67 +2,69 @@ lib_LTLIBRARIES += libucp.la
 libucp_la_SOURCES = \
     src/ucp/am/am.c \
     src/ucp/am/am.h \
-    src/ucp/core/cm.c \
-    src/ucp/core/cm.h \
-    src/ucp/core/cm_client.c \
-    src/ucp/core/cm_listener.c \
-    src/ucp/core/cm_state.h \
-    src/ucp/core/config.c \
-    src/ucp/core/conn.c \
-    src/ucp/core/conn.h \
-    src/ucp/core/connect.c \
-    src/ucp/core/context.c \
-    src/ucp/core/context.h \
-    src/ucp/core/deprecated.c \
-    src/ucp/core/ep.c \
-    src/ucp/core/ep.h \
-    src/ucp/core/ep_close.c \
-    src/ucp/core/inspect.c \
-    src/ucp/core/inspect.h \
-    src/ucp/core/lanes.c \
-    src/ucp/core/lanes.h \
-    src/ucp/core/packed.c \
-    src/ucp/core/packed.h \
-    src/ucp/core/progress.c \
-    src/ucp/core/request.c \
-    src/ucp/core/request.h \
-    src/ucp/core/snapshot.c \
-    src/ucp/core/types.h \
-    src/ucp/core/wakeup.c \
-    src/ucp/core/worker.c \
-    src/ucp/core/worker.h \
-    src/ucp/device/atomic.c \
-    src/ucp/device/buffer.c \
-    src/ucp/device/context.c \
-    src/ucp/device/device.h \
-    src/ucp/device/ipc.c \
-    src/ucp/device/relay.c \
-    src/ucp/dt/buffer.c \
-    src/ucp/dt/buffer.h \
-    src/ucp/dt/segments.c \
-    src/ucp/dt/segments.h \
-    src/ucp/proto/events.c \
+    src/ucp/base/buffer.c \
+    src/ucp/base/buffer.h \
+    src/ucp/base/config.c \
+    src/ucp/base/context.h \
+    src/ucp/base/memory.c \
+    src/ucp/base/memory.h \
+    src/ucp/base/packed.c \
+    src/ucp/base/packed.h \
+    src/ucp/base/request.c \
+    src/ucp/base/request.h \
+    src/ucp/base/segments.c \
+    src/ucp/base/segments.h \
+    src/ucp/base/types.h \
+    src/ucp/base/worker.h \
+    src/ucp/conn/conn.c \
+    src/ucp/conn/conn.h \
+    src/ucp/conn/connect.c \
+    src/ucp/conn/ep.c \
+    src/ucp/conn/ep.h \
+    src/ucp/conn/lanes.c \
+    src/ucp/conn/lanes.h \
+    src/ucp/conn/wire.h \
+    src/ucp/gpu/atomic.c \
+    src/ucp/gpu/buffer.c \
+    src/ucp/gpu/domains.c \
+    src/ucp/gpu/gpu.h \
+    src/ucp/gpu/ipc.c \
+    src/ucp/gpu/relay.c \
+    src/ucp/gpu/staging.c \
+    src/ucp/gpu/staging.h \
+    src/ucp/proto/budget.c \
     src/ucp/proto/message.c \
     src/ucp/proto/message.h \
     src/ucp/proto/receive.c \
     src/ucp/proto/send.c \
     src/ucp/proto/transfer.h \
-    src/ucp/proto/wire.h \
     src/ucp/rma/atomic.c \
-    src/ucp/rma/memory.c \
-    src/ucp/rma/memory.h \
-    src/ucp/rma/order.c \
+    src/ucp/rma/flush.c \
     src/ucp/rma/put_get.c \
     src/ucp/rma/rkey.c \
     src/ucp/rma/rma.h \
     src/ucp/rma/target.c \
     src/ucp/stream/stream.c \
     src/ucp/stream/stream.h \
-    src/ucp/tag/backlog.c \
     src/ucp/tag/match.c \
     src/ucp/tag/match.h \
     src/ucp/tag/tag.c \
-    src/ucp/tag/tag.h
+    src/ucp/tag/tag.h \
+    src/ucp/wireup/cm.c \
+    src/ucp/wireup/cm.h \
+    src/ucp/wireup/cm_client.c \
+    src/ucp/wireup/cm_listener.c \
+    src/ucp/wireup/cm_state.h \
+    src/ucp/worker/context.c \
+    src/ucp/worker/deprecated.c \
+    src/ucp/worker/ep_close.c \
+    src/ucp/worker/inspect.c \
+    src/ucp/worker/inspect.h \
+    src/ucp/worker/parts.c \
+    src/ucp/worker/progress.c \
+    src/ucp/worker/snapshot.c \
+    src/ucp/worker/wakeup.c \
+    src/ucp/worker/worker.c
 libucp_la_LIBADD = libcompat_ucp.la libuct.la libucs.la
 libucp_la_LDFLAGS = $(LIBRARY_LDFLAGS) -export-symbols libucp.exports
 EXTRA_libucp_la_DEPENDENCIES = libucp.exports

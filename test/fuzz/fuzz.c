@@ -1,6 +1,6 @@
 #include "fuzz.h"
 
-#include <ucp/rma/memory.h>
+#include <ucp/base/memory.h>
 
 #include <stdlib.h>
 #include <sys/mman.h>

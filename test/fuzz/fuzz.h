@@ -2,7 +2,7 @@
 #ifndef LANEWAY_TEST_FUZZ_H
 #define LANEWAY_TEST_FUZZ_H
 
-#include <ucp/core/ep.h>
+#include <ucp/conn/ep.h>
 
 /* The bytes of an input that are not yet used. */
 typedef struct {

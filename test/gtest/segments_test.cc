@@ -1,7 +1,7 @@
-/* Sends of parts of files among pieces of memory: the datatype of ucp/dt/segments.h. */
+/* Sends of parts of files among pieces of memory: the datatype of ucp/base/segments.h. */
 #include "harness/harness.h"
 
-#include <ucp/dt/segments.h>
+#include <ucp/base/segments.h>
 #include <ucs/net/wire.h>
 #include <ucs/stats/counters.h>
 #include <ucs/sys/file.h>

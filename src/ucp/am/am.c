@@ -4,11 +4,11 @@
  * one that has to wait for the callbacks of what happened before it.
  *
  * A message's word holds its id in bits 0 to 15, the length of its header in bits 16 to 31, and in
- * bit 32 whether the prelude starts with a channel to reply on.
+ * bit 32 whether the header starts with a channel to reply on.
  */
 #include <ucp/am/am.h>
 
-#include <ucp/core/ep.h>
+#include <ucp/conn/ep.h>
 #include <ucp/proto/transfer.h>
 #include <ucs/sys/fd.h>
 
@@ -23,14 +23,14 @@ typedef struct ucp_am_handler {
     bool keeps_data;
 } handler_t;
 
-static size_t header_length_of(uint64_t word)
+static size_t user_length_of(uint64_t word)
 {
     return (uint16_t)(word >> 16);
 }
 
-static size_t prelude_length_of(uint64_t word)
+static size_t header_length_of(uint64_t word)
 {
-    return header_length_of(word) + (word & WANTS_REPLY ? sizeof(uint64_t) : 0);
+    return user_length_of(word) + (word & WANTS_REPLY ? sizeof(uint64_t) : 0);
 }
 
 static ucs_status_t set_handler(ucp_worker_t *worker, unsigned id, handler_t handler)
@@ -86,7 +86,7 @@ ucs_status_t ucp_worker_set_am_handler(ucp_worker_h worker, uint16_t id, ucp_am_
 }
 
 static UCS_F_NOINLINE ucs_status_ptr_t post_send(ucp_ep_t *ep, uint64_t word,
-                                                 const ucp_dt_iov_t prelude[2], const void *buffer,
+                                                 const ucp_dt_iov_t header[2], const void *buffer,
                                                  size_t count, const ucp_request_param_t *param)
 {
     uint32_t flags = ucp_param_flags(param);
@@ -103,7 +103,7 @@ static UCS_F_NOINLINE ucs_status_ptr_t post_send(ucp_ep_t *ep, uint64_t word,
     request->flags |= flags & UCP_AM_SEND_FLAG_EAGER  ? UCP_REQUEST_EAGER
                       : flags & UCP_AM_SEND_FLAG_RNDV ? UCP_REQUEST_RENDEZVOUS
                                                       : 0;
-    if (ucp_send_set_prelude(request, prelude, 2) == UCS_OK)
+    if (ucp_send_set_header(request, header, 2) == UCS_OK)
         return ucp_send_post(request, ucp_send_step, param);
     ucp_request_complete(request, UCS_ERR_NO_MEMORY);
     return ucp_request_return(request, param, UCP_RETURN_ANY);
@@ -135,12 +135,12 @@ static UCS_F_NOINLINE ucs_status_ptr_t send_any(ucp_ep_t *ep, unsigned id, const
     ucp_worker_enter(worker);
     if (!is_plain || word != id ||
         !ucp_conn_send_direct(ep->conn, UCP_WIRE_AM, word, buffer, length)) {
-        uint64_t channel = ucp_channel_mate(ep->channel);
-        const ucp_dt_iov_t parts[] = {{&channel, wants_reply ? sizeof(channel) : 0},
+        uint64_t pair_id = ucp_pair_mate(ep->pair_id);
+        const ucp_dt_iov_t parts[] = {{&pair_id, wants_reply ? sizeof(pair_id) : 0},
                                       {(void *)header, header_length},
                                       {(void *)buffer, length}};
 
-        ep->uses_channel |= wants_reply;
+        ep->uses_pair |= wants_reply;
         ep->asked_for_reply |= wants_reply;
         is_plain = is_plain && word != id &&
                    ucp_conn_send_direct_parts(ep->conn, UCP_WIRE_AM, word, parts, 3);
@@ -176,19 +176,19 @@ static const handler_t *find_handler(const ucp_worker_t *worker, uint64_t word)
 }
 
 /* Channel 0 stands in for those that have closed here. NULL if the peer is gone. */
-static ucp_ep_t *reply_endpoint(ucp_conn_t *conn, const char *prelude)
+static ucp_ep_t *reply_endpoint(ucp_conn_t *conn, const char *header)
 {
-    uint64_t channel;
+    uint64_t pair_id;
 
     if (conn->peer == NULL)
         return NULL;
-    memcpy(&channel, prelude, sizeof(channel));
+    memcpy(&pair_id, header, sizeof(pair_id));
 
-    ucp_ep_t *ep = ucp_ep_find(conn, channel);
-    if (ep != NULL ? ep->close_request != NULL : !ucp_channel_is_ahead(conn->peer, channel))
-        ep = ucp_ep_find(conn, channel = 0);
+    ucp_ep_t *ep = ucp_ep_find(conn, pair_id);
+    if (ep != NULL ? ep->close_request != NULL : !ucp_pair_is_ahead(conn->peer, pair_id))
+        ep = ucp_ep_find(conn, pair_id = 0);
     if (ep == NULL || ep->close_request != NULL)
-        ep = ucp_ep_create_for_peer(conn, channel);
+        ep = ucp_ep_create_for_peer(conn, pair_id);
     if (ep != NULL)
         ep->was_lent = true;
     if (ep != NULL && !ep->is_users && ep->conn != &ucp_no_conn)
@@ -198,19 +198,18 @@ static ucp_ep_t *reply_endpoint(ucp_conn_t *conn, const char *prelude)
 
 /* `data` is what the user sees, and `attributes` say whether it may be kept. */
 static UCS_F_ALWAYS_INLINE ucs_status_t call_handler(ucp_conn_t *conn, const handler_t *handler,
-                                                     uint64_t word, const char *prelude, void *data,
+                                                     uint64_t word, const char *header, void *data,
                                                      size_t length, uint64_t attributes)
 {
     ucp_am_recv_param_t param = {.recv_attr = attributes};
 
     if (word & WANTS_REPLY) {
-        param.reply_ep = reply_endpoint(conn, prelude);
+        param.reply_ep = reply_endpoint(conn, header);
         param.recv_attr |= param.reply_ep != NULL ? UCP_AM_RECV_ATTR_FIELD_REPLY_EP : 0;
-        prelude += sizeof(uint64_t);
+        header += sizeof(uint64_t);
     }
     if (handler->callback != NULL)
-        return handler->callback(handler->arg, prelude, header_length_of(word), data, length,
-                                 &param);
+        return handler->callback(handler->arg, header, user_length_of(word), data, length, &param);
     return handler->old_callback(handler->arg, data, length, param.reply_ep,
                                  attributes != 0 ? UCP_CB_PARAM_FLAG_DATA : 0);
 }
@@ -219,15 +218,15 @@ static UCS_F_ALWAYS_INLINE ucs_status_t call_handler(ucp_conn_t *conn, const han
 static void drop(ucp_worker_t *worker, ucp_message_t *message, ucs_status_t status)
 {
     if (message->envelope.is_rendezvous)
-        ucp_conn_send_done(message->conn, message->envelope.send_id,
-                           status < 0 && status > UCS_ERR_LAST ? status : UCS_OK);
+        ucp_conn_send_ats(message->conn, message->envelope.send_id,
+                          status < 0 && status > UCS_ERR_LAST ? status : UCS_OK);
     ucp_message_free(worker, message);
 }
 
 static void hand_over(ucp_conn_t *conn, const handler_t *handler, ucp_message_t *message)
 {
     ucp_worker_t *worker = conn->worker;
-    char *data = message->content + prelude_length_of(message->word);
+    char *data = message->content + header_length_of(message->word);
     uint64_t attributes =
         message->envelope.is_rendezvous ? UCP_AM_RECV_ATTR_FLAG_RNDV : UCP_AM_RECV_ATTR_FLAG_DATA;
 
@@ -364,37 +363,37 @@ static UCS_F_NOINLINE ucs_status_t hold(ucp_conn_t *conn, const ucp_arrival_t *a
     return UCS_OK;
 }
 
-ucs_status_t ucp_hear_am(void *arg, uint64_t word, const void *body, size_t length)
+ucs_status_t ucp_am_handler(void *arg, uint64_t word, const void *body, size_t length)
 {
     ucp_conn_t *conn = arg;
     const handler_t *handler = find_handler(conn->worker, word);
-    size_t prelude_length = prelude_length_of(word);
+    size_t header_length = header_length_of(word);
 
-    if (ucs_unlikely(prelude_length > length))
+    if (ucs_unlikely(header_length > length))
         return UCS_ERR_INVALID_PARAM;
 
-    char *data = (char *)body + prelude_length;
+    char *data = (char *)body + header_length;
     if (ucs_unlikely(handler == NULL || handler->keeps_data ||
                      ((uintptr_t)data & (conn->worker->am_alignment - 1)) || has_to_wait(conn))) {
         /* Where it can wait in the transport for the callbacks to run, that spares a copy. */
         if (conn->link->may_defer && ucp_events_are_due(conn->worker))
             return UCS_ERR_NO_RESOURCE;
 
-        const ucp_arrival_t arrival = ucp_arrival_whole(word, prelude_length, body, length);
+        const ucp_arrival_t arrival = ucp_arrival_whole(word, header_length, body, length);
         return hold(conn, &arrival);
     }
-    if (call_handler(conn, handler, word, body, data, length - prelude_length, 0) == UCS_INPROGRESS)
+    if (call_handler(conn, handler, word, body, data, length - header_length, 0) == UCS_INPROGRESS)
         ucs_log_once(UCS_LOG_LEVEL_ERROR,
                      "an active message handler kept data that it was not offered; check for "
                      "UCP_AM_RECV_ATTR_FLAG_DATA, or set UCP_AM_FLAG_PERSISTENT_DATA");
     return UCS_OK;
 }
 
-ucs_status_t ucp_hear_am_begin(void *conn, uint64_t word, const void *body, size_t length)
+ucs_status_t ucp_am_first_handler(void *conn, uint64_t word, const void *body, size_t length)
 {
     ucp_arrival_t arrival;
 
-    if (!ucp_arrival_parse(&arrival, conn, word, prelude_length_of(word), body, length))
+    if (!ucp_arrival_parse(&arrival, conn, word, header_length_of(word), body, length))
         return UCS_ERR_INVALID_PARAM;
     return hold(conn, &arrival);
 }
@@ -436,7 +435,7 @@ static void let_go(ucp_worker_t *worker, ucp_message_t *message)
 static void release(ucp_worker_t *worker, ucp_message_t *message, ucs_status_t status)
 {
     if (message->envelope.is_rendezvous)
-        ucp_conn_send_done(message->conn, message->envelope.send_id, status);
+        ucp_conn_send_ats(message->conn, message->envelope.send_id, status);
     let_go(worker, message);
 }
 

@@ -22,7 +22,7 @@
 _Static_assert(sizeof(ucp_message_t) + 64 <= SMALL_BLOCK, "a line of data must fit");
 
 bool ucp_arrival_parse(ucp_arrival_t *arrival, const ucp_conn_t *conn, uint64_t word,
-                       size_t prelude_length, const void *body, size_t length)
+                       size_t header_length, const void *body, size_t length)
 {
     ucp_envelope_t *envelope = &arrival->envelope;
 
@@ -37,16 +37,16 @@ bool ucp_arrival_parse(ucp_arrival_t *arrival, const ucp_conn_t *conn, uint64_t 
 
     arrival->word = word;
     arrival->key = (const uint8_t *)body + sizeof(*envelope);
-    arrival->prelude_length = prelude_length;
+    arrival->header_length = header_length;
     arrival->content = (const char *)arrival->key + envelope->key_length;
     arrival->available = length - envelope->key_length;
-    return arrival->available <= prelude_length + (envelope->is_rendezvous ? 0 : envelope->length);
+    return arrival->available <= header_length + (envelope->is_rendezvous ? 0 : envelope->length);
 }
 
 static ucp_message_t *allocate(ucp_worker_t *worker, const ucp_arrival_t *arrival, size_t alignment)
 {
     const ucp_envelope_t *envelope = &arrival->envelope;
-    size_t length = arrival->prelude_length + (envelope->is_rendezvous ? 0 : envelope->length);
+    size_t length = arrival->header_length + (envelope->is_rendezvous ? 0 : envelope->length);
     /* At least a byte to spare, so that even empty data has an address of its own. */
     size_t size = sizeof(ucp_message_t) + envelope->key_length + length + alignment;
     ucp_message_t *message = worker->spare_messages;
@@ -64,7 +64,7 @@ static ucp_message_t *allocate(ucp_worker_t *worker, const ucp_arrival_t *arriva
         return NULL;
     }
 
-    uintptr_t data = (uintptr_t)message->tail + envelope->key_length + arrival->prelude_length;
+    uintptr_t data = (uintptr_t)message->tail + envelope->key_length + arrival->header_length;
     /* Field by field, since clearing the whole would take a slow string instruction. */
     message->nodes = NULL;
     message->word = arrival->word;
@@ -118,7 +118,7 @@ static void ask_for_look(ucs_timer_t *timer)
     ucp_worker_t *worker = ucs_container_of(timer, ucp_worker_t, budget.timer);
 
     worker->budget.is_due = true;
-    worker->has_chores = true;
+    worker->has_deferred_work = true;
     ucp_worker_wake(worker);
 }
 
@@ -164,7 +164,7 @@ void ucp_throttle(ucp_conn_t *conn)
     ucp_conn_send_control(conn, UCP_WIRE_THROTTLE, true, NULL, 0);
 }
 
-ucs_status_t ucp_hear_throttle(void *arg, uint64_t word, const void *body, size_t length)
+ucs_status_t ucp_throttle_handler(void *arg, uint64_t word, const void *body, size_t length)
 {
     ((ucp_conn_t *)arg)->is_throttled = word != 0;
     return UCS_OK;

@@ -5,7 +5,7 @@
 #ifndef UCP_PROTO_MESSAGE_H
 #define UCP_PROTO_MESSAGE_H
 
-#include <ucp/core/conn.h>
+#include <ucp/conn/conn.h>
 
 struct ucp_recv_desc {
     union {
@@ -20,12 +20,12 @@ struct ucp_recv_desc {
     uint64_t word;
     ucp_envelope_t envelope;
     ucp_conn_t *conn; /* held, if it has to be answered or is not whole; else NULL */
-    char *content;    /* the prelude, then the data of an eager message */
+    char *content;    /* the header, then the data of an eager message */
     size_t length;    /* of the content */
     size_t filled;
-    size_t charge;  /* against the budget */
+    size_t charge;     /* against the budget */
     void *fetch_block; /* of the slabs, if the data was fetched after the message was made */
-    uint32_t since; /* by ucp_coarse_seconds */
+    uint32_t since;    /* by ucp_coarse_seconds */
     ucs_status_t status;
     bool is_small : 1;
     bool is_in_slab : 1;
@@ -41,23 +41,23 @@ typedef struct {
     uint64_t word;
     ucp_envelope_t envelope;
     const uint8_t *key;
-    size_t prelude_length;
+    size_t header_length;
     const char *content;
     size_t available; /* of the content */
 } ucp_arrival_t;
 
-static inline ucp_arrival_t ucp_arrival_whole(uint64_t word, size_t prelude_length,
-                                              const void *body, size_t length)
+static inline ucp_arrival_t ucp_arrival_whole(uint64_t word, size_t header_length, const void *body,
+                                              size_t length)
 {
     return (ucp_arrival_t){.word = word,
-                           .envelope = {.length = length - prelude_length},
+                           .envelope = {.length = length - header_length},
                            .key = body,
-                           .prelude_length = prelude_length,
+                           .header_length = header_length,
                            .content = body,
                            .available = length};
 }
 
-static inline size_t ucp_message_prelude_length(const ucp_message_t *message)
+static inline size_t ucp_message_header_length(const ucp_message_t *message)
 {
     return message->length - (message->envelope.is_rendezvous ? 0 : message->envelope.length);
 }
@@ -67,14 +67,14 @@ static inline ucp_arrival_t ucp_arrival_of(const ucp_message_t *message)
     return (ucp_arrival_t){.word = message->word,
                            .envelope = message->envelope,
                            .key = message->tail,
-                           .prelude_length = ucp_message_prelude_length(message),
+                           .header_length = ucp_message_header_length(message),
                            .content = message->content,
                            .available = message->filled};
 }
 
 /* Checks the body of a message that begins a longer one. */
 bool ucp_arrival_parse(ucp_arrival_t *arrival, const ucp_conn_t *conn, uint64_t word,
-                       size_t prelude_length, const void *body, size_t length);
+                       size_t header_length, const void *body, size_t length);
 
 /*
  * Copies an arrival, with its data at the given alignment. One that is not whole goes on filling
@@ -106,7 +106,7 @@ void ucp_throttle(ucp_conn_t *conn);
 
 /* Lets every sender go on, those of streams too. */
 void ucp_unthrottle(ucp_worker_t *worker);
-ucs_status_t ucp_hear_throttle(void *conn, uint64_t word, const void *body, size_t length);
+ucs_status_t ucp_throttle_handler(void *conn, uint64_t word, const void *body, size_t length);
 
 /* A message whose data the user holds is found again by that pointer; NULL if it is not one. */
 bool ucp_message_lend(ucp_worker_t *worker, ucp_message_t *message, const void *data);

@@ -2,7 +2,7 @@
 #include <ucp/proto/transfer.h>
 
 #include <ucp/am/am.h>
-#include <ucp/device/device.h>
+#include <ucp/gpu/gpu.h>
 #include <ucp/rma/rma.h>
 
 #include <stdlib.h>
@@ -41,8 +41,8 @@ static void finish(ucp_request_t *request)
     }
 
     if (request->remote_id != 0)
-        ucp_conn_send_done(conn, request->remote_id,
-                           is_put ? (ucs_status_t)request->result : UCS_OK);
+        ucp_conn_send_ats(conn, request->remote_id,
+                          is_put ? (ucs_status_t)request->result : UCS_OK);
     else if (is_put)
         ucp_rma_note_served(conn, request->rma.source, (ucs_status_t)request->result);
     if (request->flags & UCP_REQUEST_RMA)
@@ -66,7 +66,7 @@ static void ask_for_data(ucp_request_t *request, bool may_read)
     ucp_conn_t *conn = request->conn;
     uint64_t send_id = request->remote_id;
     /* A put ends when it has landed. So does any send whose tail the kernel might yet discard. */
-    bool says_done = may_read || request->region != 0 || conn->lane->ops->gather != NULL;
+    bool sends_ats = may_read || request->region != 0 || conn->lane->ops->gather != NULL;
 
     ucs_list_detach(&request->link);
     if (!ucp_conn_name_request(request)) {
@@ -80,12 +80,12 @@ static void ask_for_data(ucp_request_t *request, bool may_read)
         if (ucs_list_is_empty(&conn->pulls))
             conn->watched_ns = 0;
         ucp_conn_queue(&conn->pulls, request, read_while_stalled);
-    } else if (!says_done) {
+    } else if (!sends_ats) {
         request->remote_id = 0;
     }
-    ucp_conn_send_control(conn, UCP_WIRE_READY, send_id,
-                          &(ucp_wire_ready_t){request->id, request->expected, says_done},
-                          sizeof(ucp_wire_ready_t));
+    ucp_conn_send_control(conn, UCP_WIRE_RTR, send_id,
+                          &(ucp_wire_rtr_t){request->id, request->expected, sends_ats},
+                          sizeof(ucp_wire_rtr_t));
 }
 
 void ucp_receive_by_message(ucp_request_t *request)
@@ -207,14 +207,14 @@ static void start_rendezvous(ucp_request_t *request, const ucp_arrival_t *arriva
 static void receive(ucp_request_t *request, ucp_conn_t *conn, const ucp_arrival_t *arrival)
 {
     const ucp_envelope_t *envelope = &arrival->envelope;
-    size_t available = arrival->available - arrival->prelude_length;
+    size_t available = arrival->available - arrival->header_length;
 
     if (envelope->length > request->buffer.length)
         ucp_request_note(request, UCS_ERR_MESSAGE_TRUNCATED);
     else
         request->buffer.length = envelope->length;
     if (!envelope->is_rendezvous)
-        unpack(request, arrival->content + arrival->prelude_length, available);
+        unpack(request, arrival->content + arrival->header_length, available);
 
     bool is_whole = !envelope->is_rendezvous && available == envelope->length;
     if ((is_whole && envelope->send_id == 0 && !(request->flags & UCP_REQUEST_TIED)) ||
@@ -307,7 +307,7 @@ void ucp_receive_data(ucp_request_t *request, const void *data, size_t length)
         finish(request);
 }
 
-ucs_status_t ucp_hear_data(void *arg, uint64_t id, const void *body, size_t length)
+ucs_status_t ucp_data_handler(void *arg, uint64_t id, const void *body, size_t length)
 {
     ucp_conn_t *conn = arg;
 
@@ -341,7 +341,7 @@ void ucp_abort_filling(ucp_conn_t *conn, ucs_status_t status)
         ucp_request_complete(conn->filling_request, status);
 }
 
-ucs_status_t ucp_hear_abort(void *conn, uint64_t id, const void *body, size_t length)
+ucs_status_t ucp_abort_handler(void *conn, uint64_t id, const void *body, size_t length)
 {
     ucp_request_t *request = find_receiver(conn, id);
     ucs_status_t status;

@@ -1,7 +1,7 @@
 /* The sending side of transfer.h. */
 #include <ucp/proto/transfer.h>
 
-#include <ucp/device/device.h>
+#include <ucp/gpu/gpu.h>
 #include <ucp/rma/rma.h>
 
 #include <stdlib.h>
@@ -15,24 +15,23 @@
 /* A generic datatype that packs nothing into this much room never will. */
 #define AMPLE_ROOM (4 * UCS_KIB)
 
-static char *prelude_of(ucp_request_t *request)
+static char *header_of(ucp_request_t *request)
 {
-    return request->prelude_length <= sizeof(request->short_prelude)
-               ? (char *)request->short_prelude
-               : request->scratch;
+    return request->header_length <= sizeof(request->short_header) ? (char *)request->short_header
+                                                                   : request->scratch;
 }
 
-ucs_status_t ucp_send_set_prelude(ucp_request_t *request, const ucp_dt_iov_t *parts, size_t count)
+ucs_status_t ucp_send_set_header(ucp_request_t *request, const ucp_dt_iov_t *parts, size_t count)
 {
     size_t length = 0;
 
     for (size_t i = 0; i < count; i++)
         length += parts[i].length;
-    if (length > sizeof(request->short_prelude) && (request->scratch = malloc(length)) == NULL)
+    if (length > sizeof(request->short_header) && (request->scratch = malloc(length)) == NULL)
         return UCS_ERR_NO_MEMORY;
-    request->prelude_length = (uint16_t)length;
+    request->header_length = (uint16_t)length;
 
-    char *to = prelude_of(request);
+    char *to = header_of(request);
     for (size_t i = 0; i < count; to += parts[i++].length) {
         if (parts[i].length > 0)
             memcpy(to, parts[i].buffer, parts[i].length);
@@ -48,9 +47,9 @@ static size_t fragment_size(const ucp_request_t *request)
                           at->min_fragment, at->max_fragment);
 }
 
-static size_t prelude_left(const ucp_request_t *request)
+static size_t header_left(const ucp_request_t *request)
 {
-    return (size_t)request->prelude_length - request->prelude_sent;
+    return (size_t)request->header_length - request->header_sent;
 }
 
 /* The data that goes on the message lane, which for a rendezvous is none until it is asked for. */
@@ -64,17 +63,17 @@ static size_t data_left(const ucp_request_t *request)
 /* Fills at most *length bytes with what comes next, and sets *length to how many. */
 static ucs_status_t pack(ucp_request_t *request, char *to, size_t *length)
 {
-    size_t prelude = ucs_size_min(*length, prelude_left(request));
-    size_t data = *length - prelude;
+    size_t header = ucs_size_min(*length, header_left(request));
+    size_t data = *length - header;
 
-    if (prelude > 0)
-        memcpy(to, prelude_of(request) + request->prelude_sent, prelude);
-    request->prelude_sent += (uint16_t)prelude;
+    if (header > 0)
+        memcpy(to, header_of(request) + request->header_sent, header);
+    request->header_sent += (uint16_t)header;
     /* Whole lines: some datatypes cannot unpack a part of an element. */
     data = data >= data_left(request) ? data_left(request) : ucs_round_down(data, UCS_CACHE_LINE);
 
-    ucs_status_t status = ucp_buffer_pack(&request->buffer, to + prelude, &data);
-    *length = prelude + data;
+    ucs_status_t status = ucp_buffer_pack(&request->buffer, to + header, &data);
+    *length = header + data;
     return status;
 }
 
@@ -101,14 +100,12 @@ ucs_status_t ucp_send_fragment(ucp_request_t *request, ucp_wire_type_t type, uin
     ucp_conn_t *conn = request->conn;
 
     if (ucs_unlikely(request->buffer.kind == UCP_BUFFER_SEGMENTS) && type == UCP_WIRE_DATA &&
-        conn->lane->ops->files != NULL && prelude_left(request) == 0)
+        conn->lane->ops->files != NULL && header_left(request) == 0)
         return send_segment(request, word);
 
-    size_t wanted =
-        ucs_size_min(prelude_left(request) + data_left(request), fragment_size(request));
+    size_t wanted = ucs_size_min(header_left(request) + data_left(request), fragment_size(request));
     size_t length = wanted;
-    const void *span =
-        prelude_left(request) > 0 ? NULL : ucp_buffer_span(&request->buffer, &length);
+    const void *span = header_left(request) > 0 ? NULL : ucp_buffer_span(&request->buffer, &length);
 
     if (span != NULL && (length == wanted || length >= 16 * UCS_KIB) &&
         conn->send(conn->link, type, word, span, length)) {
@@ -138,13 +135,13 @@ ucs_status_t ucp_send_fragment(ucp_request_t *request, ucp_wire_type_t type, uin
 void ucp_transfer_abort(ucp_request_t *request, ucs_status_t status)
 {
     bool is_midway =
-        (request->flags & UCP_REQUEST_BEGUN) && prelude_left(request) + data_left(request) > 0;
+        (request->flags & UCP_REQUEST_BEGUN) && header_left(request) + data_left(request) > 0;
 
     if (is_midway)
         ucp_conn_send_status(request->conn, UCP_WIRE_ABORT, request->remote_id, status);
     /* The target of a get that copies for itself waits to hear that it has ended. */
     if (request->type == UCP_WIRE_GET && request->remote_id != 0)
-        ucp_conn_send_status(request->conn, UCP_WIRE_DONE, request->remote_id, UCS_OK);
+        ucp_conn_send_status(request->conn, UCP_WIRE_ATS, request->remote_id, UCS_OK);
     ucp_request_complete(request, status);
 }
 
@@ -158,7 +155,7 @@ bool ucp_push_step(ucp_request_t *request)
         ucp_transfer_abort(request, UCS_ERR_INVALID_ADDR);
         return true;
     }
-    while (prelude_left(request) + data_left(request) > 0) {
+    while (header_left(request) + data_left(request) > 0) {
         if (request->buffer.offset - start >= BYTES_PER_TURN)
             return false;
 
@@ -182,14 +179,14 @@ static bool send_whole(ucp_request_t *request)
 {
     ucp_conn_t *conn = request->conn;
     ucp_buffer_t *buffer = &request->buffer;
-    size_t length = request->prelude_length + buffer->length;
+    size_t length = request->header_length + buffer->length;
     size_t room = length;
 
     if (length >= conn->lane->thresholds.whole || buffer->kind > UCP_BUFFER_IOV ||
         (request->flags & UCP_REQUEST_SYNC) ||
         ((request->flags & UCP_REQUEST_AT_ONCE) && ucp_conn_would_hold(conn, length)))
         return false;
-    if (request->prelude_length == 0 && buffer->kind == UCP_BUFFER_CONTIGUOUS)
+    if (request->header_length == 0 && buffer->kind == UCP_BUFFER_CONTIGUOUS)
         return conn->send(conn->link, request->type, request->word, buffer->base, length);
 
     char *to = conn->lane->ops->reserve(conn->link, &room);
@@ -255,7 +252,7 @@ static ucs_status_t begin(ucp_request_t *request, bool is_rendezvous)
     ucp_envelope_t envelope = {.length = request->buffer.length, .is_rendezvous = is_rendezvous};
     size_t content =
         is_rendezvous ? UCT_MAX_KEY : ucs_size_min(envelope.length, fragment_size(request));
-    size_t room = sizeof(envelope) + request->prelude_length + content;
+    size_t room = sizeof(envelope) + request->header_length + content;
 
     if ((is_rendezvous || (request->flags & UCP_REQUEST_SYNC)) && !ucp_conn_name_request(request))
         return UCS_ERR_NO_MEMORY;
@@ -327,10 +324,10 @@ ucs_status_ptr_t ucp_send_return(ucp_request_t *request, const ucp_request_param
     return ucp_request_return(request, param, UCP_RETURN_ANY);
 }
 
-ucs_status_t ucp_hear_ready(void *conn, uint64_t send_id, const void *body, size_t length)
+ucs_status_t ucp_rtr_handler(void *conn, uint64_t send_id, const void *body, size_t length)
 {
     ucp_request_t *request = ucp_conn_find_request(conn, send_id);
-    ucp_wire_ready_t ready;
+    ucp_wire_rtr_t ready;
 
     if (!ucp_wire_read(&ready, sizeof(ready), body, length) || ready.receive_id == 0)
         return UCS_ERR_INVALID_PARAM;
@@ -346,13 +343,13 @@ ucs_status_t ucp_hear_ready(void *conn, uint64_t send_id, const void *body, size
 
     request->remote_id = ready.receive_id;
     request->buffer.length = request->buffer.offset + ready.length;
-    if (!ready.says_done)
+    if (!ready.sends_ats)
         request->flags &= ~(uint32_t)UCP_REQUEST_SYNC;
     ucp_conn_queue(&request->conn->pushes, request, ucp_push_step);
     return UCS_OK;
 }
 
-ucs_status_t ucp_hear_done(void *conn, uint64_t id, const void *body, size_t length)
+ucs_status_t ucp_ats_handler(void *conn, uint64_t id, const void *body, size_t length)
 {
     ucp_request_t *request = ucp_peer_find_request(conn, id);
     ucs_status_t status;

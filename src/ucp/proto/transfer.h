@@ -3,11 +3,11 @@
  *
  *   whole        TAG(data) ->
  *   eager        TAG_BEGIN(envelope, first bytes) ->, DATA ->, DATA -> ...
- *                                     <- DONE, if the send is synchronous
+ *                                     <- ATS, if the send is synchronous
  *   rendezvous   TAG_BEGIN(envelope, key) ->
  *                and once a receive has matched, either
- *                    it reads the sender's buffer, <- DONE
- *                or  <- READY, DATA ->, DATA -> ...
+ *                    it reads the sender's buffer, <- ATS
+ *                or  <- RTR, DATA ->, DATA -> ...
  *
  * A read may be refused at any point, and the data is then asked for. A receiver that has asked may
  * still read, from the end backward, while the sender is not making progress.
@@ -20,7 +20,7 @@
 /* send.c */
 
 /* Sets what precedes the data. It is copied. */
-ucs_status_t ucp_send_set_prelude(ucp_request_t *request, const ucp_dt_iov_t *parts, size_t count);
+ucs_status_t ucp_send_set_header(ucp_request_t *request, const ucp_dt_iov_t *parts, size_t count);
 
 /* The step that sends a tied request as a message of request->type, with request->word. */
 bool ucp_send_step(ucp_request_t *request);
@@ -44,8 +44,8 @@ bool ucp_push_step(ucp_request_t *request);
 /* Ends a tied request early, and tells the peer if that waits for more of it. */
 void ucp_transfer_abort(ucp_request_t *request, ucs_status_t status);
 
-ucs_status_t ucp_hear_ready(void *conn, uint64_t send_id, const void *body, size_t length);
-ucs_status_t ucp_hear_done(void *conn, uint64_t id, const void *body, size_t length);
+ucs_status_t ucp_rtr_handler(void *conn, uint64_t send_id, const void *body, size_t length);
+ucs_status_t ucp_ats_handler(void *conn, uint64_t id, const void *body, size_t length);
 
 /* receive.c */
 
@@ -68,8 +68,8 @@ void ucp_abort_filling(ucp_conn_t *conn, ucs_status_t status);
 /* Counts a refusal by a bulk lane, and logs the first. */
 void ucp_note_refusal(ucp_conn_t *conn, ucs_status_t status);
 
-ucs_status_t ucp_hear_data(void *conn, uint64_t id, const void *body, size_t length);
-ucs_status_t ucp_hear_abort(void *conn, uint64_t id, const void *body, size_t length);
+ucs_status_t ucp_data_handler(void *conn, uint64_t id, const void *body, size_t length);
+ucs_status_t ucp_abort_handler(void *conn, uint64_t id, const void *body, size_t length);
 void *ucp_place_data(void *conn, uint64_t id, size_t length);
 
 /* Reads a status that a peer sent. */

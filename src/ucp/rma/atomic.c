@@ -1,7 +1,7 @@
 /* Atomics. Direct or by message, they are the same CPU instructions, and so atomic together. */
 #include <ucp/rma/rma.h>
 
-#include <ucp/device/device.h>
+#include <ucp/gpu/gpu.h>
 #include <ucp/proto/transfer.h>
 
 /* A macro, since the builtins take their width from the pointer's type. */
@@ -59,11 +59,11 @@ static inline uint64_t load(const void *from, size_t size)
     return narrow;
 }
 
-/* The operation is in `type`, the size in `expected`, and the address in `short_prelude`. */
+/* The operation is in `type`, the size in `expected`, and the address in `short_header`. */
 static bool send_atomic(ucp_request_t *request)
 {
     ucp_conn_t *conn = request->conn;
-    const ucp_wire_atomic_t atomic = {request->short_prelude[0],
+    const ucp_wire_atomic_t atomic = {request->short_header[0],
                                       request->rma.operand,
                                       request->rma.swap,
                                       request->id != 0 ? request->id : request->rma.source,
@@ -81,7 +81,7 @@ static bool send_atomic(ucp_request_t *request)
     return true;
 }
 
-ucs_status_t ucp_hear_fetched(void *conn, uint64_t word, const void *body, size_t length)
+ucs_status_t ucp_fetched_handler(void *conn, uint64_t word, const void *body, size_t length)
 {
     ucp_wire_fetched_t fetched;
 
@@ -121,7 +121,7 @@ static void post(ucp_request_t *request, const ucp_wire_atomic_t *atomic, uint64
         return;
     }
     request->word = region;
-    request->short_prelude[0] = atomic->address;
+    request->short_header[0] = atomic->address;
     request->rma.operand = atomic->operand;
     request->rma.swap = atomic->swap;
     request->type = (uint8_t)atomic->operation;
@@ -187,7 +187,7 @@ static UCS_F_NOINLINE ucs_status_ptr_t by_message(ucp_ep_t *ep, const ucp_wire_a
         return send_fetching(ep, atomic, rkey->id, param, reply_memory);
 
     ucs_status_ptr_t result = send_unanswered(ep, atomic, rkey->id, param);
-    if (rkey->view != NULL)
+    if (rkey->mapping != NULL)
         ucp_rma_ask_acknowledgement(ep);
     return result;
 }
@@ -196,7 +196,7 @@ static UCS_F_ALWAYS_INLINE ucs_status_ptr_t carry_out(ucp_ep_t *ep, const ucp_wi
                                                       const struct ucp_rkey *rkey, void *reply,
                                                       const ucp_request_param_t *param)
 {
-    if (rkey->view == NULL || ep->status != UCS_OK || !ucp_rma_may_overtake(ep) ||
+    if (rkey->mapping == NULL || ep->status != UCS_OK || !ucp_rma_may_overtake(ep) ||
         ep->rma.acknowledged < ep->rma.last_atomic)
         return by_message(ep, atomic, rkey, reply != NULL, param, NULL);
     ucs_count(&ep->worker->counters, UCS_COUNTER_MAPPED_BYTES, atomic->size);

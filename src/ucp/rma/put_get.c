@@ -1,7 +1,7 @@
 /* Puts and gets, at the side that starts them. See rma.h. */
 #include <ucp/rma/rma.h>
 
-#include <ucp/device/device.h>
+#include <ucp/gpu/gpu.h>
 #include <ucp/proto/transfer.h>
 
 #include <stdlib.h>
@@ -20,7 +20,7 @@ static bool send_get(ucp_request_t *request)
         return true;
     }
 
-    const ucp_wire_get_t get = {request->short_prelude[0], request->buffer.length, request->id};
+    const ucp_wire_get_t get = {request->short_header[0], request->buffer.length, request->id};
     if ((request->flags & UCP_REQUEST_AT_ONCE) ||
         !ucp_conn_send_words(conn, UCP_WIRE_GET, request->word, &get, sizeof(get)))
         return false;
@@ -113,7 +113,7 @@ static bool prepare_bulk(ucp_request_t *request, const struct ucp_rkey *rkey)
         (request->scratch = malloc(sizeof(key))) == NULL)
         return false;
     *(uct_key_t *)request->scratch = key;
-    request->rma.operand = request->short_prelude[0] - rkey->address;
+    request->rma.operand = request->short_header[0] - rkey->address;
     return true;
 }
 
@@ -171,16 +171,16 @@ static void start(ucp_request_t *request, ucp_wire_type_t type, uint64_t address
         ucp_request_complete(request, status);
         return;
     }
-    if (rkey->view != NULL && ucp_rma_may_overtake(ep) &&
+    if (rkey->mapping != NULL && ucp_rma_may_overtake(ep) &&
         !(is_put(request) && ucp_is_on_device(request))) {
         ucp_request_complete(request, copy_directly(request, ucp_rkey_local(rkey, address)));
         return;
     }
 
     request->word = rkey->id;
-    request->short_prelude[0] = address;
-    request->short_prelude[1] = ucp_rma_source(ep);
-    request->prelude_length = is_put(request) ? sizeof(ucp_wire_put_t) : 0;
+    request->short_header[0] = address;
+    request->short_header[1] = ucp_rma_source(ep);
+    request->header_length = is_put(request) ? sizeof(ucp_wire_put_t) : 0;
     request->flags |= UCP_REQUEST_EAGER;
     if (try_bulk(request, rkey))
         return;
@@ -199,7 +199,7 @@ static void start(ucp_request_t *request, ucp_wire_type_t type, uint64_t address
         ucp_rma_track(request, ep->rma.in_order);
         ucp_conn_post(request, send_get);
     }
-    if (rkey->view != NULL)
+    if (rkey->mapping != NULL)
         ucp_rma_ask_acknowledgement(ep);
 }
 
@@ -328,7 +328,7 @@ static UCS_F_ALWAYS_INLINE bool access_directly(ucp_ep_t *ep, void *buffer, size
                                                 uint64_t address, const struct ucp_rkey *rkey,
                                                 unsigned access)
 {
-    if (rkey->view == NULL || !ucp_rma_may_overtake(ep))
+    if (rkey->mapping == NULL || !ucp_rma_may_overtake(ep))
         return false;
 
     void *remote = ucp_rkey_local(rkey, address);
@@ -370,7 +370,7 @@ static UCS_F_ALWAYS_INLINE ucs_status_ptr_t access_any(ucp_ep_t *ep, void *buffe
     if (ucp_buffer_is_plain(buffer, count, param, &length) &&
         is_simple(ep, length, address, rkey, access, param) &&
         (access_directly(ep, buffer, length, address, rkey, access) ||
-         (writes && rkey->view == NULL && length > 0 &&
+         (writes && rkey->mapping == NULL && length > 0 &&
           send_short_put(ep, buffer, length, address, rkey))))
         result = NULL;
     else if (writes && ucp_param_has(param, UCP_OP_ATTR_FIELD_DATATYPE) &&

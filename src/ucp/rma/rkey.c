@@ -1,14 +1,14 @@
 /* Unpacked keys. */
-#include <ucp/rma/memory.h>
+#include <ucp/base/memory.h>
 
-#include <ucp/core/ep.h>
+#include <ucp/conn/ep.h>
 #include <ucs/sys/fd.h>
 
 #include <inttypes.h>
 #include <stdlib.h>
 
 /* Where the memory can be mapped here, accesses need neither a message nor a system call. */
-static void try_to_view(ucp_ep_t *ep, struct ucp_rkey *rkey, bool is_allocated)
+static void try_to_attach(ucp_ep_t *ep, struct ucp_rkey *rkey, bool is_allocated)
 {
     uct_key_t key;
 
@@ -19,16 +19,16 @@ static void try_to_view(ucp_ep_t *ep, struct ucp_rkey *rkey, bool is_allocated)
     if (lane == NULL || lane->ops->mappings == NULL || ucp_ep_connect(ep) != UCS_OK ||
         ep->conn->link == NULL || ep->conn->lane->ops->mappings == NULL ||
         !ucp_key_section(rkey->packed, ep->conn->lane->ops->wire_id, &key) ||
-        ep->conn->lane->ops->mappings->attach(ep->conn->link, &key, &rkey->view) != UCS_OK) {
-        rkey->view = NULL;
+        ep->conn->lane->ops->mappings->attach(ep->conn->link, &key, &rkey->mapping) != UCS_OK) {
+        rkey->mapping = NULL;
         return;
     }
 
-    const uct_region_t *region = &rkey->view->region;
-    if (rkey->view->base == NULL || region->id != rkey->id || region->address != rkey->address ||
+    const uct_region_t *region = &rkey->mapping->region;
+    if (rkey->mapping->base == NULL || region->id != rkey->id || region->address != rkey->address ||
         region->length != rkey->length || region->access != rkey->access) {
-        rkey->view->release(rkey->view);
-        rkey->view = NULL;
+        rkey->mapping->release(rkey->mapping);
+        rkey->mapping = NULL;
     }
 }
 
@@ -55,7 +55,7 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h
     memcpy(rkey->packed, rkey_buffer, ucp_packed_length(rkey_buffer));
 
     ucp_worker_enter(ep->worker);
-    try_to_view(ep, rkey, header.is_allocated);
+    try_to_attach(ep, rkey, header.is_allocated);
     ucp_worker_leave(ep->worker);
     *rkey_p = rkey;
     return UCS_OK;
@@ -63,17 +63,17 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h
 
 void ucp_rkey_destroy(ucp_rkey_h rkey)
 {
-    if (rkey != NULL && rkey->view != NULL)
-        rkey->view->release(rkey->view);
+    if (rkey != NULL && rkey->mapping != NULL)
+        rkey->mapping->release(rkey->mapping);
     free(rkey);
 }
 
 ucs_status_t ucp_rkey_ptr(ucp_rkey_h rkey, uint64_t raddr, void **addr_p)
 {
-    if (rkey->view == NULL)
+    if (rkey->mapping == NULL)
         return UCS_ERR_UNREACHABLE;
     if (!ucs_range_contains(rkey->address, rkey->length, raddr, 1) ||
-        !uct_mapping_is_live(rkey->view))
+        !uct_mapping_is_live(rkey->mapping))
         return UCS_ERR_INVALID_ADDR;
     *addr_p = ucp_rkey_local(rkey, raddr);
     return UCS_OK;

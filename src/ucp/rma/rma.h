@@ -11,8 +11,8 @@
 #ifndef UCP_RMA_RMA_H
 #define UCP_RMA_RMA_H
 
-#include <ucp/core/ep.h>
-#include <ucp/rma/memory.h>
+#include <ucp/base/memory.h>
+#include <ucp/conn/ep.h>
 
 /* order.c */
 
@@ -61,8 +61,8 @@ void ucp_rma_untrack(ucp_ep_t *ep, ucp_request_t *request);
 /* Ends the flushes that have nothing before them any more. */
 void ucp_rma_release_flushes(ucp_ep_t *ep);
 
-ucs_status_t ucp_hear_refused(void *conn, uint64_t source, const void *body, size_t length);
-ucs_status_t ucp_hear_served(void *conn, uint64_t count, const void *body, size_t length);
+ucs_status_t ucp_refused_handler(void *conn, uint64_t source, const void *body, size_t length);
+ucs_status_t ucp_served_handler(void *conn, uint64_t count, const void *body, size_t length);
 
 /* The target has answered a request, and so has carried out all that was sent before it. */
 static inline void ucp_rma_acknowledge(const ucp_request_t *request)
@@ -75,11 +75,11 @@ static inline void ucp_rma_acknowledge(const ucp_request_t *request)
 void ucp_rma_ask_acknowledgement(ucp_ep_t *ep);
 
 /* target.c */
-ucs_status_t ucp_hear_put(void *conn, uint64_t region, const void *body, size_t length);
-ucs_status_t ucp_hear_put_begin(void *conn, uint64_t region, const void *body, size_t length);
-ucs_status_t ucp_hear_get(void *conn, uint64_t region, const void *body, size_t length);
-ucs_status_t ucp_hear_atomic(void *conn, uint64_t region, const void *body, size_t length);
-ucs_status_t ucp_hear_flush(void *conn, uint64_t id, const void *body, size_t length);
+ucs_status_t ucp_put_handler(void *conn, uint64_t region, const void *body, size_t length);
+ucs_status_t ucp_put_first_handler(void *conn, uint64_t region, const void *body, size_t length);
+ucs_status_t ucp_get_handler(void *conn, uint64_t region, const void *body, size_t length);
+ucs_status_t ucp_atomic_handler(void *conn, uint64_t region, const void *body, size_t length);
+ucs_status_t ucp_flush_handler(void *conn, uint64_t id, const void *body, size_t length);
 void ucp_send_fetched(ucp_conn_t *conn);
 
 /* Counts a put or atomic that has no answer of its own, and tells its source if it failed. */
@@ -89,7 +89,7 @@ void ucp_rma_note_served(ucp_conn_t *conn, uint64_t source, ucs_status_t status)
 void ucp_send_served(ucp_conn_t *conn);
 
 /* atomic.c */
-ucs_status_t ucp_hear_fetched(void *conn, uint64_t word, const void *body, size_t length);
+ucs_status_t ucp_fetched_handler(void *conn, uint64_t word, const void *body, size_t length);
 
 /* Stores the former value, of the operation's size, at `former` unless that is NULL. */
 void ucp_atomic_apply(const ucp_wire_atomic_t *atomic, void *target, void *former);

@@ -1,7 +1,7 @@
 /* Remote accesses that come by message. Each is checked against the region that it names. */
 #include <ucp/rma/rma.h>
 
-#include <ucp/device/device.h>
+#include <ucp/gpu/gpu.h>
 #include <ucp/proto/transfer.h>
 
 #include <inttypes.h>
@@ -50,7 +50,7 @@ static ucs_status_t refuse(ucp_conn_t *conn, uint64_t id, ucs_status_t status)
     return UCS_OK;
 }
 
-ucs_status_t ucp_hear_put(void *conn, uint64_t region, const void *body, size_t length)
+ucs_status_t ucp_put_handler(void *conn, uint64_t region, const void *body, size_t length)
 {
     ucp_wire_put_t put;
 
@@ -66,7 +66,7 @@ ucs_status_t ucp_hear_put(void *conn, uint64_t region, const void *body, size_t 
     return UCS_OK;
 }
 
-ucs_status_t ucp_hear_put_begin(void *arg, uint64_t region, const void *body, size_t length)
+ucs_status_t ucp_put_first_handler(void *arg, uint64_t region, const void *body, size_t length)
 {
     ucp_conn_t *conn = arg;
     ucp_arrival_t arrival;
@@ -95,7 +95,7 @@ ucs_status_t ucp_hear_put_begin(void *arg, uint64_t region, const void *body, si
     return UCS_OK;
 }
 
-ucs_status_t ucp_hear_get(void *arg, uint64_t region, const void *body, size_t length)
+ucs_status_t ucp_get_handler(void *arg, uint64_t region, const void *body, size_t length)
 {
     ucp_conn_t *conn = arg;
     ucp_wire_get_t get;
@@ -146,7 +146,7 @@ static void answer_later(ucp_conn_t *conn, ucp_wire_fetched_t fetched)
         ucp_conn_mark_busy(conn);
 }
 
-ucs_status_t ucp_hear_atomic(void *conn, uint64_t region, const void *body, size_t length)
+ucs_status_t ucp_atomic_handler(void *conn, uint64_t region, const void *body, size_t length)
 {
     ucp_wire_atomic_t atomic;
     ucp_wire_fetched_t fetched = {0};
@@ -177,8 +177,8 @@ ucs_status_t ucp_hear_atomic(void *conn, uint64_t region, const void *body, size
     return UCS_OK;
 }
 
-ucs_status_t ucp_hear_flush(void *conn, uint64_t id, const void *body, size_t length)
+ucs_status_t ucp_flush_handler(void *conn, uint64_t id, const void *body, size_t length)
 {
-    ucp_conn_send_status(conn, UCP_WIRE_DONE, id, UCS_OK);
+    ucp_conn_send_status(conn, UCP_WIRE_ATS, id, UCS_OK);
     return UCS_OK;
 }

@@ -5,7 +5,7 @@
  */
 #include <ucp/stream/stream.h>
 
-#include <ucp/core/ep.h>
+#include <ucp/conn/ep.h>
 #include <ucp/proto/transfer.h>
 
 bool ucp_stream_park(ucp_request_t *request)
@@ -63,23 +63,23 @@ ucs_status_ptr_t ucp_stream_send_nbx(ucp_ep_h ep, const void *buffer, size_t cou
         return UCS_STATUS_PTR(ucp_refuse_call(worker, param, UCP_FEATURE_STREAM));
 
     ucp_worker_enter(worker);
-    uint64_t channel = ucp_channel_mate(ep->channel);
-    ep->uses_channel = true;
+    uint64_t pair_id = ucp_pair_mate(ep->pair_id);
+    ep->uses_pair = true;
     if (ucp_buffer_is_plain(buffer, count, param, &length) && !ep->stream.is_paused &&
-        ucp_conn_send_on_credit(ep->conn, UCP_WIRE_STREAM, channel, buffer, length)) {
+        ucp_conn_send_on_credit(ep->conn, UCP_WIRE_STREAM, pair_id, buffer, length)) {
         result = ucp_request_return_done(worker, param);
     } else if ((request = ucp_ep_start_request(ep, buffer, count, param, true, &result)) != NULL) {
         request->type = UCP_WIRE_STREAM;
-        request->word = channel;
+        request->word = pair_id;
         result = ucp_send_post(request, send_step, param);
     }
     ucp_worker_leave(worker);
     return result;
 }
 
-ucs_status_t ucp_hear_pause(void *conn, uint64_t channel, const void *body, size_t length)
+ucs_status_t ucp_pause_handler(void *conn, uint64_t pair_id, const void *body, size_t length)
 {
-    ucp_ep_t *ep = ucp_ep_find(conn, channel);
+    ucp_ep_t *ep = ucp_ep_find(conn, pair_id);
     uint8_t is_paused;
 
     if (!ucp_wire_read(&is_paused, sizeof(is_paused), body, length))
@@ -94,7 +94,7 @@ ucs_status_t ucp_hear_pause(void *conn, uint64_t channel, const void *body, size
 
 static void set_paused(ucp_ep_t *ep, ucp_conn_t *conn, uint8_t is_paused)
 {
-    ucp_conn_send_control(conn, UCP_WIRE_PAUSE, ucp_channel_mate(ep->channel), &is_paused, 1);
+    ucp_conn_send_control(conn, UCP_WIRE_PAUSE, ucp_pair_mate(ep->pair_id), &is_paused, 1);
     ep->stream.pausing = is_paused ? conn : NULL;
     if (is_paused) {
         conn->holders++;
@@ -201,13 +201,13 @@ static void serve_receives(ucp_ep_t *ep)
     }
 }
 
-ucs_status_t ucp_hear_stream(void *arg, uint64_t channel, const void *body, size_t length)
+ucs_status_t ucp_stream_handler(void *arg, uint64_t pair_id, const void *body, size_t length)
 {
     ucp_conn_t *conn = arg;
-    ucp_ep_t *ep = ucp_ep_find(conn, channel);
+    ucp_ep_t *ep = ucp_ep_find(conn, pair_id);
 
-    if (ep == NULL && ucp_channel_is_ahead(conn->peer, channel) &&
-        (ep = ucp_ep_create_for_peer(conn, channel)) == NULL)
+    if (ep == NULL && ucp_pair_is_ahead(conn->peer, pair_id) &&
+        (ep = ucp_ep_create_for_peer(conn, pair_id)) == NULL)
         return UCS_ERR_NO_MEMORY;
     if (ep == NULL || ep->close_request != NULL || length == 0)
         return UCS_OK;
@@ -221,7 +221,7 @@ ucs_status_t ucp_hear_stream(void *arg, uint64_t channel, const void *body, size
         return UCS_OK;
     }
 
-    const ucp_arrival_t arrival = ucp_arrival_whole(channel, 0, body, length);
+    const ucp_arrival_t arrival = ucp_arrival_whole(pair_id, 0, body, length);
     ucp_message_t *message;
     ucs_status_t status = ucp_message_create(conn, &arrival, 1, &message);
     if (status != UCS_OK)

@@ -1,10 +1,10 @@
 #ifndef UCP_STREAM_STREAM_H
 #define UCP_STREAM_STREAM_H
 
-#include <ucp/core/worker.h>
+#include <ucp/base/worker.h>
 
-ucs_status_t ucp_hear_stream(void *conn, uint64_t channel, const void *body, size_t length);
-ucs_status_t ucp_hear_pause(void *conn, uint64_t channel, const void *body, size_t length);
+ucs_status_t ucp_stream_handler(void *conn, uint64_t pair_id, const void *body, size_t length);
+ucs_status_t ucp_pause_handler(void *conn, uint64_t pair_id, const void *body, size_t length);
 
 /* Moves a queued request behind its endpoint's paused sends, if there are any. True if so. */
 bool ucp_stream_park(ucp_request_t *request);

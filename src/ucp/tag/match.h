@@ -7,7 +7,7 @@
 #ifndef UCP_TAG_MATCH_H
 #define UCP_TAG_MATCH_H
 
-#include <ucp/core/types.h>
+#include <ucp/base/types.h>
 
 /* Unexpected messages are indexed for this many masks at once. Further masks scan. */
 #define UCP_MATCH_MAX_INDEXES 32

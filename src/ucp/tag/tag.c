@@ -1,7 +1,7 @@
 /* Tagged sends and receives. A short message touches only this file and its transport. */
 #include <ucp/tag/tag.h>
 
-#include <ucp/core/ep.h>
+#include <ucp/conn/ep.h>
 #include <ucp/proto/transfer.h>
 
 static UCS_F_NOINLINE ucs_status_ptr_t post_send(ucp_ep_t *ep, const void *buffer, size_t count,
@@ -116,7 +116,7 @@ static UCS_F_NOINLINE ucs_status_t fill_long(ucp_request_t *request, const void 
     return fill(request, body, length);
 }
 
-ucs_status_t ucp_hear_tag(void *conn, uint64_t tag, const void *body, size_t length)
+ucs_status_t ucp_tag_handler(void *conn, uint64_t tag, const void *body, size_t length)
 {
     ucp_match_t *match = &((ucp_conn_t *)conn)->worker->match;
     ucp_request_t *oldest = ucs_list_first(&match->fresh, ucp_request_t, link);
@@ -135,7 +135,7 @@ ucs_status_t ucp_hear_tag(void *conn, uint64_t tag, const void *body, size_t len
                                                  : fill(oldest, body, length);
 }
 
-ucs_status_t ucp_hear_tag_begin(void *conn, uint64_t tag, const void *body, size_t length)
+ucs_status_t ucp_tag_first_handler(void *conn, uint64_t tag, const void *body, size_t length)
 {
     ucp_arrival_t arrival;
 

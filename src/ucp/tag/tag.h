@@ -1,10 +1,10 @@
 #ifndef UCP_TAG_TAG_H
 #define UCP_TAG_TAG_H
 
-#include <ucp/core/worker.h>
+#include <ucp/base/worker.h>
 
-ucs_status_t ucp_hear_tag(void *conn, uint64_t tag, const void *body, size_t length);
-ucs_status_t ucp_hear_tag_begin(void *conn, uint64_t tag, const void *body, size_t length);
+ucs_status_t ucp_tag_handler(void *conn, uint64_t tag, const void *body, size_t length);
+ucs_status_t ucp_tag_first_handler(void *conn, uint64_t tag, const void *body, size_t length);
 void ucp_tag_cleanup(ucp_worker_t *worker);
 
 /* backlog.c: what progress does when the budget's timer has expired. Returns a count of events. */

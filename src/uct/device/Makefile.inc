@@ -6,7 +6,6 @@ libuct_device_la_SOURCES = \
     src/uct/device/domain.c \
     src/uct/device/import_cache.c \
     src/uct/device/module.c \
-    src/uct/device/mover.c \
     src/uct/device/queue.c
 
 DOMAIN_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden

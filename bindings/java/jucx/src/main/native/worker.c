@@ -1,7 +1,7 @@
 /* Workers: progress, events, sleep, active-message handlers and operations. */
 #include "binding.h"
 
-#include <ucp/dt/segments.h>
+#include <ucp/base/segments.h>
 
 #include <errno.h>
 #include <poll.h>

@@ -1,0 +1,45 @@
+#ifndef UCP_BASE_CONTEXT_H
+#define UCP_BASE_CONTEXT_H
+
+#include <ucp/base/types.h>
+
+#include <pthread.h>
+
+struct ucp_config {
+    ucs_settings_t settings;
+};
+
+/* A transport that the context may have, or why it has not. */
+typedef struct {
+    const char *name;
+    uct_transport_t *transport;
+    char absence[UCT_MAX_WHY];
+} ucp_resource_t;
+
+/* Nothing here changes after ucp_init but the list of mappings, so workers share no lock. */
+struct ucp_context {
+    uint64_t features;
+    size_t request_size;
+    ucp_request_init_callback_t request_init;
+    ucp_request_cleanup_callback_t request_cleanup;
+    bool is_shared;
+    bool has_domains;
+    unsigned fork_generation;
+    char name[UCP_ENTITY_NAME_MAX];
+    unsigned resource_count;
+    ucp_resource_t resources[UCP_MAX_LANES]; /* best first */
+    pthread_mutex_t lock;
+    ucs_list_t mappings;
+    ucs_settings_t settings;
+};
+
+/* In a forked child, the objects of the parent's context must be left alone. */
+bool ucp_context_is_inherited(const ucp_context_t *context);
+
+/* Whether a network transport is open that reads and writes remote memory. */
+bool ucp_context_has_rdma(const ucp_context_t *context);
+
+/* Copies a name given by the user or, if there is none, makes one from the object's address. */
+void ucp_set_name(char name[UCP_ENTITY_NAME_MAX], const char *given, const void *object);
+
+#endif

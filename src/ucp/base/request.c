@@ -1,0 +1,367 @@
+#include <ucp/base/request.h>
+
+#include <ucp/conn/conn.h>
+#include <ucp/gpu/gpu.h>
+#include <ucp/rma/rma.h>
+#include <ucp/tag/tag.h>
+
+static void prepare_request(void *request, void *context)
+{
+    ((const ucp_context_t *)context)->request_init((ucp_request_t *)request + 1);
+}
+
+static void clean_request(void *request, void *context)
+{
+    ((const ucp_context_t *)context)->request_cleanup((ucp_request_t *)request + 1);
+}
+
+void ucp_requests_init(ucp_worker_t *worker)
+{
+    ucp_context_t *context = worker->context;
+
+    ucs_pool_init(&worker->requests, sizeof(ucp_request_t) + context->request_size,
+                  context->request_init != NULL ? prepare_request : NULL, context);
+    ucs_pool_init(&worker->internal_requests, sizeof(ucp_request_t), NULL, NULL);
+    ucs_list_init(&worker->events);
+}
+
+void ucp_requests_cleanup(ucp_worker_t *worker)
+{
+    if (worker->context->request_cleanup != NULL)
+        ucs_pool_visit(&worker->requests, clean_request, worker->context);
+    ucs_pool_destroy(&worker->requests);
+    ucs_pool_destroy(&worker->internal_requests);
+}
+
+ucp_request_t *ucp_request_new_bare(ucp_worker_t *worker, const ucp_request_param_t *param)
+{
+    ucp_request_t *request = ucp_request_new(worker, param, UCP_REQUEST_SEND);
+
+    if (request != NULL)
+        ucp_buffer_init_host(&request->buffer, NULL, 0);
+    return request;
+}
+
+ucp_request_t *ucp_request_new_internal(ucp_worker_t *worker, ucp_request_t *parent)
+{
+    ucp_request_t *request = ucs_pool_get(&worker->internal_requests);
+
+    if (request == NULL)
+        return NULL;
+    ucp_request_init(request, worker, UCP_REQUEST_SEND, UCP_REQUEST_INTERNAL);
+    ucp_buffer_init_host(&request->buffer, NULL, 0);
+    request->callback.send = NULL;
+    request->user_data = parent;
+    if (parent != NULL)
+        parent->parts++;
+    return request;
+}
+
+/* For a remote access that has failed: a flush reports it, unless the user is seen to look. */
+static void leave_unclaimed(ucp_request_t *request)
+{
+    if (request->flags & UCP_REQUEST_USER_OWNED)
+        return;
+    if (!(request->flags & UCP_REQUEST_RELEASED)) {
+        atomic_store_explicit(&request->was_seen, false, memory_order_relaxed);
+        request->flags |= UCP_REQUEST_UNCLAIMED;
+    } else if (request->callback.send == NULL) {
+        ucp_rma_blame(request->worker, request->rma.source, (ucs_status_t)request->result);
+    }
+}
+
+/* Hands on the outcome of a request that is no longer tied. */
+static void announce(ucp_request_t *request)
+{
+    ucp_worker_t *worker = request->worker;
+    ucs_status_t status = (ucs_status_t)request->result;
+
+    if (request->flags & UCP_REQUEST_INTERNAL) {
+        if (request->callback.send != NULL)
+            request->callback.send(request + 1, status, request->user_data);
+        else if (request->user_data != NULL)
+            ucp_request_end_part(request->user_data, status);
+        ucs_pool_put(&worker->internal_requests, request);
+    } else if (!(request->flags & UCP_REQUEST_POSTING)) {
+        if ((request->flags & UCP_REQUEST_ACCESS) && request->rma.source == 0) {
+            ucp_request_note(request, worker->rma_error);
+            worker->rma_error = UCS_OK;
+            status = (ucs_status_t)request->result;
+        }
+        if (ucs_unlikely(status != UCS_OK) && (request->flags & UCP_REQUEST_ACCESS))
+            leave_unclaimed(request);
+        ucp_request_publish(request);
+        ucp_worker_note_work(worker);
+    }
+}
+
+void ucp_request_end_part(ucp_request_t *request, ucs_status_t status)
+{
+    ucp_request_note(request, status);
+    if (--request->parts > 0)
+        return;
+    if (request->buffer.kind != UCP_BUFFER_CONTIGUOUS) {
+        if (ucp_is_on_device(request) && ucp_device_wait(request, NULL))
+            return;
+        ucp_buffer_finish(&request->buffer);
+    }
+
+    ucp_ep_t *accessed = request->flags & UCP_REQUEST_RMA ? request->ep : NULL;
+    if (request->flags & UCP_REQUEST_TIED)
+        ucp_conn_untie(request);
+    announce(request);
+    /* Only now, so that a flush is seen to end after what it waited for. */
+    if (accessed != NULL)
+        ucp_rma_release_flushes(accessed);
+}
+
+void ucp_request_complete(ucp_request_t *request, ucs_status_t status)
+{
+    if (request->flags & UCP_REQUEST_TIED)
+        ucp_conn_withdraw(request, status);
+    ucp_request_end_part(request, status);
+}
+
+void ucp_request_call_back(ucp_event_t *event)
+{
+    ucp_request_t *request = ucs_container_of(event, ucp_request_t, event);
+    /* Copied, since the owner of a request may reuse it the moment that its status is final. */
+    const ucp_tag_recv_info_t info = request->info;
+    ucs_status_t status = (ucs_status_t)request->result;
+    __typeof__(request->callback) callback = request->callback;
+    void *user_data = request->user_data;
+    bool pooled = !(request->flags & UCP_REQUEST_USER_OWNED);
+    uint8_t kind = request->kind;
+
+    request->flags |= UCP_REQUEST_IN_CALLBACK;
+    if (callback.send != NULL)
+        request->flags &= ~(uint32_t)UCP_REQUEST_UNCLAIMED;
+    atomic_store_explicit(&request->status, status, memory_order_release);
+    if (callback.send != NULL && kind == UCP_REQUEST_TAG_RECEIVE)
+        callback.tag(request + 1, status, &info, user_data);
+    else if (callback.send != NULL && kind == UCP_REQUEST_SEND)
+        callback.send(request + 1, status, user_data);
+    else if (callback.send != NULL)
+        callback.data(request + 1, status, info.length, user_data);
+    if (!pooled)
+        return;
+    request->flags &= ~(uint32_t)UCP_REQUEST_IN_CALLBACK;
+    if (request->flags & UCP_REQUEST_RELEASED)
+        ucs_pool_put(&request->worker->requests, request);
+}
+
+/* Ends a request that the user never sees, unless it is the user's own. */
+static ucs_status_ptr_t discard(ucp_request_t *request, ucs_status_t status)
+{
+    if (request->flags & UCP_REQUEST_USER_OWNED)
+        atomic_store_explicit(&request->status, status, memory_order_release);
+    else
+        ucs_pool_put(&request->worker->requests, request);
+    return UCS_STATUS_PTR(status);
+}
+
+/* Whether a call that could end at once has to wait its turn. A handler could not wait for it. */
+static bool is_behind_events(const ucp_worker_t *worker, const ucp_request_param_t *param)
+{
+    return ucs_unlikely(ucp_events_are_due(worker)) && !worker->is_polling &&
+           !ucp_param_has(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
+}
+
+ucs_status_ptr_t ucp_request_return_ended(ucp_request_t *request, const ucp_request_param_t *param,
+                                          ucp_return_t how)
+{
+    ucs_status_t status = (ucs_status_t)request->result;
+    bool insists = ucp_param_has(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+    bool is_behind = is_behind_events(request->worker, param);
+    /* Nothing follows from the end of a send, so it may come ahead of its turn. */
+    bool has_to_wait =
+        is_behind && (request->kind != UCP_REQUEST_SEND || (request->flags & UCP_REQUEST_NO_DATA));
+
+    if (status == UCS_OK ? !insists && !has_to_wait && how != UCP_RETURN_REQUEST
+                         : how == UCP_RETURN_ANY)
+        return discard(request, status);
+    /*
+     * The interface allows a callback inside any call that insists on a request. Receives wait,
+     * because MPICH 5 finishes setting up a wildcard receive only after the call.
+     */
+    if (insists && !is_behind &&
+        (request->kind == UCP_REQUEST_SEND ||
+         ucp_param_has(param, UCP_OP_ATTR_CALL_BACK_AT_ONCE))) {
+        ucp_request_call_back(&request->event);
+    } else {
+        ucp_request_publish(request);
+        ucp_worker_note_work(request->worker);
+    }
+    return request + 1;
+}
+
+ucs_status_ptr_t ucp_request_refuse(ucp_request_t *request, ucs_status_t status)
+{
+    if (request == NULL)
+        return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
+    ucp_buffer_finish(&request->buffer);
+    request->info = (ucp_tag_recv_info_t){0};
+    return discard(request, status);
+}
+
+static ucs_status_ptr_t return_new(ucp_worker_t *worker, const ucp_request_param_t *param)
+{
+    ucp_request_t *request = ucp_request_new_bare(worker, param);
+
+    if (request == NULL)
+        return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
+    request->flags |= UCP_REQUEST_NO_DATA;
+    ucp_request_complete(request, UCS_OK);
+    return ucp_request_return(request, param, UCP_RETURN_ANY);
+}
+
+ucs_status_ptr_t ucp_request_return_done(ucp_worker_t *worker, const ucp_request_param_t *param)
+{
+    return ucp_param_has(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL) ? return_new(worker, param) : NULL;
+}
+
+ucs_status_ptr_t ucp_request_return_flushed(ucp_worker_t *worker, const ucp_request_param_t *param)
+{
+    return ucp_events_are_due(worker) ? return_new(worker, param)
+                                      : ucp_request_return_done(worker, param);
+}
+
+ucs_status_t ucp_request_check_status(void *handle)
+{
+    ucp_request_t *request = ucp_request_of(handle);
+    ucs_status_t status =
+        (ucs_status_t)atomic_load_explicit(&request->status, memory_order_acquire);
+
+    if (ucs_unlikely(status < 0))
+        atomic_store_explicit(&request->was_seen, true, memory_order_relaxed);
+    return status;
+}
+
+ucs_status_t ucp_tag_recv_request_test(void *handle, ucp_tag_recv_info_t *info)
+{
+    ucs_status_t status = ucp_request_check_status(handle);
+
+    if (status != UCS_INPROGRESS && info != NULL &&
+        ucp_request_of(handle)->kind == UCP_REQUEST_TAG_RECEIVE)
+        *info = ucp_request_of(handle)->info;
+    return status;
+}
+
+ucs_status_t ucp_stream_recv_request_test(void *handle, size_t *length_p)
+{
+    ucs_status_t status = ucp_request_check_status(handle);
+
+    if (status != UCS_INPROGRESS && length_p != NULL)
+        *length_p = ucp_request_of(handle)->info.length;
+    return status;
+}
+
+static UCS_F_NOINLINE void pass_on_unseen_error(ucp_request_t *request, bool keep_callback)
+{
+    request->flags &= ~(uint32_t)UCP_REQUEST_UNCLAIMED;
+    if (!request->was_seen && !(keep_callback && request->callback.send != NULL))
+        ucp_rma_blame(request->worker, request->rma.source, (ucs_status_t)request->result);
+}
+
+static UCS_F_ALWAYS_INLINE void let_go(ucp_request_t *request, bool keep_callback)
+{
+    if (ucs_unlikely(request->flags &
+                     (UCP_REQUEST_USER_OWNED | UCP_REQUEST_RELEASED | UCP_REQUEST_UNCLAIMED))) {
+        if (!(request->flags & UCP_REQUEST_UNCLAIMED))
+            return; /* not the library's to free, or freed already */
+        pass_on_unseen_error(request, keep_callback);
+    }
+    if (ucs_likely(atomic_load_explicit(&request->status, memory_order_relaxed) != UCS_INPROGRESS &&
+                   !(request->flags & UCP_REQUEST_IN_CALLBACK))) {
+        request->flags = UCP_REQUEST_RELEASED;
+        ucs_pool_put(&request->worker->requests, request);
+        return;
+    }
+    request->flags |= UCP_REQUEST_RELEASED;
+    if (!keep_callback)
+        request->callback.send = NULL;
+}
+
+static UCS_F_NOINLINE void let_go_locked(ucp_request_t *request, bool keep_callback)
+{
+    ucp_worker_t *worker = request->worker;
+
+    ucp_worker_enter(worker);
+    let_go(request, keep_callback);
+    ucp_worker_leave(worker);
+}
+
+static UCS_F_ALWAYS_INLINE void release(void *handle, bool keep_callback)
+{
+    if (ucs_unlikely(!UCS_PTR_IS_PTR(handle)))
+        return;
+    if (ucs_unlikely(ucp_request_of(handle)->worker->is_shared))
+        let_go_locked(ucp_request_of(handle), keep_callback);
+    else
+        let_go(ucp_request_of(handle), keep_callback);
+}
+
+void ucp_request_free(void *handle)
+{
+    release(handle, false);
+}
+
+void ucp_request_release(void *handle)
+{
+    release(handle, true);
+}
+
+void ucp_request_cancel(ucp_worker_h worker, void *handle)
+{
+    if (!UCS_PTR_IS_PTR(handle))
+        return;
+
+    ucp_request_t *request = ucp_request_of(handle);
+    ucp_worker_enter(worker);
+    /* A stream receive that has taken data cannot give it back. */
+    if ((request->flags & UCP_REQUEST_UNMATCHED) && request->buffer.offset == 0) {
+        if (request->kind == UCP_REQUEST_TAG_RECEIVE)
+            ucp_match_remove_posted(&worker->match, request);
+        else
+            ucs_list_remove(&request->link);
+        request->flags &= ~(uint32_t)UCP_REQUEST_UNMATCHED;
+        request->result = UCS_ERR_CANCELED;
+        request->info = (ucp_tag_recv_info_t){0};
+        ucp_buffer_finish(&request->buffer);
+        /* MPICH looks at the outcome as soon as this call returns. */
+        ucp_request_call_back(&request->event);
+        ucp_worker_note_work(worker);
+    }
+    ucp_worker_leave(worker);
+}
+
+ucs_status_t ucp_request_query(void *handle, ucp_request_attr_t *attr)
+{
+    static const char *const kinds[] = {"send", "tag receive", "receive"};
+    const uint64_t text_fields =
+        UCP_REQUEST_ATTR_FIELD_INFO_STRING | UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE;
+
+    if (!UCS_PTR_IS_PTR(handle) || ((attr->field_mask & UCP_REQUEST_ATTR_FIELD_INFO_STRING) &&
+                                    (attr->field_mask & text_fields) != text_fields))
+        return ucp_invalid("ucp_request_query: give a request, and a size with the string");
+
+    const ucp_request_t *request = ucp_request_of(handle);
+    ucp_worker_enter(request->worker);
+    ucs_status_t status = ucp_request_check_status(handle);
+    const ucp_lane_t *lane = request->flags & UCP_REQUEST_TIED ? request->conn->lane : NULL;
+
+    if (attr->field_mask & UCP_REQUEST_ATTR_FIELD_STATUS)
+        attr->status = status;
+    if (attr->field_mask & UCP_REQUEST_ATTR_FIELD_MEM_TYPE)
+        attr->mem_type = (ucs_memory_type_t)request->buffer.memory_type;
+    /* Clients search the text for "length N" and for the memory type. */
+    if (attr->field_mask & UCP_REQUEST_ATTR_FIELD_INFO_STRING)
+        snprintf(attr->debug_string, attr->debug_string_size, "%s, length %zu, %s memory%s%s%s: %s",
+                 kinds[request->kind], request->buffer.length,
+                 ucs_memory_type_names[request->buffer.memory_type],
+                 request->flags & UCP_REQUEST_RENDEZVOUS ? " by rendezvous" : "",
+                 lane != NULL ? " over " : "", lane != NULL ? lane->ops->name : "",
+                 ucs_status_string(status));
+    ucp_worker_leave(request->worker);
+    return UCS_OK;
+}

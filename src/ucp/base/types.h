@@ -1,0 +1,37 @@
+/* The names of the protocol layer's objects, which refer to each other. */
+#ifndef UCP_BASE_TYPES_H
+#define UCP_BASE_TYPES_H
+
+#include <ucp/api/ucp.h>
+#include <ucs/container/list.h>
+#include <ucs/container/map.h>
+#include <ucs/container/pool.h>
+#include <ucs/log/log.h>
+#include <ucs/sys/arith.h>
+#include <ucs/sys/system.h>
+#include <uct/api/transport.h>
+
+#include <stdatomic.h>
+
+#define UCP_MAX_LANES UCT_MAX_TRANSPORTS
+
+typedef struct ucp_context ucp_context_t;
+typedef struct ucp_worker ucp_worker_t;
+typedef struct ucp_lane ucp_lane_t;
+typedef struct ucp_peer ucp_peer_t;
+typedef struct ucp_conn ucp_conn_t;
+typedef struct ucp_relay ucp_relay_t;
+typedef struct ucp_ep ucp_ep_t;
+typedef struct ucp_request ucp_request_t;
+typedef struct ucp_recv_desc ucp_message_t;
+
+/* Something for the application to see, which waits in its worker's queue of events. */
+typedef struct ucp_event {
+    ucs_list_t link;
+    void (*run)(struct ucp_event *event);
+} ucp_event_t;
+
+/* Logs what is wrong with a call, and returns UCS_ERR_INVALID_PARAM. */
+ucs_status_t ucp_invalid(const char *format, ...) UCS_F_PRINTF(1, 2) __attribute__((cold));
+
+#endif

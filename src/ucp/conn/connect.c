@@ -1,0 +1,493 @@
+/*
+ * Peers, and the life of a connection: opening, falling back to the next lane, failing, and going
+ * out of use.
+ *
+ * A connection outlives its endpoints, since the next one to that peer would need it again. Past a
+ * few such, the oldest is retired: we promise to begin nothing more on it, and the peer closes the
+ * link when it has no use for it either. One that a reply endpoint may use is never retired.
+ *
+ * Two workers that open links to each other at once have two connections. The end of one could
+ * overtake the peer's last data on the other, so it waits until that has ended too, or has answered
+ * a PING that was sent after the failure.
+ */
+#include <ucp/conn/conn.h>
+
+#include <ucp/conn/ep.h>
+#include <ucp/gpu/gpu.h>
+#include <ucp/proto/message.h>
+#include <ucp/proto/transfer.h>
+#include <ucp/rma/rma.h>
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#define MAX_IDLE_CONNS 8
+
+ucp_peer_t *ucp_peer_get(ucp_worker_t *worker, uint64_t id)
+{
+    ucp_peer_t *peer = ucs_map_get(&worker->peers, 0, id);
+
+    if (peer != NULL)
+        return peer;
+    peer = calloc(1, sizeof(*peer));
+    if (peer == NULL || !ucs_map_put(&worker->peers, 0, id, peer)) {
+        free(peer);
+        return NULL;
+    }
+    peer->id = id;
+    ucs_list_init(&peer->conns);
+    ucs_list_init(&peer->spare_eps);
+    ucs_list_init(&peer->closing_eps);
+    return peer;
+}
+
+/* While it lives, its count of channels has to stay in step with ours. */
+void ucp_peer_free_if_unused(ucp_worker_t *worker, ucp_peer_t *peer)
+{
+    if (peer == NULL || peer->ep_count > 0 || !ucs_list_is_empty(&peer->conns) ||
+        (peer->pairs_made + peer->loop_pairs_made > 0 && !peer->is_gone))
+        return;
+    ucs_map_remove(&worker->peers, 0, peer->id);
+    free(peer);
+}
+
+void ucp_peer_tell_closed(ucp_peer_t *peer, bool closed)
+{
+    if (peer->told_closed == closed)
+        return;
+    peer->told_closed = closed;
+    ucs_list_for_each (conn, &peer->conns, ucp_conn_t, in_peer) {
+        ucp_send_served(conn);
+        ucp_conn_send_control(conn, UCP_WIRE_CLOSED, closed, NULL, 0);
+    }
+}
+
+ucs_status_t ucp_closed_handler(void *arg, uint64_t word, const void *body, size_t length)
+{
+    ucp_conn_t *conn = arg;
+
+    conn->peer->has_closed = word != 0;
+    if (word != 0)
+        ucp_eps_start_patience(conn->peer);
+    return UCS_OK;
+}
+
+static void review_failed_conns(ucp_peer_t *peer)
+{
+    ucs_list_for_each (conn, &peer->conns, ucp_conn_t, in_peer) {
+        if (conn->status != UCS_OK)
+            ucp_conn_mark_busy(conn);
+    }
+}
+
+ucs_status_t ucp_ping_handler(void *conn, uint64_t number, const void *body, size_t length)
+{
+    ucp_conn_send_control(conn, UCP_WIRE_PONG, number, NULL, 0);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_pong_handler(void *arg, uint64_t number, const void *body, size_t length)
+{
+    ucp_conn_t *conn = arg;
+
+    conn->ponged = number;
+    review_failed_conns(conn->peer);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_retire_handler(void *conn, uint64_t word, const void *body, size_t length)
+{
+    ((ucp_conn_t *)conn)->peer_retired = true;
+    ucp_conn_mark_busy(conn);
+    return UCS_OK;
+}
+
+ucp_conn_t *ucp_conn_create(ucp_worker_t *worker)
+{
+    ucp_conn_t *conn = calloc(1, sizeof(*conn));
+
+    if (conn == NULL)
+        return NULL;
+
+    ucs_list_t *lists[] = {&conn->control,
+                           &conn->ordered,
+                           &conn->pushes,
+                           &conn->pulls,
+                           &conn->requests,
+                           &conn->eps,
+                           &conn->in_peer,
+                           &conn->in_busy,
+                           &conn->waiting_ams,
+                           &conn->in_idle,
+                           &conn->departing,
+                           &conn->receives,
+                           &conn->asking_flushes,
+                           &conn->parting_eps,
+                           &conn->ams_may_go_on.link,
+                           NULL};
+    ucs_list_init_all(lists);
+    conn->worker = worker;
+    conn->credit_progress = worker->progress_count - 1;
+    ucs_list_append(&worker->conns, &conn->in_worker);
+    return conn;
+}
+
+static void log_line(const char *line, void *unused)
+{
+    ucs_log(UCS_LOG_LEVEL_PRINT, "%s", line);
+}
+
+static void take_link(ucp_conn_t *conn, ucp_lane_t *lane, uct_link_t *link)
+{
+    conn->lane = lane;
+    conn->link = link;
+    conn->send = lane->ops->send;
+    link->owner = conn;
+    ucs_count(&conn->worker->counters, UCS_COUNTER_LINKS_OPENED, 1);
+    if (conn->worker->context->settings.proto_info && !lane->was_explained)
+        ucp_lane_explain(lane, log_line, NULL);
+    lane->was_explained = true;
+}
+
+static void join_peer(ucp_conn_t *conn, ucp_peer_t *peer)
+{
+    conn->peer = peer;
+    ucs_list_append(&peer->conns, &conn->in_peer);
+}
+
+void *ucp_conn_accept(void *arg, uct_link_t *link, uint64_t peer_id)
+{
+    ucp_worker_t *worker = arg;
+    ucp_peer_t *peer = ucp_peer_get(worker, peer_id);
+    ucp_conn_t *conn = peer == NULL ? NULL : ucp_conn_create(worker);
+    ucp_lane_t *lane = worker->lanes;
+
+    if (conn == NULL)
+        return NULL;
+    while (lane->iface != link->iface)
+        lane++;
+    join_peer(conn, peer);
+    take_link(conn, lane, link);
+    /* Queued, since the transport may hold a lock. */
+    if (peer->told_closed)
+        ucp_conn_queue_control(conn, UCP_WIRE_CLOSED, true, NULL, 0);
+    conn->first_lane = lane;
+    conn->was_used = true;
+    return conn;
+}
+
+ucp_conn_t *ucp_conn_find(ucp_worker_t *worker, ucp_peer_t *peer, const void *address)
+{
+    uct_peer_t unused;
+    const ucp_lane_t *best = ucp_lane_choose(worker, address, 0, &unused, NULL);
+
+    ucs_list_for_each (conn, &peer->conns, ucp_conn_t, in_peer) {
+        if (conn->first_lane == best && conn->status == UCS_OK && !conn->is_retired &&
+            !conn->peer_retired)
+            return conn;
+    }
+    return NULL;
+}
+
+static void add_reason(ucp_conn_t *conn, const char *why)
+{
+    if (conn->reasons == NULL)
+        conn->reasons = calloc(1, sizeof(*conn->reasons));
+    ucp_reasons_add(conn->reasons, conn->lane != NULL ? conn->lane->ops->name : "connecting", why);
+}
+
+void ucp_conn_fail(void *arg, ucs_status_t status, const char *why)
+{
+    ucp_conn_t *conn = arg;
+
+    if (conn->status != UCS_OK)
+        return;
+    conn->status = status;
+    add_reason(conn, why);
+    ucp_conn_mark_busy(conn);
+    if (conn->peer != NULL) {
+        conn->peer->failures++;
+        review_failed_conns(conn->peer);
+    }
+}
+
+/* Tries the lanes from index `first` on. If none connects, the status is the last one's. */
+static void open_link(ucp_conn_t *conn, size_t first)
+{
+    ucp_worker_t *worker = conn->worker;
+    ucp_lane_t *lane;
+    uct_peer_t peer;
+
+    while ((lane = ucp_lane_choose(worker, conn->address, first, &peer, conn->reasons)) != NULL) {
+        char why[UCT_MAX_WHY];
+        uct_link_t *link;
+
+        if (conn->first_lane == NULL)
+            conn->first_lane = lane;
+        conn->lane = lane;
+        conn->status = lane->ops->connect(lane->iface, &peer, &link, why);
+        if (conn->status == UCS_OK) {
+            take_link(conn, lane, link);
+            break;
+        }
+        add_reason(conn, why);
+        first = (size_t)(lane - worker->lanes) + 1;
+    }
+    if (conn->status == UCS_OK && conn->reasons != NULL) {
+        ucs_log(UCS_LOG_LEVEL_DIAG, "falling back to %s for worker %016" PRIx64 "; %s",
+                conn->lane->ops->name, conn->peer->id, conn->reasons->text);
+    }
+    ucp_conn_mark_busy(conn);
+}
+
+void ucp_conn_connect(ucp_conn_t *conn, ucp_peer_t *peer, const void *address)
+{
+    join_peer(conn, peer);
+    conn->address = malloc(ucp_packed_length(address));
+    if (conn->address == NULL) {
+        ucp_conn_fail(conn, UCS_ERR_NO_MEMORY, "out of memory");
+        return;
+    }
+    memcpy(conn->address, address, ucp_packed_length(address));
+    conn->status = UCS_ERR_UNREACHABLE;
+    open_link(conn, 0);
+    peer->failures += conn->status != UCS_OK;
+}
+
+static void close_link(ucp_conn_t *conn)
+{
+    /* The transport ends its reads and writes here, and buffers must be concealed before. */
+    ucs_list_for_each (request, &conn->requests, ucp_request_t, in_conn) {
+        if (request->flags & UCP_REQUEST_EXPOSED)
+            uct_link_invalidate(conn->link, request->exposure, true);
+        request->flags &= ~(uint32_t)UCP_REQUEST_EXPOSED;
+    }
+    if (conn->link != NULL)
+        conn->lane->ops->close_link(conn->link);
+    conn->link = NULL;
+    conn->direct_limit = 0;
+}
+
+/* A flush loses nothing by a peer that has left in good order, unless some data does. */
+static ucs_status_t status_for_flushes(const ucp_conn_t *conn)
+{
+    ucs_list_for_each (request, &conn->requests, ucp_request_t, in_conn) {
+        if (request->kind == UCP_REQUEST_SEND &&
+            !(request->flags & (UCP_REQUEST_NO_DATA | UCP_REQUEST_INTERNAL)))
+            return conn->status;
+    }
+    return conn->peer != NULL && conn->peer->has_closed ? UCS_OK : conn->status;
+}
+
+/* Ending one request can end others, so those that stay are set aside and not stepped over. */
+static void fail_requests(ucp_conn_t *conn)
+{
+    ucs_status_t for_flushes = status_for_flushes(conn);
+    ucs_list_t unfinished;
+
+    ucs_list_init(&unfinished);
+    ucs_list_move_all(&unfinished, &conn->requests);
+    while (!ucs_list_is_empty(&unfinished)) {
+        ucp_request_t *request =
+            ucs_container_of(ucs_list_pop(&unfinished), ucp_request_t, in_conn);
+
+        ucs_list_append(&conn->requests, &request->in_conn);
+        if (!(request->flags & UCP_REQUEST_WITHDRAWN))
+            ucp_request_complete(request,
+                                 request->flags & UCP_REQUEST_NO_DATA ? for_flushes : conn->status);
+    }
+}
+
+/* A peer that goes while nothing is pending is no news. Nor is a failure that a handler hears. */
+static void report_failure(const ucp_conn_t *conn)
+{
+    bool is_loss = conn->status != UCS_ERR_CONNECTION_RESET && conn->user_eps > 0;
+    /* Endpoints to the peer may be on another connection than the one that its messages came by. */
+    bool is_handled = conn->peer != NULL && conn->peer->handled_eps > 0;
+    uint32_t harmless =
+        UCP_REQUEST_INTERNAL | (status_for_flushes(conn) == UCS_OK ? UCP_REQUEST_NO_DATA : 0);
+
+    ucs_list_for_each (request, &conn->requests, ucp_request_t, in_conn)
+        is_loss |= !(request->flags & harmless);
+    ucs_list_for_each (ep, &conn->eps, ucp_ep_t, in_conn)
+        is_handled |= ep->on_error.cb != NULL || (ep->close_request != NULL && ep->pending <= 1);
+    ucs_log(!is_loss                                              ? UCS_LOG_LEVEL_DEBUG
+            : is_handled && conn->status != UCS_ERR_INVALID_PARAM ? UCS_LOG_LEVEL_DIAG
+                                                                  : UCS_LOG_LEVEL_ERROR,
+            "%s worker %016" PRIx64 " (%s); %s",
+            conn->status == UCS_ERR_CONNECTION_RESET ? "lost" : "cannot reach",
+            conn->peer != NULL ? conn->peer->id : 0, ucs_status_string(conn->status),
+            conn->reasons != NULL ? conn->reasons->text : "");
+    ucs_count(&conn->worker->counters, UCS_COUNTER_LINKS_FAILED, is_loss);
+}
+
+static void leave_idle_list(ucp_conn_t *conn)
+{
+    conn->worker->idle_conn_count -= !ucs_list_is_empty(&conn->in_idle);
+    ucs_list_detach(&conn->in_idle);
+}
+
+static void end(ucp_conn_t *conn)
+{
+    ucp_peer_t *peer = conn->peer;
+
+    if (conn->link != NULL)
+        ucp_conn_settle_departures(conn);
+    close_link(conn);
+    conn->has_ended = true;
+    ucp_abort_filling(conn, conn->status);
+    ucs_list_for_each (ep, &conn->eps, ucp_ep_t, in_conn)
+        ucp_ep_count_losses(ep, conn->status, peer != NULL && peer->has_closed);
+    fail_requests(conn);
+    while (!ucs_list_is_empty(&conn->eps))
+        ucp_ep_fail(ucs_list_first(&conn->eps, ucp_ep_t, in_conn), conn->status);
+    while (!ucs_list_is_empty(&conn->parting_eps))
+        ucp_ep_part(ucs_container_of(conn->parting_eps.next, ucp_ep_t, in_ending));
+
+    ucp_relays_close(conn);
+    if (conn->imports_from != 0)
+        uct_import_peer_release(conn->imports_from);
+    conn->worker->throttled_conns -= conn->throttles_peer;
+    conn->throttles_peer = false;
+    leave_idle_list(conn);
+    ucs_list_detach(&conn->in_peer);
+    conn->peer = NULL;
+    if (peer != NULL)
+        peer->is_gone = !conn->is_retired && !conn->peer_retired;
+    if (peer != NULL)
+        review_failed_conns(peer);
+    ucp_peer_free_if_unused(conn->worker, peer);
+}
+
+static void destroy(ucp_conn_t *conn)
+{
+    ucs_list_remove(&conn->in_worker);
+    ucs_list_remove(&conn->in_busy);
+    ucs_list_remove(&conn->ams_may_go_on.link);
+    free(conn->address);
+    free(conn->reasons);
+    free(conn);
+}
+
+void ucp_conn_release(ucp_conn_t *conn)
+{
+    if (--conn->holders == 0 && conn->user_eps == 0 && (conn->has_ended || conn->peer_retired))
+        ucp_conn_mark_busy(conn);
+}
+
+static void retire_oldest(ucp_worker_t *worker)
+{
+    ucp_conn_t *oldest = ucs_list_first(&worker->idle_conns, ucp_conn_t, in_idle);
+
+    leave_idle_list(oldest);
+    if (oldest->user_eps > 0 || oldest->is_pinned)
+        return;
+    oldest->is_retired = true;
+    ucp_conn_send_control(oldest, UCP_WIRE_RETIRE, 0, NULL, 0);
+}
+
+/* For a sound connection that none of the user's endpoints is on. */
+static void review_unused(ucp_conn_t *conn)
+{
+    ucp_worker_t *worker = conn->worker;
+
+    if (conn->link == NULL || (conn->peer_retired && !conn->is_pinned && conn->holders == 0 &&
+                               ucs_list_is_empty(&conn->requests))) {
+        conn->status = UCS_ERR_NOT_CONNECTED;
+        end(conn);
+    } else if (conn->had_user_eps && !conn->is_retired && ucs_list_is_empty(&conn->ordered)) {
+        conn->had_user_eps = false;
+        leave_idle_list(conn);
+        ucs_list_append(&worker->idle_conns, &conn->in_idle);
+        if (++worker->idle_conn_count > MAX_IDLE_CONNS)
+            retire_oldest(worker);
+    }
+}
+
+/* A reset means that the peer was reached and has gone, so no other lane would find it. */
+static bool may_fall_back(const ucp_conn_t *conn)
+{
+    return conn->link != NULL && conn->address != NULL && !conn->was_used && conn->user_eps > 0 &&
+           conn->status != UCS_ERR_CONNECTION_RESET;
+}
+
+/* For a failed connection: whether more from the same peer may still come on another. */
+static bool awaits_other_conns(ucp_conn_t *conn)
+{
+    ucp_worker_t *worker = conn->worker;
+    ucp_peer_t *peer = conn->peer;
+    bool has_to_wait = false;
+
+    if (peer == NULL || (ucs_list_is_empty(&conn->eps) && ucs_list_is_empty(&conn->requests)) ||
+        conn->status == UCS_ERR_INVALID_PARAM || conn->status == UCS_ERR_NO_MEMORY)
+        return false;
+    for (unsigned i = 0; i < worker->iface_count; i++) {
+        uct_iface_t *iface = worker->ifaces[i];
+
+        if (iface->transport->ops.is_accepting(iface, peer->id)) {
+            ucp_conn_mark_busy(conn);
+            return true;
+        }
+    }
+    ucs_list_for_each (other, &peer->conns, ucp_conn_t, in_peer) {
+        if (other->status != UCS_OK || other->ponged == peer->failures)
+            continue;
+        if (other->pinged != peer->failures)
+            ucp_conn_send_control(other, UCP_WIRE_PING, other->pinged = peer->failures, NULL, 0);
+        has_to_wait = true;
+    }
+    return has_to_wait;
+}
+
+bool ucp_conn_review(ucp_conn_t *conn)
+{
+    bool had_ended = conn->has_ended;
+
+    if (conn->status == UCS_OK) {
+        review_unused(conn);
+    } else if (!conn->has_ended) {
+        if (may_fall_back(conn)) {
+            close_link(conn);
+            open_link(conn, (size_t)(conn->lane - conn->worker->lanes) + 1);
+            if (conn->status == UCS_OK)
+                return true;
+        }
+        if (awaits_other_conns(conn))
+            return false;
+        report_failure(conn);
+        end(conn);
+    }
+
+    bool has_news = conn->has_ended && !had_ended;
+    if (conn->has_ended && conn->holders == 0 && ucs_list_is_empty(&conn->requests))
+        destroy(conn);
+    else if (conn->has_ended)
+        ucs_list_detach(&conn->in_busy);
+    return has_news;
+}
+
+void ucp_conns_end_all(ucp_worker_t *worker)
+{
+    ucs_list_for_each (conn, &worker->conns, ucp_conn_t, in_worker) {
+        if (conn->peer != NULL && conn->was_used) {
+            ucp_send_served(conn);
+            ucp_peer_tell_closed(conn->peer, true);
+        }
+    }
+    ucs_list_for_each (conn, &worker->conns, ucp_conn_t, in_worker) {
+        if (!conn->has_ended) {
+            conn->status = UCS_ERR_CANCELED;
+            end(conn);
+        }
+    }
+}
+
+void ucp_conns_cleanup(ucp_worker_t *worker)
+{
+    ucs_list_for_each_safe (conn, &worker->conns, ucp_conn_t, in_worker)
+        destroy(conn);
+    for (size_t i = 0; i < worker->peers.capacity; i++)
+        free(worker->peers.slots[i].value);
+    ucs_map_clear(&worker->peers);
+    ucs_slots_clear(&worker->named);
+}

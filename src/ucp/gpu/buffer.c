@@ -1,0 +1,282 @@
+/* Recognising device buffers, and staging their bytes. */
+#include <ucp/gpu/gpu.h>
+
+#include <ucp/base/memory.h>
+#include <ucp/proto/transfer.h>
+#include <ucs/sys/fd.h>
+
+#include <stdlib.h>
+
+/* How many queued sends have their copies started while the first waits for its own. */
+#define LOOK_AHEAD 16
+
+/* What ucp_buffer_is_host last found, so that the long way of the same call need not ask again. */
+static _Thread_local struct {
+    const void *address;
+    ucs_status_t status;
+    uct_memory_t memory;
+} last;
+
+static const struct ucp_mem *memh_of(const ucp_request_param_t *param)
+{
+    return ucp_param_has(param, UCP_OP_ATTR_FIELD_MEMH) ? param->memh : NULL;
+}
+
+ucs_status_t ucp_device_classify(const void *address, const ucp_request_param_t *param,
+                                 uct_memory_t *memory)
+{
+    const struct ucp_mem *memh = memh_of(param);
+
+    if (memh != NULL &&
+        ucs_range_contains(memh->region.address, memh->region.length, (uintptr_t)address, 1)) {
+        *memory = memh->memory;
+        return UCS_OK;
+    }
+    return uct_memory_detect(address,
+                             ucp_param_has(param, UCP_OP_ATTR_FIELD_MEMORY_TYPE)
+                                 ? param->memory_type
+                                 : UCS_MEMORY_TYPE_UNKNOWN,
+                             memory);
+}
+
+static bool names_device(const ucp_request_param_t *param)
+{
+    return ucp_param_has(param, UCP_OP_ATTR_FIELD_MEMORY_TYPE) &&
+           param->memory_type != UCS_MEMORY_TYPE_HOST &&
+           param->memory_type != UCS_MEMORY_TYPE_UNKNOWN;
+}
+
+bool ucp_buffer_is_host(const void *address, size_t length, const ucp_request_param_t *param)
+{
+    const struct ucp_mem *memh = memh_of(param);
+
+    if (memh != NULL && memh->imported != NULL)
+        return false;
+    if (length == 0 || (!ucp_detects_devices && !names_device(param)))
+        return true;
+    if (!ucp_detects_devices) {
+        last.address = NULL; /* the long way reports the error */
+        return false;
+    }
+    last.address = address;
+    last.status = ucp_device_classify(address, param, &last.memory);
+    return last.status == UCS_OK && last.memory.domain == NULL;
+}
+
+static ucs_status_t attach(ucp_buffer_t *buffer, size_t max_spans)
+{
+    ucp_device_buffer_t *device = malloc(sizeof(*device) + max_spans * sizeof(ucp_span_t));
+
+    if (device == NULL)
+        return ucs_report_errno("describe a device buffer");
+    *device = (ucp_device_buffer_t){0};
+    buffer->kind = UCP_BUFFER_DEVICE;
+    buffer->device = device;
+    return UCS_OK;
+}
+
+ucs_status_t ucp_device_adopt(ucp_buffer_t *buffer, const uct_memory_t *memory)
+{
+    if (memory->domain == NULL)
+        return UCS_OK;
+
+    ucs_status_t status = attach(buffer, 1);
+    if (status == UCS_OK) {
+        buffer->memory_type = (uint8_t)memory->md.type;
+        buffer->device->spans[0] = (ucp_span_t){buffer->base, 0, buffer->length, *memory};
+        buffer->device->span_count = 1;
+    }
+    return status;
+}
+
+static bool needs_asking(const ucp_buffer_t *buffer, const ucp_request_param_t *param)
+{
+    return buffer->length > 0 && (ucp_detects_devices || names_device(param));
+}
+
+/* A device copy never ends within the call. */
+static bool is_in_a_hurry(const ucp_request_param_t *param)
+{
+    return ucp_param_has(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
+}
+
+ucs_status_t ucp_device_adopt_contiguous(ucp_buffer_t *buffer, const ucp_request_param_t *param)
+{
+    if (!needs_asking(buffer, param))
+        return UCS_OK;
+    if (last.address != buffer->base)
+        last.status = ucp_device_classify(buffer->base, param, &last.memory);
+    last.address = NULL;
+    if (last.status != UCS_OK)
+        return last.status;
+    return last.memory.domain != NULL && is_in_a_hurry(param)
+               ? UCS_ERR_NO_RESOURCE
+               : ucp_device_adopt(buffer, &last.memory);
+}
+
+ucs_status_t ucp_device_adopt_iov(ucp_buffer_t *buffer, const ucp_dt_iov_t *entries, size_t count,
+                                  const ucp_request_param_t *param)
+{
+    uct_memory_t memory = {0};
+    ucs_status_t status = UCS_OK;
+    size_t first = 0;
+
+    if (!needs_asking(buffer, param))
+        return UCS_OK;
+    for (; first < count; first++) {
+        if (entries[first].length > 0)
+            status = ucp_device_classify(entries[first].buffer, param, &memory);
+        if (status != UCS_OK || memory.domain != NULL)
+            break;
+    }
+    if (status != UCS_OK || memory.domain == NULL)
+        return status;
+    status = is_in_a_hurry(param) ? UCS_ERR_NO_RESOURCE : attach(buffer, count);
+    if (status != UCS_OK)
+        return status;
+
+    ucp_device_buffer_t *device = buffer->device;
+    buffer->memory_type = (uint8_t)memory.md.type;
+    for (size_t i = 0, offset = 0; i < count && status == UCS_OK; offset += entries[i++].length) {
+        if (entries[i].length == 0)
+            continue;
+        if (i > first)
+            status = ucp_device_classify(entries[i].buffer, param, &memory);
+        device->spans[device->span_count++] = (ucp_span_t){
+            entries[i].buffer, offset, entries[i].length, i >= first ? memory : (uct_memory_t){0}};
+    }
+    if (status != UCS_OK)
+        ucp_buffer_finish(buffer);
+    return status;
+}
+
+ucs_status_t ucp_device_adopt_region(ucp_buffer_t *buffer, ucs_memory_type_t type)
+{
+    uct_memory_t memory;
+
+    if (type == UCS_MEMORY_TYPE_HOST || buffer->length == 0)
+        return UCS_OK;
+
+    /* The application may have freed or reset what it mapped. */
+    ucs_status_t status = uct_memory_detect(buffer->base, type, &memory);
+    if (status == UCS_OK)
+        status = memory.domain != NULL ? ucp_device_adopt(buffer, &memory) : UCS_ERR_INVALID_ADDR;
+    if (status != UCS_OK)
+        buffer->length = 0;
+    return status;
+}
+
+ucp_staging_t *ucp_gpu_staging(ucp_request_t *request)
+{
+    const ucp_buffer_t *buffer = &request->buffer;
+    ucp_device_buffer_t *device = buffer->device;
+
+    if (!device->is_moving) {
+        ucp_staging_start(&device->staging, &request->worker->engine, device->spans,
+                          device->span_count, buffer->length);
+        ucp_staging_consume(&device->staging, buffer->offset);
+        device->request = request;
+        device->is_moving = true;
+    }
+    /* Whoever asks is about to start a copy, or to wait for one. */
+    ucp_worker_defer_work(request->worker);
+    return &device->staging;
+}
+
+ucs_status_t ucp_device_pack(ucp_buffer_t *buffer, void *to, size_t *length)
+{
+    if (*length == 0)
+        return UCS_OK;
+
+    ucp_staging_t *staging = ucp_gpu_staging(ucs_container_of(buffer, ucp_request_t, buffer));
+    const void *data;
+    size_t done = 0;
+
+    for (size_t ready; done < *length && (ready = ucp_staging_peek(staging, &data)) > 0;
+         done += ready) {
+        ready = ucs_size_min(ready, *length - done);
+        ucs_copy((char *)to + done, data, ready);
+        ucp_staging_consume(staging, ready);
+    }
+    /* After a failure nothing is sent, and the peer must see that data is missing. */
+    *length = staging->status == UCS_OK ? done : 0;
+    buffer->offset += *length;
+    return staging->status;
+}
+
+ucs_status_t ucp_device_unpack(ucp_buffer_t *buffer, const void *from, size_t length)
+{
+    if (length == 0)
+        return UCS_OK;
+
+    ucp_staging_t *staging = ucp_gpu_staging(ucs_container_of(buffer, ucp_request_t, buffer));
+    ucp_staging_write(staging, buffer->offset, from, length);
+    buffer->offset += length;
+    return staging->status;
+}
+
+void ucp_device_finish(ucp_buffer_t *buffer)
+{
+    if (buffer->device->is_moving)
+        ucp_staging_finish_now(&buffer->device->staging);
+    free(buffer->device);
+}
+
+/* Not past a fence, which is a different step. */
+static void look_ahead(ucp_request_t *head)
+{
+    const ucp_conn_t *conn = head->conn;
+    ucp_request_t *next = head;
+    const void *data;
+
+    for (int i = 0; i < LOOK_AHEAD; i++) {
+        next = ucs_list_after(&conn->ordered, next, ucp_request_t, link);
+        if (next == NULL || next->step != ucp_send_step)
+            return;
+        if (ucp_is_on_device(next) && !next->buffer.device->is_moving &&
+            !(next->flags & UCP_REQUEST_RENDEZVOUS) && !conn->is_throttled &&
+            next->buffer.length <
+                ucs_size_min(UCT_SMALL_STAGE_SIZE, conn->lane->thresholds.device_rendezvous))
+            ucp_staging_peek(ucp_gpu_staging(next), &data);
+    }
+}
+
+ucs_status_t ucp_device_fetch(ucp_request_t *request)
+{
+    ucp_staging_t *staging = ucp_gpu_staging(request);
+    const void *data;
+
+    if (ucp_staging_peek(staging, &data) > 0 || staging->status != UCS_OK)
+        return staging->status;
+    look_ahead(request);
+    return UCS_INPROGRESS;
+}
+
+static void report(ucp_staging_t *staging)
+{
+    ucp_device_buffer_t *device = ucs_container_of(staging, ucp_device_buffer_t, staging);
+    ucp_request_t *request = device->request;
+
+    device->is_moving = false;
+    ucp_request_note(request, staging->status);
+    if (device->when_idle != NULL && !(request->flags & UCP_REQUEST_WITHDRAWN))
+        device->when_idle(request);
+    ucp_request_end_part(request, UCS_OK);
+}
+
+bool ucp_device_wait(ucp_request_t *request, void (*resume)(ucp_request_t *request))
+{
+    ucp_device_buffer_t *device = request->buffer.device;
+
+    if (!device->is_moving)
+        return false;
+    if (device->staging.copies == 0 && device->staging.filling == NULL) {
+        device->is_moving = false;
+        ucp_request_note(request, ucp_staging_finish_now(&device->staging));
+        return false;
+    }
+    request->parts++;
+    device->when_idle = resume;
+    ucp_staging_finish(ucp_gpu_staging(request), report);
+    return true;
+}

@@ -1,0 +1,129 @@
+#include <ucp/wireup/cm_state.h>
+
+#include <stdlib.h>
+
+ucp_cm_request_t *ucp_cm_request_create(ucp_worker_t *worker)
+{
+    ucp_cm_request_t *request = calloc(1, sizeof(*request));
+
+    if (request == NULL || ucs_async_hold() != UCS_OK) {
+        free(request);
+        return NULL;
+    }
+    request->worker = worker;
+    request->watch.fd = -1;
+    ucs_list_init(&request->in_events);
+    ucs_list_append(&worker->cm_requests, &request->in_worker);
+    return request;
+}
+
+void ucp_cm_request_destroy(ucp_cm_request_t *request)
+{
+    if (request->ep != NULL)
+        request->ep->cm_request = NULL;
+    ucs_dialer_cancel(request->dialer);
+    ucs_watch_close(&request->watch);
+    ucs_list_remove(&request->in_worker);
+    ucs_list_remove(&request->in_events);
+    ucs_async_release();
+    free(request->peer_address);
+    free(request);
+}
+
+bool ucp_cm_keep_address(ucp_cm_request_t *request, const void *address, size_t length)
+{
+    request->peer_address = malloc(length + 1);
+    request->peer_address_length = length;
+    if (request->peer_address != NULL)
+        memcpy(request->peer_address, address, length);
+    return request->peer_address != NULL;
+}
+
+void ucp_cm_notify_worker(ucp_cm_request_t *request)
+{
+    ucp_worker_t *worker = request->worker;
+
+    ucs_watch_stop(&request->watch);
+    ucs_list_append(&worker->cm_events, &request->in_events);
+    worker->has_cm_events = true;
+    worker->has_deferred_work = true;
+    ucp_worker_wake(worker);
+}
+
+void ucp_cm_request_end(ucp_cm_request_t *request)
+{
+    ucs_async_lock();
+    ucp_cm_request_destroy(request);
+    ucs_async_unlock();
+}
+
+ucp_ep_t *ucp_cm_new_ep(ucp_worker_t *worker, const ucp_cm_request_t *request, uint64_t pair_id,
+                        const ucp_ep_params_t *params)
+{
+    ucp_ep_t *ep = ucp_ep_new(worker, NULL, pair_id);
+
+    if (ep == NULL)
+        return NULL;
+    ep->is_users = true;
+    ep->uses_pair = true;
+    ep->local_socket = request->local;
+    ep->remote_socket = request->remote;
+    ucp_ep_take_params(ep, params);
+    return ep;
+}
+
+ucs_status_t ucp_cm_learn_peer(ucp_ep_t *ep, const ucp_cm_request_t *request)
+{
+    const void *address = request->peer_address;
+    ucs_status_t status = ucp_address_check(ep->worker, address, request->peer_address_length);
+
+    if (status != UCS_OK)
+        return status;
+
+    ucp_peer_t *peer = ucp_peer_get(ep->worker, ucp_address_identity(address)->id);
+    if (peer == NULL || ucp_ep_set_address(ep, address) != UCS_OK)
+        return UCS_ERR_NO_MEMORY;
+    ucp_ep_open(ep, peer);
+    return UCS_OK;
+}
+
+/* At the server, *listener gets a copy of the request's listener. */
+static ucp_cm_request_t *take_event(ucp_worker_t *worker, struct ucp_listener *listener)
+{
+    ucp_cm_request_t *request = NULL;
+
+    ucs_async_lock();
+    worker->has_cm_events = !ucs_list_is_empty(&worker->cm_events);
+    if (worker->has_cm_events)
+        request = ucs_container_of(ucs_list_pop(&worker->cm_events), ucp_cm_request_t, in_events);
+    if (request != NULL && request->listener != NULL) {
+        *listener = *request->listener;
+        ucp_listener_release_request(request);
+    }
+    ucs_async_unlock();
+    return request;
+}
+
+unsigned ucp_cm_progress(ucp_worker_t *worker)
+{
+    struct ucp_listener listener = {0};
+    unsigned count = 0;
+
+    for (ucp_cm_request_t *request; (request = take_event(worker, &listener)) != NULL; count++) {
+        if (request->ep != NULL)
+            ucp_cm_finish_connecting(request);
+        else
+            ucp_listener_call_back(request, &listener);
+    }
+    return count;
+}
+
+void ucp_cm_cleanup(ucp_worker_t *worker)
+{
+    ucs_list_for_each_safe (listener, &worker->listeners, struct ucp_listener, link)
+        ucp_listener_destroy(listener);
+    ucs_async_lock();
+    ucs_list_for_each_safe (request, &worker->cm_requests, ucp_cm_request_t, in_worker)
+        ucp_cm_request_destroy(request);
+    ucs_async_unlock();
+}

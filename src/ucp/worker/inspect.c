@@ -1,0 +1,115 @@
+#include <ucp/base/worker.h>
+
+#include <ucs/net/acceptor.h>
+#include <ucs/stats/inspect_wire.h>
+#include <ucs/sys/fd.h>
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+_Atomic uint32_t ucp_coarse_clock;
+
+/* All under the async lock. */
+static struct {
+    bool is_open;
+    unsigned fork_generation;
+    ucs_list_t workers;
+    ucs_acceptor_t acceptor;
+    ucs_timer_t tick;
+    uint64_t epoch_ns;
+} inspector;
+
+/* The worker's thread writes this counter with no lock, and any value will do. */
+__attribute__((no_sanitize("thread"))) void ucp_inspect_look(ucp_worker_t *worker)
+{
+    unsigned count = *(volatile unsigned *)&worker->progress_count;
+
+    if (count != worker->inspected.progress_count)
+        worker->inspected.progress_seconds = ucp_coarse_seconds();
+    worker->inspected.progress_count = count;
+}
+
+static void on_tick(ucs_timer_t *timer)
+{
+    /* From the real clock, since a stopped process misses ticks. */
+    ucp_coarse_clock = (uint32_t)((ucs_now_ns() - inspector.epoch_ns) / UCS_NS_PER_S);
+    for (ucs_list_t *at = inspector.workers.next; at != &inspector.workers; at = at->next)
+        ucp_inspect_look(ucs_container_of(at, ucp_worker_t, inspected.link));
+    ucs_timer_start(timer, UCS_NS_PER_S);
+}
+
+static bool answer(ucs_acceptor_t *acceptor, int fd, const ucs_hello_received_t *received)
+{
+    static const char refusal[] = "refused\n";
+    struct ucred asker;
+    socklen_t size = sizeof(asker);
+
+    if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &asker, &size) != 0 || asker.uid != geteuid()) {
+        send(fd, refusal, strlen(refusal), MSG_DONTWAIT | MSG_NOSIGNAL);
+        return false;
+    }
+
+    char *text = malloc(UCS_INSPECT_MAX_ANSWER);
+    if (text != NULL)
+        send(fd, text, ucp_snapshot_take(&inspector.workers, text, UCS_INSPECT_MAX_ANSWER),
+             MSG_DONTWAIT | MSG_NOSIGNAL);
+    free(text);
+    return false;
+}
+
+static bool start_listening(void)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    int length = snprintf(address.sun_path + 1, sizeof(address.sun_path) - 1,
+                          UCS_INSPECT_SOCKET "%d.%" PRIx64, (int)getpid(), ucs_random_id());
+    int fd = ucs_fd_keep(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+
+    if (fd < 0 ||
+        bind(fd, (struct sockaddr *)&address,
+             (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length)) != 0 ||
+        listen(fd, 8) != 0) {
+        ucs_fd_close(&fd);
+        return false;
+    }
+    if (ucs_acceptor_start(&inspector.acceptor, fd, UCS_INSPECT_MAGIC, answer) != UCS_OK)
+        return false;
+    ucs_list_init(&inspector.workers);
+    inspector.fork_generation = ucs_fork_generation();
+    inspector.epoch_ns = ucs_now_ns() - ucp_coarse_seconds() * UCS_NS_PER_S;
+    inspector.tick = (ucs_timer_t){.expired = on_tick};
+    ucs_timer_start(&inspector.tick, UCS_NS_PER_S);
+    return true;
+}
+
+void ucp_inspect_add(ucp_worker_t *worker)
+{
+    if (!worker->context->settings.inspect)
+        return;
+
+    ucs_async_lock();
+    /* A forked child has lost its parent's thread and socket, and starts afresh. */
+    if (!inspector.is_open || inspector.fork_generation != ucs_fork_generation())
+        inspector.is_open = start_listening();
+    if (inspector.is_open) {
+        worker->inspected.progress_seconds = ucp_coarse_seconds();
+        ucs_list_append(&inspector.workers, &worker->inspected.link);
+    }
+    ucs_async_unlock();
+}
+
+void ucp_inspect_remove(ucp_worker_t *worker)
+{
+    ucs_async_lock();
+    if (worker->inspected.link.next != NULL) {
+        ucs_list_remove(&worker->inspected.link);
+        if (ucs_list_is_empty(&inspector.workers)) {
+            ucs_timer_stop(&inspector.tick);
+            ucs_acceptor_stop(&inspector.acceptor);
+            inspector.is_open = false;
+        }
+    }
+    ucs_async_unlock();
+}
