@@ -1,6 +1,6 @@
 #include "fuzz.h"
 
-#include <ucp/base/memory.h>
+#include <ucp/rma/rkey.h>
 
 #include <stdlib.h>
 #include <sys/mman.h>

@@ -118,7 +118,7 @@ void fuzz_message(input_t *input)
         for (size_t i = 0; i * sizeof(body[0]) < length; i++)
             body[i] = take_word(input, &busy.scene);
 
-        ucs_list_t *conns = &busy.scene.worker->conns;
+        ucs_list_t *conns = &ucp_conns(busy.scene.worker)->all;
         ucp_conn_t *conn = ucs_list_item(conns, choice & 0x40 ? conns->next : conns->previous,
                                          offsetof(ucp_conn_t, in_worker));
         if (conn != NULL && conn->link != NULL)
@@ -189,7 +189,7 @@ void fuzz_tcp(input_t *input)
     }
     receive_leftovers(&busy);
     /* A long run must neither wait for acknowledgements nor use up the ports. */
-    ucs_list_for_each (conn, &busy.scene.worker->conns, ucp_conn_t, in_worker) {
+    ucs_list_for_each (conn, &ucp_conns(busy.scene.worker)->all, ucp_conn_t, in_worker) {
         tcp_link_t *link = (tcp_link_t *)conn->link;
         if (link != NULL) {
             link->has_failed = true;

@@ -2,6 +2,7 @@
 #include "fuzz.h"
 
 #include <ucp/base/memory.h>
+#include <ucp/wireup/address.h>
 #include <ucs/config/table.h>
 #include <ucs/net/hello.h>
 

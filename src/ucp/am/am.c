@@ -3,25 +3,54 @@
  * handed over where it lies in the transport; one that the user may keep is copied first, and so is
  * one that has to wait for the callbacks of what happened before it.
  *
- * A message's word holds its id in bits 0 to 15, the length of its header in bits 16 to 31, and in
- * bit 32 whether the header starts with a channel to reply on.
+ *   AM, AM_FIRST   word: the id in bits 0 to 15, the length of the user's header in bits 16 to 31,
+ *                  and WANTS_REPLY. header: with that bit, the pair id to reply on; then the user's
  */
 #include <ucp/am/am.h>
 
-#include <ucp/conn/ep.h>
-#include <ucp/proto/transfer.h>
+#include <ucp/proto/receive.h>
+#include <ucp/proto/send.h>
 #include <ucs/sys/fd.h>
 
 #include <stdlib.h>
 
 #define WANTS_REPLY UCS_BIT(32)
 
-typedef struct ucp_am_handler {
+typedef struct {
     ucp_am_recv_callback_t callback;
     ucp_am_callback_t old_callback; /* knows neither headers nor rendezvous */
     void *arg;
     bool keeps_data;
 } handler_t;
+
+typedef struct {
+    handler_t *handlers; /* by id */
+    size_t handler_count;
+} am_worker_t;
+
+/* A message that was copied. */
+typedef struct {
+    ucp_message_t message;
+    ucp_event_t turn; /* while it waits for earlier events */
+    ucp_conn_t *conn; /* that it came by; held while it waits */
+    bool is_fetching; /* for a handler of the old kind */
+    bool in_handler;
+    bool was_taken; /* back from the user, during its handler */
+} am_t;
+
+static const ucp_op_class_t send_class = {.name = "am", UCP_SEND_CLASS};
+static const ucp_op_class_t receive_class = {.name = "am", UCP_RECV_CLASS};
+
+static am_worker_t *am_worker(const ucp_worker_t *worker)
+{
+    return worker->parts[UCP_PART_AM];
+}
+
+/* A connection's messages whose turn has come, of which the first is being fetched. */
+static ucs_list_t *waiting_on(const ucp_conn_t *conn)
+{
+    return conn->parts[UCP_PART_AM];
+}
 
 static size_t user_length_of(uint64_t word)
 {
@@ -41,17 +70,17 @@ static ucs_status_t set_handler(ucp_worker_t *worker, unsigned id, handler_t han
         return ucp_invalid("active message id %u is above the limit, %u", id, UINT16_MAX);
 
     ucp_worker_enter(worker);
-    size_t count = worker->am_handler_count;
+    am_worker_t *state = am_worker(worker);
+    size_t count = state->handler_count;
     handler_t *table =
-        id < count ? worker->am_handlers : realloc(worker->am_handlers, (id + 1) * sizeof(*table));
+        id < count ? state->handlers : realloc(state->handlers, (id + 1) * sizeof(*table));
     if (table == NULL) {
         status = ucs_report_errno("set an active message handler");
     } else {
         for (; count <= id; count++)
             table[count] = (handler_t){0};
         table[id] = handler;
-        worker->am_handlers = table;
-        worker->am_handler_count = count;
+        *state = (am_worker_t){table, count};
     }
     ucp_worker_leave(worker);
     return status;
@@ -95,18 +124,19 @@ static UCS_F_NOINLINE ucs_status_ptr_t post_send(ucp_ep_t *ep, uint64_t word,
     if ((flags & UCP_AM_SEND_FLAG_EAGER) && (flags & UCP_AM_SEND_FLAG_RNDV))
         return UCS_STATUS_PTR(ucp_invalid("an active message cannot be both eager and rendezvous"));
 
-    ucp_request_t *request = ucp_ep_start_request(ep, buffer, count, param, true, &result);
-    if (request == NULL)
+    ucp_op_t *op = ucp_ep_start_op(ep, &send_class, buffer, count, param, &result);
+    if (op == NULL)
         return result;
-    request->type = UCP_WIRE_AM;
-    request->word = word;
-    request->flags |= flags & UCP_AM_SEND_FLAG_EAGER  ? UCP_REQUEST_EAGER
-                      : flags & UCP_AM_SEND_FLAG_RNDV ? UCP_REQUEST_RENDEZVOUS
-                                                      : 0;
-    if (ucp_send_set_header(request, header, 2) == UCS_OK)
-        return ucp_send_post(request, ucp_send_step, param);
-    ucp_request_complete(request, UCS_ERR_NO_MEMORY);
-    return ucp_request_return(request, param, UCP_RETURN_ANY);
+
+    ucp_send_t *send = ucp_send_init(op, UCP_WIRE_AM, word);
+    send->protocol = flags & UCP_AM_SEND_FLAG_EAGER  ? UCP_PROTOCOL_EAGER
+                     : flags & UCP_AM_SEND_FLAG_RNDV ? UCP_PROTOCOL_RENDEZVOUS
+                                                     : UCP_PROTOCOL_ANY;
+    if (ucp_send_set_header(send, header, 2))
+        ucp_op_post(op, ucp_send_step);
+    else
+        ucp_op_complete(op, UCS_ERR_NO_MEMORY);
+    return ucp_op_return(op, param);
 }
 
 static UCS_F_NOINLINE ucs_status_ptr_t send_any(ucp_ep_t *ep, unsigned id, const void *header,
@@ -136,16 +166,16 @@ static UCS_F_NOINLINE ucs_status_ptr_t send_any(ucp_ep_t *ep, unsigned id, const
     if (!is_plain || word != id ||
         !ucp_conn_send_direct(ep->conn, UCP_WIRE_AM, word, buffer, length)) {
         uint64_t pair_id = ucp_pair_mate(ep->pair_id);
-        const ucp_dt_iov_t parts[] = {{&pair_id, wants_reply ? sizeof(pair_id) : 0},
-                                      {(void *)header, header_length},
-                                      {(void *)buffer, length}};
+        const ucp_dt_iov_t pieces[] = {{&pair_id, wants_reply ? sizeof(pair_id) : 0},
+                                       {(void *)header, header_length},
+                                       {(void *)buffer, length}};
 
         ep->uses_pair |= wants_reply;
         ep->asked_for_reply |= wants_reply;
         is_plain = is_plain && word != id &&
-                   ucp_conn_send_direct_parts(ep->conn, UCP_WIRE_AM, word, parts, 3);
+                   ucp_conn_send_direct_iov(ep->conn, UCP_WIRE_AM, word, pieces, 3);
         if (!is_plain)
-            result = post_send(ep, word, parts, buffer, count, param);
+            result = post_send(ep, word, pieces, buffer, count, param);
     }
     if (ucs_unlikely(ucp_param_has(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)) && is_plain)
         result = ucp_request_return_done(worker, param);
@@ -168,14 +198,14 @@ ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, s
 
 static const handler_t *find_handler(const ucp_worker_t *worker, uint64_t word)
 {
-    if ((uint16_t)word >= worker->am_handler_count)
+    if ((uint16_t)word >= am_worker(worker)->handler_count)
         return NULL;
 
-    const handler_t *handler = &worker->am_handlers[(uint16_t)word];
+    const handler_t *handler = &am_worker(worker)->handlers[(uint16_t)word];
     return handler->callback != NULL || handler->old_callback != NULL ? handler : NULL;
 }
 
-/* Channel 0 stands in for those that have closed here. NULL if the peer is gone. */
+/* Pair id 0 stands in for those that have closed here. NULL if the peer is gone. */
 static ucp_ep_t *reply_endpoint(ucp_conn_t *conn, const char *header)
 {
     uint64_t pair_id;
@@ -184,14 +214,15 @@ static ucp_ep_t *reply_endpoint(ucp_conn_t *conn, const char *header)
         return NULL;
     memcpy(&pair_id, header, sizeof(pair_id));
 
-    ucp_ep_t *ep = ucp_ep_find(conn, pair_id);
-    if (ep != NULL ? ep->close_request != NULL : !ucp_pair_is_ahead(conn->peer, pair_id))
-        ep = ucp_ep_find(conn, pair_id = 0);
-    if (ep == NULL || ep->close_request != NULL)
+    ucp_ep_t *ep = ucp_ep_find(conn->worker, conn->peer, pair_id);
+    if (ep != NULL ? ucp_ep_is_closing(ep) : !ucp_pair_is_ahead(conn->peer, pair_id))
+        ep = ucp_ep_find(conn->worker, conn->peer, pair_id = 0);
+    if (ep == NULL || ucp_ep_is_closing(ep))
         ep = ucp_ep_create_for_peer(conn, pair_id);
-    if (ep != NULL)
-        ep->was_lent = true;
-    if (ep != NULL && !ep->is_users && ep->conn != &ucp_no_conn)
+    if (ep == NULL)
+        return NULL;
+    ep->was_lent = true;
+    if (!ep->is_users && ep->conn != &ucp_no_conn)
         ep->conn->is_pinned = true;
     return ep;
 }
@@ -214,156 +245,131 @@ static UCS_F_ALWAYS_INLINE ucs_status_t call_handler(ucp_conn_t *conn, const han
                                  attributes != 0 ? UCP_CB_PARAM_FLAG_DATA : 0);
 }
 
-/* The sender of a rendezvous that nobody receives still completes. */
-static void drop(ucp_worker_t *worker, ucp_message_t *message, ucs_status_t status)
+/* For a message that will not be received: the sender of a rendezvous still completes. */
+static void decline(const am_t *am, ucs_status_t status)
 {
-    if (message->envelope.is_rendezvous)
-        ucp_conn_send_ats(message->conn, message->envelope.send_id,
-                          status < 0 && status > UCS_ERR_LAST ? status : UCS_OK);
-    ucp_message_free(worker, message);
+    if (am->message.first.is_rendezvous)
+        ucp_send_ats(am->message.conn, am->message.first.send_id,
+                     status < 0 && status > UCS_ERR_LAST ? status : UCS_OK);
 }
 
-static void hand_over(ucp_conn_t *conn, const handler_t *handler, ucp_message_t *message)
+static void drop(ucp_worker_t *worker, am_t *am, ucs_status_t status)
+{
+    decline(am, status);
+    ucp_message_free(worker, &am->message);
+}
+
+static void hand_over(ucp_conn_t *conn, const handler_t *handler, am_t *am)
 {
     ucp_worker_t *worker = conn->worker;
+    ucp_message_t *message = &am->message;
     char *data = message->content + header_length_of(message->word);
     uint64_t attributes =
-        message->envelope.is_rendezvous ? UCP_AM_RECV_ATTR_FLAG_RNDV : UCP_AM_RECV_ATTR_FLAG_DATA;
+        message->first.is_rendezvous ? UCP_AM_RECV_ATTR_FLAG_RNDV : UCP_AM_RECV_ATTR_FLAG_DATA;
 
     if (!ucp_message_lend(worker, message, data)) {
         ucp_conn_fail(conn, ucs_report_errno("deliver an active message"), "out of memory");
-        drop(worker, message, UCS_ERR_NO_MEMORY);
+        drop(worker, am, UCS_ERR_NO_MEMORY);
         return;
     }
-    message->in_handler = true;
+    am->in_handler = true;
     ucs_status_t status = call_handler(conn, handler, message->word, message->content, data,
-                                       message->envelope.length, attributes);
-    message->in_handler = false;
-    if (message->was_taken) {
+                                       message->first.length, attributes);
+    am->in_handler = false;
+    if (am->was_taken) {
         ucp_message_free(worker, message);
     } else if (status != UCS_INPROGRESS) {
         ucp_message_take_back(worker, data);
-        drop(worker, message, status);
+        drop(worker, am, status);
     }
 }
 
-static void go_on(ucp_event_t *event);
-
-static void fetched(void *request, ucs_status_t status, void *arg)
-{
-    ucp_message_t *message = arg;
-    ucp_conn_t *conn = message->deferred.conn;
-
-    message->status = status;
-    ucs_list_remove(&conn->ams_may_go_on.link);
-    ucp_event_queue(conn->worker, &conn->ams_may_go_on, go_on);
-}
-
-/* For a handler of the old kind. Later messages wait behind it. */
-static void fetch(ucp_conn_t *conn, ucp_message_t *announced)
+static void deliver_now(ucp_conn_t *conn, am_t *am)
 {
     ucp_worker_t *worker = conn->worker;
-    ucp_message_t *whole = ucp_message_with_room(worker, announced);
-    ucp_request_t *request = whole == NULL ? NULL : ucp_request_new_internal(worker, NULL);
-
-    if (request == NULL) {
-        if (whole != NULL)
-            ucp_message_free(worker, whole);
-        drop(worker, announced, UCS_ERR_NO_MEMORY);
-        return;
-    }
-    ucp_buffer_init_host(&request->buffer, whole->content + whole->filled, whole->envelope.length);
-    request->callback.send = fetched;
-    request->user_data = whole;
-    whole->filled = whole->length;
-    whole->status = UCS_INPROGRESS;
-    whole->deferred.conn = conn;
-    conn->holders++;
-    ucs_list_append(conn->waiting_ams.next, &whole->link);
-    ucp_receive_message(request, announced);
-    ucp_message_free(worker, announced);
-}
-
-static void log_unknown_id(uint64_t word)
-{
-    ucs_log(UCS_LOG_LEVEL_WARN,
-            "dropped an active message with id %u, which has no handler; set one with "
-            "ucp_worker_set_am_recv_handler before the peer sends",
-            (uint16_t)word);
-}
-
-static void deliver_now(ucp_conn_t *conn, ucp_message_t *message)
-{
-    const handler_t *handler = find_handler(conn->worker, message->word);
+    const handler_t *handler = find_handler(worker, am->message.word);
 
     if (handler == NULL)
-        log_unknown_id(message->word);
-    if (handler == NULL || message->status != UCS_OK)
-        drop(conn->worker, message, UCS_OK);
-    else if (handler->callback == NULL && message->envelope.is_rendezvous)
-        fetch(conn, message);
-    else
-        hand_over(conn, handler, message);
+        ucs_log(UCS_LOG_LEVEL_WARN,
+                "dropped an active message with id %u, which has no handler; set one with "
+                "ucp_worker_set_am_recv_handler before the peer sends",
+                (uint16_t)am->message.word);
+    if (handler == NULL || am->message.status != UCS_OK) {
+        drop(worker, am, UCS_OK);
+    } else if (handler->callback != NULL || !am->message.first.is_rendezvous) {
+        hand_over(conn, handler, am);
+    } else if (ucp_message_fetch(worker, &am->message, worker->am_alignment)) {
+        /* A handler of the old kind needs the data, and later messages wait behind it. */
+        am->is_fetching = true;
+        ucp_conn_hold(conn);
+        ucs_list_append(waiting_on(conn)->next, &am->message.link);
+    } else {
+        drop(worker, am, UCS_ERR_NO_MEMORY);
+    }
 }
 
 /* Handlers behave alike wherever they run, so progress does nothing inside them here either. */
-static void deliver_waiting(ucp_conn_t *conn)
+static void take_turn(ucp_event_t *event)
 {
-    ucp_message_t *message;
+    am_t *am = ucs_container_of(event, am_t, turn);
+    ucp_conn_t *conn = am->conn;
 
+    if (!am->is_fetching)
+        ucs_list_append(waiting_on(conn), &am->message.link);
+    am->is_fetching = false;
     conn->worker->is_polling = true;
-    while ((message = ucs_list_first(&conn->waiting_ams, ucp_message_t, link)) != NULL &&
-           message->status != UCS_INPROGRESS) {
-        ucs_list_pop(&conn->waiting_ams);
-        deliver_now(conn, message);
+    while ((am = ucs_list_first(waiting_on(conn), am_t, message.link)) != NULL &&
+           !am->is_fetching) {
+        ucs_list_pop(waiting_on(conn));
+        deliver_now(conn, am);
         ucp_conn_release(conn);
     }
     conn->worker->is_polling = false;
 }
 
-static void go_on(ucp_event_t *event)
+static void queue_turn(ucp_worker_t *worker, ucp_message_t *message)
 {
-    deliver_waiting(ucs_container_of(event, ucp_conn_t, ams_may_go_on));
-}
-
-static void take_turn(ucp_event_t *event)
-{
-    ucp_message_t *message = ucs_container_of(event, ucp_message_t, deferred.event);
-
-    ucs_list_append(&message->deferred.conn->waiting_ams, &message->link);
-    deliver_waiting(message->deferred.conn);
+    ucp_event_queue(worker, &((am_t *)message)->turn, take_turn);
 }
 
 static bool has_to_wait(const ucp_conn_t *conn)
 {
-    return ucp_events_are_due(conn->worker) || !ucs_list_is_empty(&conn->waiting_ams);
+    return ucp_events_are_due(conn->worker) || !ucs_list_is_empty(waiting_on(conn));
 }
 
-void ucp_am_deliver(ucp_conn_t *conn, ucp_message_t *message)
+static void deliver(ucp_conn_t *conn, ucp_message_t *message)
 {
-    if (!has_to_wait(conn)) {
-        deliver_now(conn, message);
-        return;
+    if (message->status != UCS_OK) {
+        ucp_message_free(conn->worker, message);
+    } else if (has_to_wait(conn)) {
+        ucp_conn_hold(conn);
+        queue_turn(conn->worker, message);
+    } else {
+        deliver_now(conn, (am_t *)message);
     }
-    message->deferred.conn = conn;
-    conn->holders++;
-    ucp_event_queue(conn->worker, &message->deferred.event, take_turn);
 }
 
-static UCS_F_NOINLINE ucs_status_t hold(ucp_conn_t *conn, const ucp_arrival_t *arrival)
+static const ucp_message_class_t message_class = {sizeof(am_t), deliver, queue_turn};
+
+static UCS_F_NOINLINE ucs_status_t keep(ucp_conn_t *conn, const ucp_arrival_t *arrival)
 {
     ucp_message_t *message;
-    ucs_status_t status = ucp_message_create(conn, arrival, conn->worker->am_alignment, &message);
+    ucs_status_t status =
+        ucp_message_create(conn, &message_class, arrival, conn->worker->am_alignment, &message);
 
     if (status != UCS_OK)
         return status;
-    message->is_active_message = true;
+
+    am_t *am = (am_t *)message;
+    ucs_list_init(&am->turn.link);
+    am->conn = conn;
+    am->is_fetching = am->in_handler = am->was_taken = false;
     if (message->filled == message->length)
-        ucp_am_deliver(conn, message);
+        deliver(conn, message);
     return UCS_OK;
 }
 
-ucs_status_t ucp_am_handler(void *arg, uint64_t word, const void *body, size_t length)
+static ucs_status_t am_handler(void *arg, uint64_t word, const void *body, size_t length)
 {
     ucp_conn_t *conn = arg;
     const handler_t *handler = find_handler(conn->worker, word);
@@ -380,7 +386,7 @@ ucs_status_t ucp_am_handler(void *arg, uint64_t word, const void *body, size_t l
             return UCS_ERR_NO_RESOURCE;
 
         const ucp_arrival_t arrival = ucp_arrival_whole(word, header_length, body, length);
-        return hold(conn, &arrival);
+        return keep(conn, &arrival);
     }
     if (call_handler(conn, handler, word, body, data, length - header_length, 0) == UCS_INPROGRESS)
         ucs_log_once(UCS_LOG_LEVEL_ERROR,
@@ -389,82 +395,65 @@ ucs_status_t ucp_am_handler(void *arg, uint64_t word, const void *body, size_t l
     return UCS_OK;
 }
 
-ucs_status_t ucp_am_first_handler(void *conn, uint64_t word, const void *body, size_t length)
+static ucs_status_t am_first_handler(void *conn, uint64_t word, const void *body, size_t length)
 {
     ucp_arrival_t arrival;
 
     if (!ucp_arrival_parse(&arrival, conn, word, header_length_of(word), body, length))
         return UCS_ERR_INVALID_PARAM;
-    return hold(conn, &arrival);
+    return keep(conn, &arrival);
 }
 
-void ucp_am_cleanup(ucp_worker_t *worker)
+static am_t *take_back(ucp_worker_t *worker, const void *data)
 {
-    ucs_list_for_each_safe (event, &worker->events, ucp_event_t, link) {
-        if (event->run == take_turn) {
-            ucs_list_remove(&event->link);
-            ucp_message_free(worker, ucs_container_of(event, ucp_message_t, deferred.event));
-        }
-    }
-    ucs_list_for_each (conn, &worker->conns, ucp_conn_t, in_worker) {
-        ucs_list_for_each_safe (message, &conn->waiting_ams, ucp_message_t, link)
-            ucp_message_free(worker, message);
-    }
-    free(worker->am_handlers);
-}
+    am_t *am = (am_t *)ucp_message_take_back(worker, data);
 
-static ucp_message_t *take_back(ucp_worker_t *worker, const void *data)
-{
-    ucp_message_t *message = ucp_message_take_back(worker, data);
-
-    if (message == NULL)
-        ucp_invalid("%p is not active message data that the user holds: it was not offered with "
-                    "UCP_AM_RECV_ATTR_FLAG_DATA or _RNDV, or has been released",
-                    data);
-    return message;
+    if (am != NULL && am->message.class == &message_class)
+        return am;
+    if (am != NULL)
+        ucp_message_free(worker, &am->message);
+    ucp_invalid("%p is not active message data that the user holds: it was not offered with "
+                "UCP_AM_RECV_ATTR_FLAG_DATA or _RNDV, or has been released",
+                data);
+    return NULL;
 }
 
 /* Its header has to last until its handler returns. */
-static void let_go(ucp_worker_t *worker, ucp_message_t *message)
+static void let_go(ucp_worker_t *worker, am_t *am)
 {
-    message->was_taken = true;
-    if (!message->in_handler)
-        ucp_message_free(worker, message);
-}
-
-static void release(ucp_worker_t *worker, ucp_message_t *message, ucs_status_t status)
-{
-    if (message->envelope.is_rendezvous)
-        ucp_conn_send_ats(message->conn, message->envelope.send_id, status);
-    let_go(worker, message);
+    am->was_taken = true;
+    if (!am->in_handler)
+        ucp_message_free(worker, &am->message);
 }
 
 void ucp_am_data_release(ucp_worker_h worker, void *data)
 {
     ucp_worker_enter(worker);
-    ucp_message_t *message = take_back(worker, data);
-    if (message != NULL)
-        release(worker, message, UCS_OK);
+    am_t *am = take_back(worker, data);
+    if (am != NULL) {
+        decline(am, UCS_OK);
+        let_go(worker, am);
+    }
     ucp_worker_leave(worker);
 }
 
-static ucs_status_ptr_t receive_data(ucp_worker_t *worker, ucp_message_t *message, void *buffer,
-                                     size_t count, const ucp_request_param_t *param)
+static ucs_status_ptr_t receive_data(ucp_worker_t *worker, am_t *am, void *buffer, size_t count,
+                                     const ucp_request_param_t *param)
 {
-    bool is_rendezvous = message->envelope.is_rendezvous;
-    ucp_request_t *request = ucp_request_new(worker, param, UCP_REQUEST_DATA_RECEIVE);
-    ucs_status_t status = request != NULL
-                              ? ucp_buffer_init(&request->buffer, buffer, count, param, false)
-                              : UCS_ERR_NO_MEMORY;
+    bool is_rendezvous = am->message.first.is_rendezvous;
+    ucs_status_t status;
+    ucp_request_t *request =
+        ucp_request_new_receive(worker, UCP_REQUEST_DATA_RECEIVE, buffer, count, param, &status);
 
     if (status == UCS_OK && is_rendezvous && ucp_param_has(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL))
         status = UCS_ERR_NO_RESOURCE;
-    if (status != UCS_OK) {
-        release(worker, message, status);
+    if (status == UCS_OK)
+        ucp_receive_message(request, &receive_class, &am->message);
+    else
+        decline(am, status);
+    let_go(worker, am);
+    if (status != UCS_OK)
         return ucp_request_refuse(request, status);
-    }
-    ucp_receive_message(request, message);
-    let_go(worker, message);
     if (request->parts == 0 && ucp_param_has(param, UCP_OP_ATTR_FIELD_RECV_INFO) &&
         param->recv_info.length != NULL)
         *param->recv_info.length = request->info.length;
@@ -479,9 +468,39 @@ ucs_status_ptr_t ucp_am_recv_data_nbx(ucp_worker_h worker, void *data_desc, void
         return UCS_STATUS_PTR(ucp_refuse_call(worker, param, UCP_FEATURE_AM));
 
     ucp_worker_enter(worker);
-    ucp_message_t *message = take_back(worker, data_desc);
-    ucs_status_ptr_t result = message == NULL ? UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM)
-                                              : receive_data(worker, message, buffer, count, param);
+    am_t *am = take_back(worker, data_desc);
+    ucs_status_ptr_t result = am == NULL ? UCS_STATUS_PTR(UCS_ERR_INVALID_PARAM)
+                                         : receive_data(worker, am, buffer, count, param);
     ucp_worker_leave(worker);
     return result;
 }
+
+static void init_conn(ucp_conn_t *conn)
+{
+    ucs_list_init(waiting_on(conn));
+}
+
+static void clean_up_worker(ucp_worker_t *worker)
+{
+    ucs_list_for_each_safe (event, &worker->events, ucp_event_t, link) {
+        if (event->run != take_turn)
+            continue;
+
+        am_t *am = ucs_container_of(event, am_t, turn);
+        ucs_list_remove(&event->link);
+        if (!am->is_fetching)
+            ucp_message_free(worker, &am->message);
+    }
+    ucs_list_for_each (conn, &ucp_conns(worker)->all, ucp_conn_t, in_worker) {
+        ucs_list_for_each_safe (message, waiting_on(conn), ucp_message_t, link)
+            ucp_message_free(worker, message);
+    }
+    free(am_worker(worker)->handlers);
+}
+
+const ucp_part_t ucp_am_part = {
+    .state_size = {[UCP_IN_WORKER] = sizeof(am_worker_t), [UCP_IN_CONN] = sizeof(ucs_list_t)},
+    .handlers = {[UCP_WIRE_AM] = am_handler, [UCP_WIRE_AM_FIRST] = am_first_handler},
+    .worker_cleanup = clean_up_worker,
+    .conn_init = init_conn,
+};

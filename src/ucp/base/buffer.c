@@ -1,10 +1,12 @@
 #include <ucp/base/buffer.h>
 
 #include <ucp/base/memory.h>
-#include <ucp/gpu/gpu.h>
 #include <ucs/sys/fd.h>
 
 #include <stdlib.h>
+
+const ucp_device_ops_t *ucp_device_ops;
+uint32_t ucp_detects_devices;
 
 typedef struct ucp_generic_type {
     ucp_generic_dt_ops_t ops;
@@ -75,9 +77,23 @@ size_t ucp_element_size(const ucp_request_param_t *param)
                : 1;
 }
 
-static const struct ucp_mem *memh_of(const ucp_request_param_t *param)
+static uct_mapping_t *imported_by(const ucp_request_param_t *param)
 {
-    return param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMH ? param->memh : NULL;
+    return ucp_param_memh(param) != NULL ? ucp_param_memh(param)->imported : NULL;
+}
+
+static bool may_be_on_device(size_t length, const ucp_request_param_t *param)
+{
+    return length > 0 &&
+           (ucp_detects_devices || ((param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMORY_TYPE) &&
+                                    param->memory_type != UCS_MEMORY_TYPE_HOST &&
+                                    param->memory_type != UCS_MEMORY_TYPE_UNKNOWN));
+}
+
+bool ucp_buffer_is_host(const void *address, size_t length, const ucp_request_param_t *param)
+{
+    return imported_by(param) == NULL &&
+           (!may_be_on_device(length, param) || ucp_device_ops->is_host(address, param));
 }
 
 static ucs_status_t init_iov(ucp_buffer_t *buffer, const ucp_dt_iov_t *entries, size_t count)
@@ -142,7 +158,7 @@ ucs_status_t ucp_buffer_init_any(ucp_buffer_t *buffer, const void *address, size
                                  const ucp_request_param_t *param, bool for_sending)
 {
     ucp_datatype_t datatype = datatype_of(param);
-    uct_mapping_t *imported = memh_of(param) != NULL ? memh_of(param)->imported : NULL;
+    uct_mapping_t *imported = imported_by(param);
     size_t length;
 
     ucp_buffer_init_host(buffer, NULL, 0);
@@ -153,18 +169,21 @@ ucs_status_t ucp_buffer_init_any(ucp_buffer_t *buffer, const void *address, size
         if (imported != NULL)
             return init_imported(buffer, imported, address, length, for_sending);
         ucp_buffer_init_host(buffer, address, length);
-        return ucp_device_adopt_contiguous(buffer, param);
+        return may_be_on_device(length, param) ? ucp_device_ops->adopt(buffer, NULL, 1, param)
+                                               : UCS_OK;
     }
     if (imported != NULL)
         return ucp_invalid("an imported memory handle needs a contiguous datatype");
     if (datatype == ucp_dt_make_iov()) {
         ucs_status_t status = init_iov(buffer, address, count);
-        return status == UCS_OK ? ucp_device_adopt_iov(buffer, address, count, param) : status;
+        return status == UCS_OK && may_be_on_device(buffer->length, param)
+                   ? ucp_device_ops->adopt(buffer, address, count, param)
+                   : status;
     }
     if ((datatype & UCP_DATATYPE_CLASS_MASK) == UCP_DATATYPE_GENERIC)
         return init_generic(buffer, generic_type_of(datatype), address, count, for_sending);
     if (datatype == UCP_DATATYPE_SEGMENTS && for_sending)
-        return ucp_segments_init(buffer, address, count, memh_of(param));
+        return ucp_segments_init(buffer, address, count, ucp_param_memh(param));
     return ucp_invalid("this call takes contiguous, IOV and generic datatypes, not class %u",
                        (unsigned)(datatype & UCP_DATATYPE_CLASS_MASK));
 }
@@ -172,7 +191,7 @@ ucs_status_t ucp_buffer_init_any(ucp_buffer_t *buffer, const void *address, size
 void ucp_buffer_finish(ucp_buffer_t *buffer)
 {
     if (buffer->kind == UCP_BUFFER_DEVICE)
-        ucp_device_finish(buffer);
+        ucp_device_ops->finish(buffer);
     if (buffer->kind == UCP_BUFFER_GENERIC && buffer->generic.type->ops.finish != NULL)
         buffer->generic.type->ops.finish(buffer->generic.state);
     buffer->kind = UCP_BUFFER_CONTIGUOUS;
@@ -194,7 +213,6 @@ void *ucp_buffer_span(ucp_buffer_t *buffer, size_t *length)
     return (char *)buffer->iov.entry->buffer + buffer->iov.entry_offset;
 }
 
-/* Passes over bytes of the last span. */
 void ucp_buffer_skip(ucp_buffer_t *buffer, size_t length)
 {
     buffer->offset += length;
@@ -229,7 +247,7 @@ static ucs_status_t copy_spans(ucp_buffer_t *buffer, char *other, size_t length,
 ucs_status_t ucp_buffer_pack(ucp_buffer_t *buffer, void *to, size_t *length)
 {
     if (ucs_unlikely(buffer->kind == UCP_BUFFER_DEVICE))
-        return ucp_device_pack(buffer, to, length);
+        return ucp_device_ops->pack(buffer, to, length);
     if (ucs_unlikely(buffer->kind == UCP_BUFFER_SEGMENTS))
         return ucp_segments_pack(buffer, to, length);
     if (buffer->kind != UCP_BUFFER_GENERIC)
@@ -249,7 +267,7 @@ ucs_status_t ucp_buffer_pack(ucp_buffer_t *buffer, void *to, size_t *length)
 ucs_status_t ucp_buffer_unpack(ucp_buffer_t *buffer, const void *from, size_t length)
 {
     if (ucs_unlikely(buffer->kind == UCP_BUFFER_DEVICE))
-        return ucp_device_unpack(buffer, from, length);
+        return ucp_device_ops->unpack(buffer, from, length);
     if (buffer->kind != UCP_BUFFER_GENERIC)
         return copy_spans(buffer, (char *)from, length, true);
     if (length == 0)

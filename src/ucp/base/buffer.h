@@ -11,7 +11,7 @@ typedef enum {
     UCP_BUFFER_IOV,
     UCP_BUFFER_SEGMENTS, /* see ucp/base/segments.h */
     UCP_BUFFER_GENERIC,
-    UCP_BUFFER_DEVICE,  /* see ucp/gpu/gpu.h */
+    UCP_BUFFER_DEVICE,  /* memory that the CPU cannot use; see ucp_device_ops_t */
     UCP_BUFFER_IMPORTED /* another process's memory, which could not be mapped */
 } ucp_buffer_kind_t;
 
@@ -39,11 +39,46 @@ typedef struct {
     };
 } ucp_buffer_t;
 
+/* What a device buffer does in place of copying. The buffer is always that of a request. */
+typedef struct {
+    /* Asks the drivers. adopt(), in the same call, takes this answer instead of asking again. */
+    bool (*is_host)(const void *address, const ucp_request_param_t *param);
+
+    /* Makes a host buffer a device buffer, if it is one. `entries` is NULL if it is contiguous. */
+    ucs_status_t (*adopt)(ucp_buffer_t *buffer, const ucp_dt_iov_t *entries, size_t count,
+                          const ucp_request_param_t *param);
+
+    /* As ucp_buffer_pack, _unpack and _finish, except that packing may have nothing ready yet. */
+    ucs_status_t (*pack)(ucp_buffer_t *buffer, void *to, size_t *length);
+    ucs_status_t (*unpack)(ucp_buffer_t *buffer, const void *from, size_t length);
+    void (*finish)(ucp_buffer_t *buffer);
+
+    /* For the send at the head of its queue: whether its first bytes have yet to leave the device.
+     */
+    bool (*is_fetching)(ucp_request_t *send);
+
+    /*
+     * False if no copy is in flight. Otherwise the request gains a part until there is none, and
+     * then `resume` is called, if it is given and the operation has not been stopped.
+     */
+    bool (*wait)(ucp_request_t *request, void (*resume)(ucp_request_t *request));
+} ucp_device_ops_t;
+
+/* gpu/ sets this at the first ucp_init. */
+extern const ucp_device_ops_t *ucp_device_ops __attribute__((visibility("hidden")));
+
 /* Not 0 while the process has a GPU driver, which then has to be asked about buffers. */
 extern uint32_t ucp_detects_devices __attribute__((visibility("hidden")));
 
-/* ucp_buffer_init_any, in the same call, takes this answer instead of asking the driver again. */
+static inline bool ucp_buffer_is_on_device(const ucp_buffer_t *buffer)
+{
+    return ucs_unlikely(buffer->kind == UCP_BUFFER_DEVICE);
+}
+
+/* Whether contiguous memory is this process's host memory. It may ask a driver. */
 bool ucp_buffer_is_host(const void *address, size_t length, const ucp_request_param_t *param);
+
+/* Whether the arguments of a call describe one range of bytes, and if so its length. */
 
 static UCS_F_ALWAYS_INLINE bool ucp_buffer_is_contiguous(const void *address, size_t count,
                                                          const ucp_request_param_t *param,
@@ -82,10 +117,11 @@ static inline void ucp_buffer_init_host(ucp_buffer_t *buffer, const void *addres
     buffer->memory_type = UCS_MEMORY_TYPE_HOST;
 }
 
+/* The part of ucp_buffer_init for all that is not known to be contiguous host memory. */
 ucs_status_t ucp_buffer_init_any(ucp_buffer_t *buffer, const void *address, size_t count,
                                  const ucp_request_param_t *param, bool for_sending);
 
-/* Starts a generic datatype, which ucp_buffer_finish ends. After an error the buffer is empty. */
+/* Sets a buffer up from the arguments of a call. After an error it is empty. */
 static UCS_F_ALWAYS_INLINE ucs_status_t ucp_buffer_init(ucp_buffer_t *buffer, const void *address,
                                                         size_t count,
                                                         const ucp_request_param_t *param,
@@ -99,6 +135,7 @@ static UCS_F_ALWAYS_INLINE ucs_status_t ucp_buffer_init(ucp_buffer_t *buffer, co
     return UCS_OK;
 }
 
+/* Ends a generic datatype's state or a device's copies. It may be called again. */
 void ucp_buffer_finish(ucp_buffer_t *buffer);
 
 static inline size_t ucp_buffer_left(const ucp_buffer_t *buffer)
@@ -108,18 +145,20 @@ static inline size_t ucp_buffer_left(const ucp_buffer_t *buffer)
 
 /* The next bytes, where the CPU can reach them in one piece; *length may come back lower. */
 void *ucp_buffer_span(ucp_buffer_t *buffer, size_t *length);
+
+/* Passes over bytes of the last span, or of the next segment. */
 void ucp_buffer_skip(ucp_buffer_t *buffer, size_t length);
 
-/* *length is at most what is left. Segments, a generic datatype or a device may lower it. */
+/* Copies out the next *length bytes, at most what is left. It may lower *length. */
 ucs_status_t ucp_buffer_pack(ucp_buffer_t *buffer, void *to, size_t *length);
 
-/* `length` is at most what is left. `from` may be the span itself, already filled. */
+/* Copies in the next bytes, at most what is left. `from` may be the span itself, already filled. */
 ucs_status_t ucp_buffer_unpack(ucp_buffer_t *buffer, const void *from, size_t length);
 
 /* The size of the elements that a stream receive must not split. */
 size_t ucp_element_size(const ucp_request_param_t *param);
 
-/* segments.c */
+/* segments.c: what ucp_buffer_init and ucp_buffer_pack do for UCP_DATATYPE_SEGMENTS */
 ucs_status_t ucp_segments_init(ucp_buffer_t *buffer, const uct_segment_t *segments, size_t count,
                                const struct ucp_mem *memh);
 ucs_status_t ucp_segments_pack(ucp_buffer_t *buffer, void *to, size_t *length);

@@ -1,7 +1,7 @@
 #ifndef UCP_BASE_CONTEXT_H
 #define UCP_BASE_CONTEXT_H
 
-#include <ucp/base/types.h>
+#include <ucp/base/part.h>
 
 #include <pthread.h>
 
@@ -23,13 +23,15 @@ struct ucp_context {
     ucp_request_init_callback_t request_init;
     ucp_request_cleanup_callback_t request_cleanup;
     bool is_shared;
-    bool has_domains;
+    bool has_domains; /* it has opened the memory domains */
     unsigned fork_generation;
     char name[UCP_ENTITY_NAME_MAX];
+    const ucp_part_t *const *parts;         /* by id */
+    const struct ucp_rndv_way *const *ways; /* see proto/rndv.h; the last is NULL */
     unsigned resource_count;
     ucp_resource_t resources[UCP_MAX_LANES]; /* best first */
-    pthread_mutex_t lock;
-    ucs_list_t mappings;
+    pthread_mutex_t lock;                    /* for `mappings` */
+    ucs_list_t mappings;                     /* what ucp_mem_map has mapped */
     ucs_settings_t settings;
 };
 

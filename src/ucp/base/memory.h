@@ -1,4 +1,4 @@
-/* Mapped memory, and the keys by which peers name it. */
+/* Memory handles, and the packed keys by which peers name their memory. */
 #ifndef UCP_BASE_MEMORY_H
 #define UCP_BASE_MEMORY_H
 
@@ -30,46 +30,15 @@ typedef struct UCS_S_PACKED {
     uint8_t is_allocated;
 } ucp_key_header_t;
 
-struct ucp_rkey {
-    uint64_t id;
-    uint64_t address;
-    uint64_t length;
-    unsigned access;
-    ucs_memory_type_t memory_type;
-    uct_mapping_t *mapping; /* if it is mapped here */
-    uint8_t packed[];
-};
+static inline const struct ucp_mem *ucp_param_memh(const ucp_request_param_t *param)
+{
+    return param->op_attr_mask & UCP_OP_ATTR_FIELD_MEMH ? param->memh : NULL;
+}
 
+/* For a context that is being cleaned up. */
 void ucp_mem_unmap_all(ucp_context_t *context);
 
-/* The part of a key that a transport packed. False if there is none. */
+/* The part of a packed key that a transport wrote. False if there is none. */
 bool ucp_key_section(const void *packed, uint8_t wire_id, uct_key_t *key);
-
-/* Logs why an access is refused, and returns the status. */
-ucs_status_t ucp_rkey_refuse(const struct ucp_rkey *rkey, uint64_t address, size_t length,
-                             unsigned access) __attribute__((cold));
-
-static UCS_F_ALWAYS_INLINE bool ucp_rkey_allows(const struct ucp_rkey *rkey, uint64_t address,
-                                                size_t length, unsigned access)
-{
-    return rkey != NULL && ucs_range_contains(rkey->address, rkey->length, address, length) &&
-           (rkey->access & access) == access &&
-           (rkey->mapping == NULL || uct_mapping_is_live(rkey->mapping));
-}
-
-static UCS_F_ALWAYS_INLINE ucs_status_t ucp_rkey_check(const struct ucp_rkey *rkey,
-                                                       uint64_t address, size_t length,
-                                                       unsigned access)
-{
-    return ucs_likely(ucp_rkey_allows(rkey, address, length, access))
-               ? UCS_OK
-               : ucp_rkey_refuse(rkey, address, length, access);
-}
-
-/* For a key with a mapping, and an address that was checked. */
-static inline void *ucp_rkey_local(const struct ucp_rkey *rkey, uint64_t address)
-{
-    return (char *)rkey->mapping->base + (address - rkey->address);
-}
 
 #endif

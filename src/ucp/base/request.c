@@ -1,27 +1,22 @@
 #include <ucp/base/request.h>
 
-#include <ucp/conn/conn.h>
-#include <ucp/gpu/gpu.h>
-#include <ucp/rma/rma.h>
-#include <ucp/tag/tag.h>
-
 static void prepare_request(void *request, void *context)
 {
-    ((const ucp_context_t *)context)->request_init((ucp_request_t *)request + 1);
+    ((const ucp_context_t *)context)->request_init(ucp_request_handle(request));
 }
 
 static void clean_request(void *request, void *context)
 {
-    ((const ucp_context_t *)context)->request_cleanup((ucp_request_t *)request + 1);
+    ((const ucp_context_t *)context)->request_cleanup(ucp_request_handle(request));
 }
 
 void ucp_requests_init(ucp_worker_t *worker)
 {
     ucp_context_t *context = worker->context;
 
-    ucs_pool_init(&worker->requests, sizeof(ucp_request_t) + context->request_size,
+    ucs_pool_init(&worker->requests, UCP_REQUEST_SIZE + context->request_size,
                   context->request_init != NULL ? prepare_request : NULL, context);
-    ucs_pool_init(&worker->internal_requests, sizeof(ucp_request_t), NULL, NULL);
+    ucs_pool_init(&worker->internal_requests, UCP_REQUEST_SIZE, NULL, NULL);
     ucs_list_init(&worker->events);
 }
 
@@ -33,9 +28,11 @@ void ucp_requests_cleanup(ucp_worker_t *worker)
     ucs_pool_destroy(&worker->internal_requests);
 }
 
-ucp_request_t *ucp_request_new_bare(ucp_worker_t *worker, const ucp_request_param_t *param)
+ucp_request_t *ucp_request_new_bare(ucp_worker_t *worker, const ucp_request_param_t *param,
+                                    uint32_t flags)
 {
-    ucp_request_t *request = ucp_request_new(worker, param, UCP_REQUEST_SEND);
+    ucp_request_t *request =
+        ucp_request_get(worker, param, UCP_REQUEST_SEND, UCP_REQUEST_POSTING | flags);
 
     if (request != NULL)
         ucp_buffer_init_host(&request->buffer, NULL, 0);
@@ -50,47 +47,37 @@ ucp_request_t *ucp_request_new_internal(ucp_worker_t *worker, ucp_request_t *par
         return NULL;
     ucp_request_init(request, worker, UCP_REQUEST_SEND, UCP_REQUEST_INTERNAL);
     ucp_buffer_init_host(&request->buffer, NULL, 0);
-    request->callback.send = NULL;
     request->user_data = parent;
     if (parent != NULL)
         parent->parts++;
     return request;
 }
 
-/* For a remote access that has failed: a flush reports it, unless the user is seen to look. */
-static void leave_unclaimed(ucp_request_t *request)
+void ucp_request_watch_error(ucp_request_t *request,
+                             void (*report_elsewhere)(ucp_request_t *request))
 {
-    if (request->flags & UCP_REQUEST_USER_OWNED)
+    if (request->result == UCS_OK ||
+        (request->flags & (UCP_REQUEST_USER_OWNED | UCP_REQUEST_INTERNAL | UCP_REQUEST_POSTING)))
         return;
     if (!(request->flags & UCP_REQUEST_RELEASED)) {
         atomic_store_explicit(&request->was_seen, false, memory_order_relaxed);
         request->flags |= UCP_REQUEST_UNCLAIMED;
+        request->report_elsewhere = report_elsewhere;
     } else if (request->callback.send == NULL) {
-        ucp_rma_blame(request->worker, request->rma.source, (ucs_status_t)request->result);
+        report_elsewhere(request);
     }
 }
 
-/* Hands on the outcome of a request that is no longer tied. */
-static void announce(ucp_request_t *request)
+void ucp_request_announce(ucp_request_t *request)
 {
     ucp_worker_t *worker = request->worker;
-    ucs_status_t status = (ucs_status_t)request->result;
 
     if (request->flags & UCP_REQUEST_INTERNAL) {
-        if (request->callback.send != NULL)
-            request->callback.send(request + 1, status, request->user_data);
-        else if (request->user_data != NULL)
-            ucp_request_end_part(request->user_data, status);
+        if (request->user_data != NULL)
+            ucp_request_end_part(request->user_data, (ucs_status_t)request->result);
         ucs_pool_put(&worker->internal_requests, request);
     } else if (!(request->flags & UCP_REQUEST_POSTING)) {
-        if ((request->flags & UCP_REQUEST_ACCESS) && request->rma.source == 0) {
-            ucp_request_note(request, worker->rma_error);
-            worker->rma_error = UCS_OK;
-            status = (ucs_status_t)request->result;
-        }
-        if (ucs_unlikely(status != UCS_OK) && (request->flags & UCP_REQUEST_ACCESS))
-            leave_unclaimed(request);
-        ucp_request_publish(request);
+        ucp_request_publish(request, worker);
         ucp_worker_note_work(worker);
     }
 }
@@ -101,25 +88,16 @@ void ucp_request_end_part(ucp_request_t *request, ucs_status_t status)
     if (--request->parts > 0)
         return;
     if (request->buffer.kind != UCP_BUFFER_CONTIGUOUS) {
-        if (ucp_is_on_device(request) && ucp_device_wait(request, NULL))
+        if (ucp_buffer_is_on_device(&request->buffer) && ucp_device_ops->wait(request, NULL))
             return;
         ucp_buffer_finish(&request->buffer);
     }
-
-    ucp_ep_t *accessed = request->flags & UCP_REQUEST_RMA ? request->ep : NULL;
-    if (request->flags & UCP_REQUEST_TIED)
-        ucp_conn_untie(request);
-    announce(request);
-    /* Only now, so that a flush is seen to end after what it waited for. */
-    if (accessed != NULL)
-        ucp_rma_release_flushes(accessed);
-}
-
-void ucp_request_complete(ucp_request_t *request, ucs_status_t status)
-{
-    if (request->flags & UCP_REQUEST_TIED)
-        ucp_conn_withdraw(request, status);
-    ucp_request_end_part(request, status);
+    if (request->flags & UCP_REQUEST_HAS_END) {
+        request->flags &= ~(uint32_t)UCP_REQUEST_HAS_END;
+        request->end(request);
+    } else {
+        ucp_request_announce(request);
+    }
 }
 
 void ucp_request_call_back(ucp_event_t *event)
@@ -138,11 +116,11 @@ void ucp_request_call_back(ucp_event_t *event)
         request->flags &= ~(uint32_t)UCP_REQUEST_UNCLAIMED;
     atomic_store_explicit(&request->status, status, memory_order_release);
     if (callback.send != NULL && kind == UCP_REQUEST_TAG_RECEIVE)
-        callback.tag(request + 1, status, &info, user_data);
+        callback.tag(ucp_request_handle(request), status, &info, user_data);
     else if (callback.send != NULL && kind == UCP_REQUEST_SEND)
-        callback.send(request + 1, status, user_data);
+        callback.send(ucp_request_handle(request), status, user_data);
     else if (callback.send != NULL)
-        callback.data(request + 1, status, info.length, user_data);
+        callback.data(ucp_request_handle(request), status, info.length, user_data);
     if (!pooled)
         return;
     request->flags &= ~(uint32_t)UCP_REQUEST_IN_CALLBACK;
@@ -175,7 +153,7 @@ ucs_status_ptr_t ucp_request_return_ended(ucp_request_t *request, const ucp_requ
     bool is_behind = is_behind_events(request->worker, param);
     /* Nothing follows from the end of a send, so it may come ahead of its turn. */
     bool has_to_wait =
-        is_behind && (request->kind != UCP_REQUEST_SEND || (request->flags & UCP_REQUEST_NO_DATA));
+        is_behind && (request->kind != UCP_REQUEST_SEND || (request->flags & UCP_REQUEST_ORDERED));
 
     if (status == UCS_OK ? !insists && !has_to_wait && how != UCP_RETURN_REQUEST
                          : how == UCP_RETURN_ANY)
@@ -189,10 +167,10 @@ ucs_status_ptr_t ucp_request_return_ended(ucp_request_t *request, const ucp_requ
          ucp_param_has(param, UCP_OP_ATTR_CALL_BACK_AT_ONCE))) {
         ucp_request_call_back(&request->event);
     } else {
-        ucp_request_publish(request);
+        ucp_request_publish(request, request->worker);
         ucp_worker_note_work(request->worker);
     }
-    return request + 1;
+    return ucp_request_handle(request);
 }
 
 ucs_status_ptr_t ucp_request_refuse(ucp_request_t *request, ucs_status_t status)
@@ -206,12 +184,11 @@ ucs_status_ptr_t ucp_request_refuse(ucp_request_t *request, ucs_status_t status)
 
 static ucs_status_ptr_t return_new(ucp_worker_t *worker, const ucp_request_param_t *param)
 {
-    ucp_request_t *request = ucp_request_new_bare(worker, param);
+    ucp_request_t *request = ucp_request_new_bare(worker, param, UCP_REQUEST_ORDERED);
 
     if (request == NULL)
         return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
-    request->flags |= UCP_REQUEST_NO_DATA;
-    ucp_request_complete(request, UCS_OK);
+    ucp_request_end_part(request, UCS_OK);
     return ucp_request_return(request, param, UCP_RETURN_ANY);
 }
 
@@ -260,7 +237,7 @@ static UCS_F_NOINLINE void pass_on_unseen_error(ucp_request_t *request, bool kee
 {
     request->flags &= ~(uint32_t)UCP_REQUEST_UNCLAIMED;
     if (!request->was_seen && !(keep_callback && request->callback.send != NULL))
-        ucp_rma_blame(request->worker, request->rma.source, (ucs_status_t)request->result);
+        request->report_elsewhere(request);
 }
 
 static UCS_F_ALWAYS_INLINE void let_go(ucp_request_t *request, bool keep_callback)
@@ -309,59 +286,4 @@ void ucp_request_free(void *handle)
 void ucp_request_release(void *handle)
 {
     release(handle, true);
-}
-
-void ucp_request_cancel(ucp_worker_h worker, void *handle)
-{
-    if (!UCS_PTR_IS_PTR(handle))
-        return;
-
-    ucp_request_t *request = ucp_request_of(handle);
-    ucp_worker_enter(worker);
-    /* A stream receive that has taken data cannot give it back. */
-    if ((request->flags & UCP_REQUEST_UNMATCHED) && request->buffer.offset == 0) {
-        if (request->kind == UCP_REQUEST_TAG_RECEIVE)
-            ucp_match_remove_posted(&worker->match, request);
-        else
-            ucs_list_remove(&request->link);
-        request->flags &= ~(uint32_t)UCP_REQUEST_UNMATCHED;
-        request->result = UCS_ERR_CANCELED;
-        request->info = (ucp_tag_recv_info_t){0};
-        ucp_buffer_finish(&request->buffer);
-        /* MPICH looks at the outcome as soon as this call returns. */
-        ucp_request_call_back(&request->event);
-        ucp_worker_note_work(worker);
-    }
-    ucp_worker_leave(worker);
-}
-
-ucs_status_t ucp_request_query(void *handle, ucp_request_attr_t *attr)
-{
-    static const char *const kinds[] = {"send", "tag receive", "receive"};
-    const uint64_t text_fields =
-        UCP_REQUEST_ATTR_FIELD_INFO_STRING | UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE;
-
-    if (!UCS_PTR_IS_PTR(handle) || ((attr->field_mask & UCP_REQUEST_ATTR_FIELD_INFO_STRING) &&
-                                    (attr->field_mask & text_fields) != text_fields))
-        return ucp_invalid("ucp_request_query: give a request, and a size with the string");
-
-    const ucp_request_t *request = ucp_request_of(handle);
-    ucp_worker_enter(request->worker);
-    ucs_status_t status = ucp_request_check_status(handle);
-    const ucp_lane_t *lane = request->flags & UCP_REQUEST_TIED ? request->conn->lane : NULL;
-
-    if (attr->field_mask & UCP_REQUEST_ATTR_FIELD_STATUS)
-        attr->status = status;
-    if (attr->field_mask & UCP_REQUEST_ATTR_FIELD_MEM_TYPE)
-        attr->mem_type = (ucs_memory_type_t)request->buffer.memory_type;
-    /* Clients search the text for "length N" and for the memory type. */
-    if (attr->field_mask & UCP_REQUEST_ATTR_FIELD_INFO_STRING)
-        snprintf(attr->debug_string, attr->debug_string_size, "%s, length %zu, %s memory%s%s%s: %s",
-                 kinds[request->kind], request->buffer.length,
-                 ucs_memory_type_names[request->buffer.memory_type],
-                 request->flags & UCP_REQUEST_RENDEZVOUS ? " by rendezvous" : "",
-                 lane != NULL ? " over " : "", lane != NULL ? lane->ops->name : "",
-                 ucs_status_string(status));
-    ucp_worker_leave(request->worker);
-    return UCS_OK;
 }

@@ -1,8 +1,5 @@
-/* The queues of a connection, and the requests that are tied to it. */
-#include <ucp/conn/conn.h>
-
+/* The queues of a connection, and the operations in them. */
 #include <ucp/conn/ep.h>
-#include <ucp/rma/rma.h>
 
 #include <stdlib.h>
 
@@ -11,7 +8,18 @@
 
 #define STEPS_PER_TURN 256
 
+/* A control message that the link could not take at once. */
+typedef struct {
+    ucp_op_t op;
+    ucp_wire_type_t type;
+    uint64_t word;
+    void *body;
+    size_t length;
+} control_t;
+
 ucp_conn_t ucp_no_conn;
+
+const ucp_op_class_t ucp_order_class = {.name = "internal", .role = UCP_ROLE_ORDER};
 
 static bool may_send(const ucp_conn_t *conn)
 {
@@ -37,18 +45,26 @@ static void update_direct_limit(ucp_conn_t *conn)
 void ucp_conn_mark_busy(ucp_conn_t *conn)
 {
     if (ucs_list_is_empty(&conn->in_busy))
-        ucs_list_append(&conn->worker->busy_conns, &conn->in_busy);
+        ucs_list_append(&ucp_conns(conn->worker)->busy, &conn->in_busy);
     update_direct_limit(conn);
     ucp_worker_note_work(conn->worker);
 }
 
-bool ucp_conn_send_direct_parts(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word,
-                                const ucp_dt_iov_t *parts, size_t count)
+void ucp_conn_defer(ucp_conn_t *conn, ucp_event_t *task)
+{
+    if (!ucs_list_is_empty(&task->link))
+        return;
+    ucs_list_append(&conn->tasks, &task->link);
+    ucp_conn_mark_busy(conn);
+}
+
+bool ucp_conn_send_direct_iov(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word,
+                              const ucp_dt_iov_t *pieces, size_t count)
 {
     size_t length = 0;
 
     for (size_t i = 0; i < count; i++)
-        length += ucs_size_min(parts[i].length, conn->direct_limit);
+        length += ucs_size_min(pieces[i].length, conn->direct_limit);
     if (length >= conn->direct_limit)
         return false;
 
@@ -56,8 +72,8 @@ bool ucp_conn_send_direct_parts(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t
     char *to = conn->lane->ops->reserve(conn->link, &granted);
     if (to == NULL || granted < length)
         return false;
-    for (size_t i = 0; i < count; to += parts[i++].length)
-        ucs_copy(to, parts[i].buffer, parts[i].length);
+    for (size_t i = 0; i < count; to += pieces[i++].length)
+        ucs_copy(to, pieces[i].buffer, pieces[i].length);
     conn->lane->ops->commit(conn->link, type, word, length);
     return true;
 }
@@ -72,40 +88,131 @@ bool ucp_conn_has_credit(ucp_conn_t *conn)
     return !conn->wants_credit;
 }
 
-void ucp_conn_tie(ucp_conn_t *conn, ucp_ep_t *ep, ucp_request_t *request)
+/* The start and the end of an operation */
+
+void ucp_op_leave_ep(ucp_op_t *op)
 {
-    request->flags |= UCP_REQUEST_TIED;
-    request->conn = conn;
-    request->ep = ep;
-    request->id = 0;
-    request->remote_id = 0;
-    request->region = 0;
-    request->scratch = NULL;
-    request->header_length = 0;
-    request->header_sent = 0;
-    request->type = UCP_WIRE_DATA;
-    request->since = ucp_coarse_seconds();
-    ucs_list_init(&request->link);
-    ucs_list_append(&conn->requests, &request->in_conn);
-    if (ep != NULL) {
-        ep->pending++;
-        ucs_list_append(&ep->requests, &request->in_owner);
-    } else if (request->kind != UCP_REQUEST_SEND) {
-        request->mark = ++conn->receives_begun;
-        ucs_list_append(&conn->receives, &request->in_owner);
-    }
+    ucp_ep_t *ep = op->ep;
+
+    op->ep = NULL;
+    ucs_list_detach(&op->in_owner);
+    if (ucs_list_is_empty(&ep->ops) && ep->when_idle != NULL)
+        ucp_event_queue(ep->worker, &ep->event, ep->when_idle);
+    if (op->class->leave_ep != NULL)
+        op->class->leave_ep(op, ep);
 }
 
-void ucp_conn_take_over(ucp_conn_t *conn, ucp_conn_t *from)
+static void release_those_awaiting_receives(ucp_conn_t *conn)
 {
-    ucs_list_for_each (request, &from->requests, ucp_request_t, in_conn)
-        request->conn = conn;
-    ucs_list_move_all(&conn->requests, &from->requests);
-    ucs_list_move_all(&conn->control, &from->control);
-    ucs_list_move_all(&conn->ordered, &from->ordered);
-    conn->accesses_sent += from->accesses_sent;
-    ucp_conn_mark_busy(conn);
+    ucp_op_t *oldest;
+
+    while ((oldest = ucs_list_first(&conn->receives, ucp_op_t, in_owner)) != NULL &&
+           oldest->class->role == UCP_ROLE_ORDER)
+        ucp_op_complete(oldest, UCS_OK);
 }
+
+static void end_op(ucp_request_t *request)
+{
+    ucp_op_t *op = ucp_op_of(request);
+    ucp_conn_t *conn = op->conn;
+    ucp_ep_t *ep = op->ep;
+    bool is_receive = op->class->role == UCP_ROLE_RECEIVE;
+
+    ucs_list_remove(&op->in_conn);
+    if (ep != NULL)
+        ucp_op_leave_ep(op);
+    else
+        ucs_list_remove(&op->in_owner);
+    if (conn->user_eps == 0 && (conn->peer_retired || conn->has_ended))
+        ucp_conn_mark_busy(conn);
+    if (op->class->end != NULL)
+        op->class->end(op, ep);
+    else
+        ucp_request_announce(request);
+    if (is_receive)
+        release_those_awaiting_receives(conn);
+}
+
+bool ucp_request_is_op(const ucp_request_t *request)
+{
+    return (request->flags & UCP_REQUEST_HAS_END) && request->end == end_op;
+}
+
+ucp_op_t *ucp_op_init(ucp_request_t *request, const ucp_op_class_t *class, ucp_conn_t *conn,
+                      ucp_ep_t *ep)
+{
+    ucp_op_t *op = ucp_op_of(request);
+
+    request->flags |= UCP_REQUEST_HAS_END;
+    request->end = end_op;
+    request->since = ucp_coarse_seconds();
+    ucs_list_init(&request->link);
+    op->class = class;
+    op->conn = conn;
+    op->ep = ep;
+    op->id = 0;
+    op->must_end_at_once = op->has_begun = op->polls = false;
+    op->is_in_transport = op->was_answered = op->is_stopped = false;
+    ucs_list_append(&conn->ops, &op->in_conn);
+    if (ep != NULL)
+        ucs_list_append(&ep->ops, &op->in_owner);
+    else if (class->role == UCP_ROLE_RECEIVE)
+        ucs_list_append(&conn->receives, &op->in_owner);
+    else
+        ucs_list_init(&op->in_owner);
+    return op;
+}
+
+ucp_op_t *ucp_op_new_internal(const ucp_op_class_t *class, ucp_conn_t *conn, ucp_ep_t *ep,
+                              ucp_request_t *parent)
+{
+    ucp_request_t *request = ucp_request_new_internal(conn->worker, parent);
+
+    return request == NULL ? NULL : ucp_op_init(request, class, conn, ep);
+}
+
+bool ucp_op_assign_id(ucp_op_t *op)
+{
+    ucp_conns_t *conns = ucp_conns(op->request.worker);
+    uint32_t slot;
+
+    if (op->id == 0 && ucs_slots_add(&conns->ops, op, &slot))
+        op->id = UCP_OP_ID_BIT | (uint64_t)++conns->last_serial << 32 | slot;
+    return op->id != 0;
+}
+
+void ucp_op_complete(ucp_op_t *op, ucs_status_t status)
+{
+    ucp_op_dequeue(op);
+    op->is_stopped = true;
+    if (op->id != 0)
+        ucs_slots_remove(&ucp_conns(op->request.worker)->ops, (uint32_t)op->id);
+    if (op->class->stop != NULL)
+        op->class->stop(op, status);
+    ucp_request_end_part(&op->request, status);
+}
+
+void ucp_op_abort(ucp_op_t *op, ucs_status_t status)
+{
+    if (op->class->abort != NULL)
+        op->class->abort(op, status);
+    ucp_op_complete(op, status);
+}
+
+ucs_status_ptr_t ucp_op_return(ucp_op_t *op, const ucp_request_param_t *param)
+{
+    if (op->must_end_at_once && !op->is_stopped)
+        ucp_op_complete(op, UCS_ERR_NO_RESOURCE);
+    return ucp_request_return(&op->request, param, UCP_RETURN_ANY);
+}
+
+void ucp_op_await_receives(ucp_op_t *op)
+{
+    ucs_list_append(&op->conn->receives, &op->in_owner);
+    release_those_awaiting_receives(op->conn);
+}
+
+/* Sends that the link holds in this process */
 
 static bool holds_anything(const ucp_conn_t *conn)
 {
@@ -117,96 +224,88 @@ unsigned ucp_conn_settle_departures(void *arg)
     ucp_conn_t *conn = arg;
     unsigned count = 0;
 
-    for (ucp_request_t *oldest;
-         (oldest = ucs_list_first(&conn->departing, ucp_request_t, link)) != NULL &&
-         oldest->mark <= conn->link->departed;
+    for (ucp_op_t *oldest;
+         (oldest = ucs_list_first(&conn->departing, ucp_op_t, request.link)) != NULL &&
+         oldest->departs_at <= conn->link->departed;
          count++)
-        ucp_request_complete(oldest, UCS_OK);
+        ucp_op_complete(oldest, UCS_OK);
     return count;
 }
 
-void ucp_conn_complete_sent(ucp_request_t *request)
+/* Has the link send what it has gathered. True if nothing is left in this process. */
+static bool flush_link(ucp_conn_t *conn)
 {
-    ucp_conn_t *conn = request->conn;
+    bool is_flushed = conn->lane->ops->is_flushed(conn->link);
 
-    if (holds_anything(conn) && (request->flags & UCP_REQUEST_AT_ONCE))
-        conn->lane->ops->is_flushed(conn->link);
     ucp_conn_settle_departures(conn);
-    if (!holds_anything(conn) || (request->flags & UCP_REQUEST_AT_ONCE)) {
-        ucp_request_complete(request, UCS_OK);
+    return is_flushed;
+}
+
+bool ucp_conn_is_flushed(ucp_conn_t *conn)
+{
+    return conn == &ucp_no_conn ||
+           (ucs_list_is_empty(&conn->ordered) && (conn->link == NULL || flush_link(conn)));
+}
+
+bool ucp_op_await_flushed(ucp_op_t *op)
+{
+    if (!flush_link(op->conn))
+        return false;
+    ucp_op_complete(op, UCS_OK);
+    return true;
+}
+
+void ucp_op_complete_sent(ucp_op_t *op)
+{
+    ucp_conn_t *conn = op->conn;
+
+    if (holds_anything(conn) && op->must_end_at_once)
+        flush_link(conn);
+    ucp_conn_settle_departures(conn);
+    if (!holds_anything(conn) || op->must_end_at_once) {
+        ucp_op_complete(op, UCS_OK);
         return;
     }
-    request->mark = conn->link->taken;
-    ucs_list_remove(&request->link);
-    ucs_list_append(&conn->departing, &request->link);
+    op->departs_at = conn->link->taken;
+    ucs_list_remove(&op->request.link);
+    ucs_list_append(&conn->departing, &op->request.link);
     ucp_worker_note_work(conn->worker);
 }
 
-bool ucp_conn_name_request(ucp_request_t *request)
-{
-    ucp_worker_t *worker = request->worker;
-    uint32_t slot;
+/* Queueing */
 
-    if (request->id == 0 && ucs_slots_add(&worker->named, request, &slot))
-        request->id = UCP_REQUEST_ID_BIT | (uint64_t)++worker->last_serial << 32 | slot;
-    return request->id != 0;
+void ucp_op_queue(ucp_op_t *op, ucs_list_t *queue, ucp_step_t step)
+{
+    op->step = step;
+    ucs_list_append(queue, &op->request.link);
+    ucp_conn_mark_busy(op->conn);
 }
 
-void ucp_conn_withdraw(ucp_request_t *request, ucs_status_t status)
+void ucp_ops_queue_first(ucp_conn_t *conn, ucs_list_t *ops)
 {
-    ucp_conn_t *conn = request->conn;
+    ucp_op_t *first = ucs_list_first(&conn->ordered, ucp_op_t, request.link);
 
-    ucs_list_detach(&request->link);
-    request->flags |= UCP_REQUEST_WITHDRAWN;
-    if (request->id != 0)
-        ucs_slots_remove(&request->worker->named, (uint32_t)request->id);
-    if (request->flags & UCP_REQUEST_EXPOSED)
-        uct_link_invalidate(conn->link, request->exposure, status != UCS_OK);
-    request->flags &= ~(uint32_t)UCP_REQUEST_EXPOSED;
-    if (conn->filling_request == request)
-        conn->filling_request = NULL;
+    ucs_list_move_all(
+        first != NULL && first->has_begun ? first->request.link.next : conn->ordered.next, ops);
+    ucp_conn_mark_busy(conn);
 }
 
-void ucp_conn_untie(ucp_request_t *request)
+void ucp_conn_merge(ucp_conn_t *conn, ucp_conn_t *from)
 {
-    ucp_conn_t *conn = request->conn;
-
-    ucs_list_remove(&request->in_conn);
-    request->flags &= ~(uint32_t)UCP_REQUEST_TIED;
-    if (request->scratch != NULL)
-        free(request->scratch);
-    if (request->ep != NULL) {
-        ucp_ep_disown(request);
-    } else if (request->kind != UCP_REQUEST_SEND) {
-        ucs_list_remove(&request->in_owner);
-        if (!ucs_list_is_empty(&conn->parting_eps))
-            ucp_eps_part(conn);
-    }
-    if (conn->user_eps == 0 && (conn->peer_retired || conn->has_ended))
-        ucp_conn_mark_busy(conn);
-}
-
-void ucp_conn_queue(ucs_list_t *queue, ucp_request_t *request, ucp_step_t step)
-{
-    request->step = step;
-    ucs_list_append(queue, &request->link);
-    ucp_conn_mark_busy(request->conn);
-}
-
-void ucp_conn_queue_first(ucp_conn_t *conn, ucs_list_t *requests)
-{
-    ucp_request_t *first = ucs_list_first(&conn->ordered, ucp_request_t, link);
-    bool is_midway = first != NULL && (first->flags & UCP_REQUEST_BEGUN);
-
-    ucs_list_move_all(is_midway ? first->link.next : conn->ordered.next, requests);
+    ucs_list_for_each (op, &from->ops, ucp_op_t, in_conn)
+        op->conn = conn;
+    ucs_list_move_all(&conn->ops, &from->ops);
+    ucs_list_move_all(&conn->control, &from->control);
+    ucs_list_move_all(&conn->ordered, &from->ordered);
+    UCP_PARTS_CALL(conn->worker->context, conn_merged, conn, from);
     ucp_conn_mark_busy(conn);
 }
 
 /* A link that refuses everything can still give way to the next lane. */
-static bool run_step(ucp_conn_t *conn, ucp_request_t *request)
+static bool run_step(ucp_conn_t *conn, ucp_op_t *op)
 {
     uint64_t activity = conn->activity;
-    bool has_left = request->step(request);
+    bool has_left = op->step(op);
 
     conn->was_used |= has_left || conn->activity != activity;
     if (!ucs_list_is_empty(&conn->departing))
@@ -214,56 +313,57 @@ static bool run_step(ucp_conn_t *conn, ucp_request_t *request)
     return has_left;
 }
 
-void ucp_conn_post(ucp_request_t *request, ucp_step_t step)
+void ucp_op_post(ucp_op_t *op, ucp_step_t step)
 {
-    ucp_conn_t *conn = request->conn;
+    ucp_conn_t *conn = op->conn;
     bool is_first = nothing_is_ahead(conn);
 
-    request->step = step;
-    ucs_list_append(&conn->ordered, &request->link);
-    if (is_first && run_step(conn, request))
+    op->step = step;
+    ucs_list_append(&conn->ordered, &op->request.link);
+    if (is_first && run_step(conn, op))
         update_direct_limit(conn);
     else
         ucp_conn_mark_busy(conn);
 }
 
-static bool send_queued_control(ucp_request_t *request)
-{
-    ucp_conn_t *conn = request->conn;
+/* Control messages */
 
-    if (!conn->send(conn->link, request->type, request->word, request->scratch,
-                    request->header_length))
-        return false;
-    conn->owes_flush = holds_anything(conn);
-    ucp_request_complete(request, UCS_OK);
-    return true;
+static void free_body(ucp_op_t *op, ucs_status_t status)
+{
+    free(((control_t *)op)->body);
 }
 
-/* The peer waits for a control message, and this process may end as soon as the call returns. */
-static unsigned flush_control(ucp_conn_t *conn)
+static bool send_queued_control(ucp_op_t *op)
 {
-    conn->owes_flush = false;
-    conn->lane->ops->is_flushed(conn->link);
-    return ucp_conn_settle_departures(conn);
+    const control_t *control = (control_t *)op;
+    ucp_conn_t *conn = op->conn;
+
+    if (!conn->send(conn->link, control->type, control->word, control->body, control->length))
+        return false;
+    conn->owes_flush = holds_anything(conn);
+    ucp_op_complete(op, UCS_OK);
+    return true;
 }
 
 void ucp_conn_queue_control(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word, const void *body,
                             size_t length)
 {
+    static const ucp_op_class_t class = {.name = "internal", .stop = free_body};
     void *copy = malloc(length + 1);
-    ucp_request_t *request = copy == NULL ? NULL : ucp_request_new_internal(conn->worker, NULL);
-    if (request == NULL) {
+    control_t *control =
+        copy == NULL ? NULL : (control_t *)ucp_op_new_internal(&class, conn, NULL, NULL);
+
+    if (control == NULL) {
         free(copy);
         ucp_conn_fail(conn, UCS_ERR_NO_MEMORY, "there is no memory left to answer it");
         return;
     }
     ucs_copy(copy, body, length);
-    ucp_conn_tie(conn, NULL, request);
-    request->type = type;
-    request->word = word;
-    request->scratch = copy;
-    request->header_length = (uint16_t)length;
-    ucp_conn_queue(&conn->control, request, send_queued_control);
+    control->type = type;
+    control->word = word;
+    control->body = copy;
+    control->length = length;
+    ucp_op_queue(&control->op, &conn->control, send_queued_control);
 }
 
 void ucp_conn_send_control(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word, const void *body,
@@ -276,23 +376,16 @@ void ucp_conn_send_control(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word
         return;
     }
     conn->was_used = true;
-    /* The caller may be amid a request, so whatever else this ends is left to progress. */
-    if (holds_anything(conn) || !ucs_list_is_empty(&conn->departing)) {
-        conn->owes_flush = true;
-        ucp_conn_mark_busy(conn);
-        if (!conn->worker->is_polling)
-            conn->lane->ops->is_flushed(conn->link);
-    }
-}
-
-void ucp_conn_send_ats(ucp_conn_t *conn, uint64_t send_id, ucs_status_t status)
-{
-    if (conn->peer == NULL)
+    if (!holds_anything(conn) && ucs_list_is_empty(&conn->departing))
         return;
-    ucs_list_for_each (other, &conn->peer->conns, ucp_conn_t, in_peer) {
-        if (other == conn || other->was_used || !ucs_list_is_empty(&other->eps))
-            ucp_conn_send_status(other, UCP_WIRE_ATS, send_id, status);
-    }
+    /*
+     * The peer waits for it, and this process may end as soon as the call returns. The caller may
+     * be amid an operation, so whatever else has left with it is completed by progress.
+     */
+    conn->owes_flush = true;
+    ucp_conn_mark_busy(conn);
+    if (!conn->worker->is_polling)
+        conn->lane->ops->is_flushed(conn->link);
 }
 
 void ucp_conn_send_status(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word,
@@ -303,23 +396,16 @@ void ucp_conn_send_status(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word,
     ucp_conn_send_control(conn, type, word, &value, sizeof(value));
 }
 
-bool ucp_conn_await_flushed(ucp_request_t *request)
-{
-    if (!request->conn->lane->ops->is_flushed(request->conn->link))
-        return false;
-    ucp_conn_settle_departures(request->conn);
-    ucp_request_complete(request, UCS_OK);
-    return true;
-}
+/* Progress */
 
-/* Returns how many requests have left the queue. */
+/* Returns how many operations have left the queue. */
 static unsigned run_queue(ucp_conn_t *conn, ucs_list_t *queue)
 {
     unsigned count = 0;
 
     while (count < STEPS_PER_TURN && !ucs_list_is_empty(queue) && may_send(conn) &&
            (queue != &conn->ordered || ucs_list_is_empty(&conn->control)) &&
-           run_step(conn, ucs_list_first(queue, ucp_request_t, link)))
+           run_step(conn, ucs_list_first(queue, ucp_op_t, request.link)))
         count++;
     return count;
 }
@@ -328,17 +414,20 @@ static unsigned run_queues(ucp_conn_t *conn)
 {
     uint64_t activity = conn->activity;
 
-    if (conn->fetched_count > 0)
-        ucp_send_fetched(conn);
-    if (conn->peer != NULL && conn->peer->open_eps == 0)
-        ucp_send_served(conn);
+    while (!ucs_list_is_empty(&conn->tasks)) {
+        ucp_event_t *task = ucs_container_of(ucs_list_pop(&conn->tasks), ucp_event_t, link);
+        task->run(task);
+    }
 
     unsigned count = run_queue(conn, &conn->control);
     count += run_queue(conn, &conn->ordered);
     count += run_queue(conn, &conn->pushes);
     count += run_queue(conn, &conn->pulls);
-    if (conn->owes_flush && may_send(conn))
-        count += flush_control(conn);
+    if (conn->owes_flush && may_send(conn)) {
+        conn->owes_flush = false;
+        conn->lane->ops->is_flushed(conn->link);
+        count += ucp_conn_settle_departures(conn);
+    }
     update_direct_limit(conn);
     return count + (conn->activity != activity);
 }
@@ -351,17 +440,18 @@ static bool has_queued(const ucp_conn_t *conn)
 
 unsigned ucp_conns_progress(ucp_worker_t *worker)
 {
+    ucs_list_t *busy = &ucp_conns(worker)->busy;
     unsigned count = 0;
     ucs_list_t turn;
 
     ucs_list_init(&turn);
-    ucs_list_move_all(&turn, &worker->busy_conns);
+    ucs_list_move_all(&turn, busy);
     while (!ucs_list_is_empty(&turn)) {
         ucp_conn_t *conn = ucs_container_of(ucs_list_pop(&turn), ucp_conn_t, in_busy);
 
         count += run_queues(conn);
         if (has_queued(conn) && conn->status == UCS_OK && ucs_list_is_empty(&conn->in_busy))
-            ucs_list_append(&worker->busy_conns, &conn->in_busy);
+            ucs_list_append(busy, &conn->in_busy);
         if (conn->status != UCS_OK || conn->user_eps == 0)
             count += ucp_conn_review(conn);
     }
@@ -374,12 +464,12 @@ bool ucp_conns_are_waiting(ucp_worker_t *worker)
     unsigned count = ucp_conns_progress(worker);
     worker->is_polling = false;
 
-    ucs_list_for_each (conn, &worker->busy_conns, ucp_conn_t, in_busy) {
-        const ucp_request_t *pull = ucs_list_first(&conn->pulls, ucp_request_t, link);
+    ucs_list_for_each (conn, &ucp_conns(worker)->busy, ucp_conn_t, in_busy) {
+        const ucp_op_t *pull = ucs_list_first(&conn->pulls, ucp_op_t, request.link);
 
         count += conn->status != UCS_OK || !has_queued(conn) ||
                  (conn->wants_credit && !ucs_list_is_empty(&conn->ordered)) ||
-                 (pull != NULL && (pull->flags & UCP_REQUEST_MAY_READ));
+                 (pull != NULL && pull->polls);
     }
     return count == 0;
 }

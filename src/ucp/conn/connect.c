@@ -9,45 +9,53 @@
  * Two workers that open links to each other at once have two connections. The end of one could
  * overtake the peer's last data on the other, so it waits until that has ended too, or has answered
  * a PING that was sent after the failure.
+ *
+ *   THROTTLE   word: 1 while the sender wants nothing that it would have to buffer, else 0
+ *   RETIRE     the sender will begin nothing more on this link
+ *   PING       word: an even number. The answer is a PING with the next odd one
  */
-#include <ucp/conn/conn.h>
-
 #include <ucp/conn/ep.h>
-#include <ucp/gpu/gpu.h>
-#include <ucp/proto/message.h>
-#include <ucp/proto/transfer.h>
-#include <ucp/rma/rma.h>
 
 #include <inttypes.h>
 #include <stdlib.h>
 
 #define MAX_IDLE_CONNS 8
 
+/*
+ * The kernel of a peer that has exited answers a PING with a reset, which discards what it had yet
+ * to send. So a link that ends by itself behind its data is first given this long to do so.
+ */
+#define PING_DELAY_NS (250 * UCS_NS_PER_MS)
+
+static ucp_lanes_t *lanes_of(const ucp_worker_t *worker)
+{
+    return &ucp_conns(worker)->lanes;
+}
+
 ucp_peer_t *ucp_peer_get(ucp_worker_t *worker, uint64_t id)
 {
-    ucp_peer_t *peer = ucs_map_get(&worker->peers, 0, id);
+    ucp_peer_t *peer = ucs_map_get(&ucp_conns(worker)->peers, 0, id);
 
     if (peer != NULL)
         return peer;
     peer = calloc(1, sizeof(*peer));
-    if (peer == NULL || !ucs_map_put(&worker->peers, 0, id, peer)) {
+    if (peer == NULL || !ucs_map_put(&ucp_conns(worker)->peers, 0, id, peer)) {
         free(peer);
         return NULL;
     }
     peer->id = id;
     ucs_list_init(&peer->conns);
     ucs_list_init(&peer->spare_eps);
-    ucs_list_init(&peer->closing_eps);
     return peer;
 }
 
-/* While it lives, its count of channels has to stay in step with ours. */
+/* While it lives, its count of pair ids has to stay in step with ours. */
 void ucp_peer_free_if_unused(ucp_worker_t *worker, ucp_peer_t *peer)
 {
     if (peer == NULL || peer->ep_count > 0 || !ucs_list_is_empty(&peer->conns) ||
         (peer->pairs_made + peer->loop_pairs_made > 0 && !peer->is_gone))
         return;
-    ucs_map_remove(&worker->peers, 0, peer->id);
+    ucs_map_remove(&ucp_conns(worker)->peers, 0, peer->id);
     free(peer);
 }
 
@@ -56,19 +64,32 @@ void ucp_peer_tell_closed(ucp_peer_t *peer, bool closed)
     if (peer->told_closed == closed)
         return;
     peer->told_closed = closed;
-    ucs_list_for_each (conn, &peer->conns, ucp_conn_t, in_peer) {
-        ucp_send_served(conn);
+    ucs_list_for_each (conn, &peer->conns, ucp_conn_t, in_peer)
         ucp_conn_send_control(conn, UCP_WIRE_CLOSED, closed, NULL, 0);
+}
+
+void ucp_conn_throttle(ucp_conn_t *conn)
+{
+    if (conn->throttles_peer)
+        return;
+    conn->throttles_peer = true;
+    ucp_conns(conn->worker)->throttling_count++;
+    ucp_conn_send_control(conn, UCP_WIRE_THROTTLE, true, NULL, 0);
+}
+
+void ucp_conns_unthrottle(ucp_worker_t *worker)
+{
+    ucp_conns(worker)->throttling_count = 0;
+    ucs_list_for_each (conn, &ucp_conns(worker)->all, ucp_conn_t, in_worker) {
+        if (conn->throttles_peer)
+            ucp_conn_send_control(conn, UCP_WIRE_THROTTLE, false, NULL, 0);
+        conn->throttles_peer = false;
     }
 }
 
-ucs_status_t ucp_closed_handler(void *arg, uint64_t word, const void *body, size_t length)
+static ucs_status_t throttle_handler(void *conn, uint64_t word, const void *body, size_t length)
 {
-    ucp_conn_t *conn = arg;
-
-    conn->peer->has_closed = word != 0;
-    if (word != 0)
-        ucp_eps_start_patience(conn->peer);
+    ((ucp_conn_t *)conn)->is_throttled = word != 0;
     return UCS_OK;
 }
 
@@ -80,22 +101,20 @@ static void review_failed_conns(ucp_peer_t *peer)
     }
 }
 
-ucs_status_t ucp_ping_handler(void *conn, uint64_t number, const void *body, size_t length)
-{
-    ucp_conn_send_control(conn, UCP_WIRE_PONG, number, NULL, 0);
-    return UCS_OK;
-}
-
-ucs_status_t ucp_pong_handler(void *arg, uint64_t number, const void *body, size_t length)
+static ucs_status_t ping_handler(void *arg, uint64_t number, const void *body, size_t length)
 {
     ucp_conn_t *conn = arg;
 
-    conn->ponged = number;
-    review_failed_conns(conn->peer);
+    if (number % 2 == 0) {
+        ucp_conn_send_control(conn, UCP_WIRE_PING, number + 1, NULL, 0);
+    } else {
+        conn->ponged = number / 2;
+        review_failed_conns(conn->peer);
+    }
     return UCS_OK;
 }
 
-ucs_status_t ucp_retire_handler(void *conn, uint64_t word, const void *body, size_t length)
+static ucs_status_t retire_handler(void *conn, uint64_t word, const void *body, size_t length)
 {
     ((ucp_conn_t *)conn)->peer_retired = true;
     ucp_conn_mark_busy(conn);
@@ -104,31 +123,19 @@ ucs_status_t ucp_retire_handler(void *conn, uint64_t word, const void *body, siz
 
 ucp_conn_t *ucp_conn_create(ucp_worker_t *worker)
 {
-    ucp_conn_t *conn = calloc(1, sizeof(*conn));
+    ucp_conn_t *conn =
+        ucp_parts_alloc(worker->context, UCP_IN_CONN, sizeof(*conn), offsetof(ucp_conn_t, parts));
 
     if (conn == NULL)
         return NULL;
-
-    ucs_list_t *lists[] = {&conn->control,
-                           &conn->ordered,
-                           &conn->pushes,
-                           &conn->pulls,
-                           &conn->requests,
-                           &conn->eps,
-                           &conn->in_peer,
-                           &conn->in_busy,
-                           &conn->waiting_ams,
-                           &conn->in_idle,
-                           &conn->departing,
-                           &conn->receives,
-                           &conn->asking_flushes,
-                           &conn->parting_eps,
-                           &conn->ams_may_go_on.link,
-                           NULL};
-    ucs_list_init_all(lists);
+    ucs_list_init_all((ucs_list_t *[]){&conn->control, &conn->ordered, &conn->pushes, &conn->pulls,
+                                       &conn->departing, &conn->ops, &conn->receives, &conn->tasks,
+                                       &conn->eps, &conn->in_peer, &conn->in_busy, &conn->in_idle,
+                                       NULL});
     conn->worker = worker;
     conn->credit_progress = worker->progress_count - 1;
-    ucs_list_append(&worker->conns, &conn->in_worker);
+    ucs_list_append(&ucp_conns(worker)->all, &conn->in_worker);
+    UCP_PARTS_CALL(worker->context, conn_init, conn);
     return conn;
 }
 
@@ -145,7 +152,7 @@ static void take_link(ucp_conn_t *conn, ucp_lane_t *lane, uct_link_t *link)
     link->owner = conn;
     ucs_count(&conn->worker->counters, UCS_COUNTER_LINKS_OPENED, 1);
     if (conn->worker->context->settings.proto_info && !lane->was_explained)
-        ucp_lane_explain(lane, log_line, NULL);
+        ucp_lane_explain(lane, &(ucp_printer_t){.print = log_line});
     lane->was_explained = true;
 }
 
@@ -160,7 +167,7 @@ void *ucp_conn_accept(void *arg, uct_link_t *link, uint64_t peer_id)
     ucp_worker_t *worker = arg;
     ucp_peer_t *peer = ucp_peer_get(worker, peer_id);
     ucp_conn_t *conn = peer == NULL ? NULL : ucp_conn_create(worker);
-    ucp_lane_t *lane = worker->lanes;
+    ucp_lane_t *lane = lanes_of(worker)->lanes;
 
     if (conn == NULL)
         return NULL;
@@ -203,6 +210,7 @@ void ucp_conn_fail(void *arg, ucs_status_t status, const char *why)
     if (conn->status != UCS_OK)
         return;
     conn->status = status;
+    conn->failed_ns = ucs_now_ns();
     add_reason(conn, why);
     ucp_conn_mark_busy(conn);
     if (conn->peer != NULL) {
@@ -231,7 +239,7 @@ static void open_link(ucp_conn_t *conn, size_t first)
             break;
         }
         add_reason(conn, why);
-        first = (size_t)(lane - worker->lanes) + 1;
+        first = (size_t)(lane - lanes_of(worker)->lanes) + 1;
     }
     if (conn->status == UCS_OK && conn->reasons != NULL) {
         ucs_log(UCS_LOG_LEVEL_DIAG, "falling back to %s for worker %016" PRIx64 "; %s",
@@ -254,47 +262,45 @@ void ucp_conn_connect(ucp_conn_t *conn, ucp_peer_t *peer, const void *address)
     peer->failures += conn->status != UCS_OK;
 }
 
+/* The transport ends its reads and writes here. */
 static void close_link(ucp_conn_t *conn)
 {
-    /* The transport ends its reads and writes here, and buffers must be concealed before. */
-    ucs_list_for_each (request, &conn->requests, ucp_request_t, in_conn) {
-        if (request->flags & UCP_REQUEST_EXPOSED)
-            uct_link_invalidate(conn->link, request->exposure, true);
-        request->flags &= ~(uint32_t)UCP_REQUEST_EXPOSED;
-    }
     if (conn->link != NULL)
         conn->lane->ops->close_link(conn->link);
     conn->link = NULL;
     conn->direct_limit = 0;
 }
 
+static bool is_users(const ucp_op_t *op)
+{
+    return !(op->request.flags & UCP_REQUEST_INTERNAL);
+}
+
 /* A flush loses nothing by a peer that has left in good order, unless some data does. */
 static ucs_status_t status_for_flushes(const ucp_conn_t *conn)
 {
-    ucs_list_for_each (request, &conn->requests, ucp_request_t, in_conn) {
-        if (request->kind == UCP_REQUEST_SEND &&
-            !(request->flags & (UCP_REQUEST_NO_DATA | UCP_REQUEST_INTERNAL)))
+    ucs_list_for_each (op, &conn->ops, ucp_op_t, in_conn) {
+        if (is_users(op) && op->request.kind == UCP_REQUEST_SEND &&
+            op->class->role != UCP_ROLE_ORDER)
             return conn->status;
     }
     return conn->peer != NULL && conn->peer->has_closed ? UCS_OK : conn->status;
 }
 
-/* Ending one request can end others, so those that stay are set aside and not stepped over. */
-static void fail_requests(ucp_conn_t *conn)
+/* Ending one operation can end others, so those that stay are set aside and not stepped over. */
+static void fail_ops(ucp_conn_t *conn)
 {
     ucs_status_t for_flushes = status_for_flushes(conn);
     ucs_list_t unfinished;
 
     ucs_list_init(&unfinished);
-    ucs_list_move_all(&unfinished, &conn->requests);
+    ucs_list_move_all(&unfinished, &conn->ops);
     while (!ucs_list_is_empty(&unfinished)) {
-        ucp_request_t *request =
-            ucs_container_of(ucs_list_pop(&unfinished), ucp_request_t, in_conn);
+        ucp_op_t *op = ucs_container_of(ucs_list_pop(&unfinished), ucp_op_t, in_conn);
 
-        ucs_list_append(&conn->requests, &request->in_conn);
-        if (!(request->flags & UCP_REQUEST_WITHDRAWN))
-            ucp_request_complete(request,
-                                 request->flags & UCP_REQUEST_NO_DATA ? for_flushes : conn->status);
+        ucs_list_append(&conn->ops, &op->in_conn);
+        if (!op->is_stopped)
+            ucp_op_complete(op, op->class->role == UCP_ROLE_ORDER ? for_flushes : conn->status);
     }
 }
 
@@ -304,13 +310,14 @@ static void report_failure(const ucp_conn_t *conn)
     bool is_loss = conn->status != UCS_ERR_CONNECTION_RESET && conn->user_eps > 0;
     /* Endpoints to the peer may be on another connection than the one that its messages came by. */
     bool is_handled = conn->peer != NULL && conn->peer->handled_eps > 0;
-    uint32_t harmless =
-        UCP_REQUEST_INTERNAL | (status_for_flushes(conn) == UCS_OK ? UCP_REQUEST_NO_DATA : 0);
+    bool flushes_fail = status_for_flushes(conn) != UCS_OK;
 
-    ucs_list_for_each (request, &conn->requests, ucp_request_t, in_conn)
-        is_loss |= !(request->flags & harmless);
+    ucs_list_for_each (op, &conn->ops, ucp_op_t, in_conn)
+        is_loss |= is_users(op) && (flushes_fail || op->class->role != UCP_ROLE_ORDER);
+    /* A close that waits for nothing but its own last step needs no word either. */
     ucs_list_for_each (ep, &conn->eps, ucp_ep_t, in_conn)
-        is_handled |= ep->on_error.cb != NULL || (ep->close_request != NULL && ep->pending <= 1);
+        is_handled |=
+            ep->on_error.cb != NULL || (ucp_ep_is_closing(ep) && ep->ops.next == ep->ops.previous);
     ucs_log(!is_loss                                              ? UCS_LOG_LEVEL_DEBUG
             : is_handled && conn->status != UCS_ERR_INVALID_PARAM ? UCS_LOG_LEVEL_DIAG
                                                                   : UCS_LOG_LEVEL_ERROR,
@@ -323,7 +330,7 @@ static void report_failure(const ucp_conn_t *conn)
 
 static void leave_idle_list(ucp_conn_t *conn)
 {
-    conn->worker->idle_conn_count -= !ucs_list_is_empty(&conn->in_idle);
+    ucp_conns(conn->worker)->idle_count -= !ucs_list_is_empty(&conn->in_idle);
     ucs_list_detach(&conn->in_idle);
 }
 
@@ -333,29 +340,21 @@ static void end(ucp_conn_t *conn)
 
     if (conn->link != NULL)
         ucp_conn_settle_departures(conn);
+    UCP_PARTS_CALL(conn->worker->context, conn_ending, conn);
     close_link(conn);
     conn->has_ended = true;
-    ucp_abort_filling(conn, conn->status);
-    ucs_list_for_each (ep, &conn->eps, ucp_ep_t, in_conn)
-        ucp_ep_count_losses(ep, conn->status, peer != NULL && peer->has_closed);
-    fail_requests(conn);
-    while (!ucs_list_is_empty(&conn->eps))
-        ucp_ep_fail(ucs_list_first(&conn->eps, ucp_ep_t, in_conn), conn->status);
-    while (!ucs_list_is_empty(&conn->parting_eps))
-        ucp_ep_part(ucs_container_of(conn->parting_eps.next, ucp_ep_t, in_ending));
+    fail_ops(conn);
+    UCP_PARTS_CALL(conn->worker->context, conn_ended, conn);
 
-    ucp_relays_close(conn);
-    if (conn->imports_from != 0)
-        uct_import_peer_release(conn->imports_from);
-    conn->worker->throttled_conns -= conn->throttles_peer;
+    ucp_conns(conn->worker)->throttling_count -= conn->throttles_peer;
     conn->throttles_peer = false;
     leave_idle_list(conn);
     ucs_list_detach(&conn->in_peer);
     conn->peer = NULL;
-    if (peer != NULL)
-        peer->is_gone = !conn->is_retired && !conn->peer_retired;
-    if (peer != NULL)
-        review_failed_conns(peer);
+    if (peer == NULL)
+        return;
+    peer->is_gone = !conn->is_retired && !conn->peer_retired;
+    review_failed_conns(peer);
     ucp_peer_free_if_unused(conn->worker, peer);
 }
 
@@ -363,7 +362,6 @@ static void destroy(ucp_conn_t *conn)
 {
     ucs_list_remove(&conn->in_worker);
     ucs_list_remove(&conn->in_busy);
-    ucs_list_remove(&conn->ams_may_go_on.link);
     free(conn->address);
     free(conn->reasons);
     free(conn);
@@ -377,7 +375,7 @@ void ucp_conn_release(ucp_conn_t *conn)
 
 static void retire_oldest(ucp_worker_t *worker)
 {
-    ucp_conn_t *oldest = ucs_list_first(&worker->idle_conns, ucp_conn_t, in_idle);
+    ucp_conn_t *oldest = ucs_list_first(&ucp_conns(worker)->idle, ucp_conn_t, in_idle);
 
     leave_idle_list(oldest);
     if (oldest->user_eps > 0 || oldest->is_pinned)
@@ -392,14 +390,14 @@ static void review_unused(ucp_conn_t *conn)
     ucp_worker_t *worker = conn->worker;
 
     if (conn->link == NULL || (conn->peer_retired && !conn->is_pinned && conn->holders == 0 &&
-                               ucs_list_is_empty(&conn->requests))) {
+                               ucs_list_is_empty(&conn->ops))) {
         conn->status = UCS_ERR_NOT_CONNECTED;
         end(conn);
     } else if (conn->had_user_eps && !conn->is_retired && ucs_list_is_empty(&conn->ordered)) {
         conn->had_user_eps = false;
         leave_idle_list(conn);
-        ucs_list_append(&worker->idle_conns, &conn->in_idle);
-        if (++worker->idle_conn_count > MAX_IDLE_CONNS)
+        ucs_list_append(&ucp_conns(worker)->idle, &conn->in_idle);
+        if (++ucp_conns(worker)->idle_count > MAX_IDLE_CONNS)
             retire_oldest(worker);
     }
 }
@@ -418,11 +416,11 @@ static bool awaits_other_conns(ucp_conn_t *conn)
     ucp_peer_t *peer = conn->peer;
     bool has_to_wait = false;
 
-    if (peer == NULL || (ucs_list_is_empty(&conn->eps) && ucs_list_is_empty(&conn->requests)) ||
+    if (peer == NULL || (ucs_list_is_empty(&conn->eps) && ucs_list_is_empty(&conn->ops)) ||
         conn->status == UCS_ERR_INVALID_PARAM || conn->status == UCS_ERR_NO_MEMORY)
         return false;
-    for (unsigned i = 0; i < worker->iface_count; i++) {
-        uct_iface_t *iface = worker->ifaces[i];
+    for (unsigned i = 0; i < lanes_of(worker)->iface_count; i++) {
+        uct_iface_t *iface = lanes_of(worker)->ifaces[i];
 
         if (iface->transport->ops.is_accepting(iface, peer->id)) {
             ucp_conn_mark_busy(conn);
@@ -432,9 +430,13 @@ static bool awaits_other_conns(ucp_conn_t *conn)
     ucs_list_for_each (other, &peer->conns, ucp_conn_t, in_peer) {
         if (other->status != UCS_OK || other->ponged == peer->failures)
             continue;
-        if (other->pinged != peer->failures)
-            ucp_conn_send_control(other, UCP_WIRE_PING, other->pinged = peer->failures, NULL, 0);
         has_to_wait = true;
+        if (other->lane->ops->gather != NULL && ucs_now_ns() - conn->failed_ns < PING_DELAY_NS) {
+            ucp_conn_mark_busy(conn);
+        } else if (other->pinged != peer->failures) {
+            ucp_conn_send_control(other, UCP_WIRE_PING, 2 * peer->failures, NULL, 0);
+            other->pinged = peer->failures;
+        }
     }
     return has_to_wait;
 }
@@ -448,7 +450,7 @@ bool ucp_conn_review(ucp_conn_t *conn)
     } else if (!conn->has_ended) {
         if (may_fall_back(conn)) {
             close_link(conn);
-            open_link(conn, (size_t)(conn->lane - conn->worker->lanes) + 1);
+            open_link(conn, (size_t)(conn->lane - lanes_of(conn->worker)->lanes) + 1);
             if (conn->status == UCS_OK)
                 return true;
         }
@@ -459,7 +461,7 @@ bool ucp_conn_review(ucp_conn_t *conn)
     }
 
     bool has_news = conn->has_ended && !had_ended;
-    if (conn->has_ended && conn->holders == 0 && ucs_list_is_empty(&conn->requests))
+    if (conn->has_ended && conn->holders == 0 && ucs_list_is_empty(&conn->ops))
         destroy(conn);
     else if (conn->has_ended)
         ucs_list_detach(&conn->in_busy);
@@ -468,13 +470,7 @@ bool ucp_conn_review(ucp_conn_t *conn)
 
 void ucp_conns_end_all(ucp_worker_t *worker)
 {
-    ucs_list_for_each (conn, &worker->conns, ucp_conn_t, in_worker) {
-        if (conn->peer != NULL && conn->was_used) {
-            ucp_send_served(conn);
-            ucp_peer_tell_closed(conn->peer, true);
-        }
-    }
-    ucs_list_for_each (conn, &worker->conns, ucp_conn_t, in_worker) {
+    ucs_list_for_each (conn, &ucp_conns(worker)->all, ucp_conn_t, in_worker) {
         if (!conn->has_ended) {
             conn->status = UCS_ERR_CANCELED;
             end(conn);
@@ -482,12 +478,33 @@ void ucp_conns_end_all(ucp_worker_t *worker)
     }
 }
 
-void ucp_conns_cleanup(ucp_worker_t *worker)
+static void init_worker(ucp_worker_t *worker)
 {
-    ucs_list_for_each_safe (conn, &worker->conns, ucp_conn_t, in_worker)
-        destroy(conn);
-    for (size_t i = 0; i < worker->peers.capacity; i++)
-        free(worker->peers.slots[i].value);
-    ucs_map_clear(&worker->peers);
-    ucs_slots_clear(&worker->named);
+    ucp_conns_t *conns = ucp_conns(worker);
+
+    ucs_list_init_all((ucs_list_t *[]){&conns->busy, &conns->all, &conns->idle, &conns->eps, NULL});
 }
+
+static void clean_up_worker(ucp_worker_t *worker)
+{
+    ucp_conns_t *conns = ucp_conns(worker);
+
+    ucs_list_for_each_safe (conn, &conns->all, ucp_conn_t, in_worker)
+        destroy(conn);
+    for (size_t i = 0; i < conns->peers.capacity; i++)
+        free(conns->peers.slots[i].value);
+    ucs_map_clear(&conns->peers);
+    ucs_map_clear(&conns->eps_by_pair);
+    ucs_map_clear(&conns->eps_by_id);
+    ucs_slots_clear(&conns->ops);
+    ucp_lanes_close(&conns->lanes);
+}
+
+const ucp_part_t ucp_conn_part = {
+    .state_size = {[UCP_IN_WORKER] = sizeof(ucp_conns_t)},
+    .handlers = {[UCP_WIRE_THROTTLE] = throttle_handler,
+                 [UCP_WIRE_RETIRE] = retire_handler,
+                 [UCP_WIRE_PING] = ping_handler},
+    .worker_init = init_worker,
+    .worker_cleanup = clean_up_worker,
+};

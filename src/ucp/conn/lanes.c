@@ -1,21 +1,10 @@
 #include <ucp/conn/lanes.h>
 
-#include <ucp/base/worker.h>
-#include <ucp/gpu/gpu.h>
+#include <ucp/conn/conn.h>
+#include <ucs/sys/topology.h>
+#include <uct/device/queue.h>
 
-void ucp_address_pack(const ucp_worker_t *worker, bool network_only, void *packed)
-{
-    ucp_packed_start(packed, UCP_PACKED_ADDRESS, &worker->identity, sizeof(worker->identity));
-    for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
-        const ucp_lane_t *lane = &worker->lanes[i];
-
-        if (lane->iface != NULL && ((lane->ops->caps & UCT_CAP_NETWORK) || !network_only))
-            ucp_packed_add_section(packed, lane->ops->wire_id, lane->iface->address,
-                                   lane->iface->address_length);
-    }
-}
-
-void ucp_lane_init(ucp_lane_t *lane, uct_iface_t *iface)
+static void init_lane(ucp_lane_t *lane, uct_iface_t *iface)
 {
     const uct_sizes_t *sizes = &iface->transport->sizes;
     const ucs_settings_t *settings = iface->transport->settings;
@@ -38,6 +27,48 @@ void ucp_lane_init(ucp_lane_t *lane, uct_iface_t *iface)
                                         .max_fragment = sizes->max_fragment}};
 }
 
+ucs_status_t ucp_lanes_open(ucp_lanes_t *lanes, ucp_worker_t *worker, const uct_events_t *events)
+{
+    lanes->identity = (ucp_identity_t){.id = ucs_random_id(),
+                                       .secret = ucs_random_id(),
+                                       .host = ucs_host_id(),
+                                       .network = (uint32_t)ucs_network_namespace_id(),
+                                       .features = ucs_wire_supported.features,
+                                       .may_sleep = (worker->features & UCP_FEATURE_WAKEUP) != 0};
+
+    const uct_worker_t self = {.worker = worker,
+                               .events = events,
+                               .counters = &worker->counters,
+                               .id = lanes->identity.id,
+                               .secret = lanes->identity.secret,
+                               .may_sleep = lanes->identity.may_sleep,
+                               .numa_node = ucs_topology_current_node()};
+
+    for (unsigned i = 0; i < worker->context->resource_count; i++) {
+        uct_transport_t *transport = worker->context->resources[i].transport;
+        uct_iface_t *iface;
+
+        if (transport == NULL)
+            continue;
+
+        /* UCS_ERR_NO_DEVICE is a transport that has said why it bows out. */
+        ucs_status_t status = transport->ops.create_iface(transport, &self, &iface);
+        if (status == UCS_OK) {
+            init_lane(&lanes->lanes[i], iface);
+            lanes->ifaces[lanes->iface_count++] = iface;
+        } else if (status != UCS_ERR_NO_DEVICE) {
+            return status;
+        }
+    }
+    return lanes->iface_count > 0 ? UCS_OK : UCS_ERR_NO_DEVICE;
+}
+
+void ucp_lanes_close(ucp_lanes_t *lanes)
+{
+    for (unsigned i = 0; i < lanes->iface_count; i++)
+        lanes->ifaces[i]->transport->ops.destroy_iface(lanes->ifaces[i]);
+}
+
 void ucp_reasons_add(ucp_reasons_t *reasons, const char *lane, const char *why)
 {
     size_t used = reasons == NULL ? 0 : strlen(reasons->text);
@@ -51,7 +82,7 @@ ucp_lane_t *ucp_lane_choose(ucp_worker_t *worker, const void *address, size_t fi
                             uct_peer_t *peer, ucp_reasons_t *reasons)
 {
     const ucp_identity_t *theirs = ucp_address_identity(address);
-    const ucp_identity_t *ours = &worker->identity;
+    const ucp_identity_t *ours = &ucp_conns(worker)->lanes.identity;
     ucs_wire_range_t range = ucp_packed_range(address);
 
     range.features = theirs->features;
@@ -66,7 +97,7 @@ ucp_lane_t *ucp_lane_choose(ucp_worker_t *worker, const void *address, size_t fi
 
     for (size_t i = first; i < worker->context->resource_count; i++) {
         const ucp_resource_t *resource = &worker->context->resources[i];
-        ucp_lane_t *lane = &worker->lanes[i];
+        ucp_lane_t *lane = &ucp_conns(worker)->lanes.lanes[i];
         char why[UCT_MAX_WHY];
 
         if (lane->iface == NULL) {
@@ -84,42 +115,26 @@ ucp_lane_t *ucp_lane_choose(ucp_worker_t *worker, const void *address, size_t fi
     return NULL;
 }
 
-typedef struct {
-    const ucp_lane_t *lane;
-    void (*print)(const char *line, void *arg);
-    void *arg;
-} explainer_t;
-
-static void explain_range(const explainer_t *to, const char *operations, size_t from, size_t end,
-                          const char *protocol, const char *bulk_lane)
+void ucp_lane_print_row(const ucp_lane_t *lane, const ucp_printer_t *to, ucs_memory_type_t source,
+                        ucs_memory_type_t target, ucp_lane_row_t row)
 {
     char last[24] = "inf";
-    char line[200];
+    char line[256];
 
-    if (from >= end)
+    if (row.from >= row.end)
         return;
-    if (end != SIZE_MAX)
-        snprintf(last, sizeof(last), "%zu", end - 1);
-    snprintf(line, sizeof(line), "%-8s | %-8s | host to host | %7zu..%-7s | %s%s%s",
-             to->lane->ops->name, operations, from, last, protocol,
-             bulk_lane != NULL ? ", or by " : "", bulk_lane != NULL ? bulk_lane : "");
+    if (row.end != SIZE_MAX)
+        snprintf(last, sizeof(last), "%zu", row.end - 1);
+    snprintf(line, sizeof(line), "%-8s | %-8s | %s to %s | %7zu..%-7s | %s%s%s", lane->ops->name,
+             row.operations, ucs_memory_type_names[source], ucs_memory_type_names[target], row.from,
+             last, row.protocol, row.detail != NULL ? row.joiner : "",
+             row.detail != NULL ? row.detail : "");
     to->print(line, to->arg);
 }
 
-void ucp_lane_explain(const ucp_lane_t *lane, void (*print)(const char *line, void *arg), void *arg)
+void ucp_lane_explain(const ucp_lane_t *lane, const ucp_printer_t *to)
 {
-    const ucp_thresholds_t *at = &lane->thresholds;
-    const explainer_t to = {lane, print, arg};
-    const char *bulk = lane->iface->transport->bulk_name;
-    size_t bulk_rma = bulk != NULL ? at->bulk_rma : SIZE_MAX;
+    const ucp_worker_t *worker = lane->iface->worker.worker;
 
-    explain_range(&to, "tag, am", 0, at->whole, "eager, one message", NULL);
-    explain_range(&to, "tag, am", at->whole, at->rendezvous, "eager, in fragments", NULL);
-    explain_range(&to, "tag, am", at->rendezvous, SIZE_MAX, "rendezvous, in fragments", bulk);
-    explain_range(&to, "stream", 0, SIZE_MAX, "eager, in fragments", NULL);
-    explain_range(&to, "put, get", 0, bulk_rma, "by message", NULL);
-    explain_range(&to, "put, get", bulk_rma, SIZE_MAX, bulk, "message");
-    if (lane->ops->mappings != NULL)
-        explain_range(&to, "put, get", 0, SIZE_MAX, "direct, to memory from ucp_mem_map", NULL);
-    ucp_devices_explain(lane, print, arg);
+    UCP_PARTS_CALL(worker->context, explain, lane, to);
 }

@@ -1,28 +1,29 @@
-/* A worker's address, and the choice of lane and protocol that follows from it. */
+/* A worker's lanes, and which of them reaches the worker at an address. */
 #ifndef UCP_CONN_LANES_H
 #define UCP_CONN_LANES_H
 
 #include <ucp/base/packed.h>
+#include <ucp/base/worker.h>
 
 /* The sizes at which a message changes protocol. */
 typedef struct {
     size_t whole;             /* below this, one message */
     size_t rendezvous;        /* below this, eager fragments */
-    size_t device_rendezvous; /* the same, for sends from device memory */
-    size_t bulk_rma;          /* from here, the bulk lane */
+    size_t device_rendezvous; /* `rendezvous`, for sends from device memory */
+    size_t bulk_rma;          /* puts and gets from here are the transport's read or write */
     size_t min_fragment;
     size_t max_fragment;
 } ucp_thresholds_t;
 
-/* A transport as one worker uses it. The index is that of the context's resource. */
+/* A transport as one worker uses it. */
 struct ucp_lane {
     uct_iface_t *iface; /* NULL if the context lacks the transport */
     const uct_transport_ops_t *ops;
     ucp_thresholds_t thresholds;
-    bool was_explained;
+    bool was_explained; /* for UCX_PROTO_INFO */
 };
 
-/* The fixed part of an address. */
+/* The fixed part of a packed address. */
 typedef struct UCS_S_PACKED {
     uint64_t id;
     uint64_t secret;
@@ -32,20 +33,28 @@ typedef struct UCS_S_PACKED {
     uint8_t may_sleep;
 } ucp_identity_t;
 
-void ucp_address_pack(const ucp_worker_t *worker, bool network_only, void *packed);
+typedef struct {
+    unsigned iface_count;
+    uct_iface_t *ifaces[UCP_MAX_LANES]; /* those that exist, best first */
+    ucp_lane_t lanes[UCP_MAX_LANES];    /* by the index of the context's resource */
+    ucp_identity_t identity;            /* the worker's own */
+} ucp_lanes_t;
+
+/* Makes an iface on each of the context's transports. After an error, close them all the same. */
+ucs_status_t ucp_lanes_open(ucp_lanes_t *lanes, ucp_worker_t *worker, const uct_events_t *events);
+void ucp_lanes_close(ucp_lanes_t *lanes);
 
 static inline const ucp_identity_t *ucp_address_identity(const void *address)
 {
     return (const ucp_identity_t *)((const ucp_packed_header_t *)address + 1);
 }
 
-void ucp_lane_init(ucp_lane_t *lane, uct_iface_t *iface);
-
-/* What each lane had against a peer. */
+/* What each lane had against a peer, for the log. */
 typedef struct {
     char text[UCP_MAX_LANES * (UCT_MAX_WHY + 16)];
 } ucp_reasons_t;
 
+/* Does nothing if `reasons` is NULL. */
 void ucp_reasons_add(ucp_reasons_t *reasons, const char *lane, const char *why);
 
 /*
@@ -55,8 +64,26 @@ void ucp_reasons_add(ucp_reasons_t *reasons, const char *lane, const char *why);
 ucp_lane_t *ucp_lane_choose(ucp_worker_t *worker, const void *address, size_t first,
                             uct_peer_t *peer, ucp_reasons_t *reasons);
 
-/* Describes the thresholds, a line at a time. */
-void ucp_lane_explain(const ucp_lane_t *lane, void (*print)(const char *line, void *arg),
-                      void *arg);
+/* Prints the protocol for each range of sizes, by asking each part. */
+void ucp_lane_explain(const ucp_lane_t *lane, const ucp_printer_t *to);
+
+/* One row of that table. Nothing is printed if the range, which excludes `end`, is empty. */
+typedef struct {
+    const char *operations;
+    size_t from;
+    size_t end;
+    const char *protocol;
+    const char *joiner; /* between the protocol and `detail`, unless that is NULL */
+    const char *detail;
+} ucp_lane_row_t;
+
+void ucp_lane_print_row(const ucp_lane_t *lane, const ucp_printer_t *to, ucs_memory_type_t source,
+                        ucs_memory_type_t target, ucp_lane_row_t row);
+
+static inline void ucp_lane_print_host_row(const ucp_lane_t *lane, const ucp_printer_t *to,
+                                           ucp_lane_row_t row)
+{
+    ucp_lane_print_row(lane, to, UCS_MEMORY_TYPE_HOST, UCS_MEMORY_TYPE_HOST, row);
+}
 
 #endif

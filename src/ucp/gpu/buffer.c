@@ -1,8 +1,7 @@
 /* Recognising device buffers, and staging their bytes. */
-#include <ucp/gpu/gpu.h>
+#include <ucp/gpu/state.h>
 
 #include <ucp/base/memory.h>
-#include <ucp/proto/transfer.h>
 #include <ucs/sys/fd.h>
 
 #include <stdlib.h>
@@ -10,22 +9,17 @@
 /* How many queued sends have their copies started while the first waits for its own. */
 #define LOOK_AHEAD 16
 
-/* What ucp_buffer_is_host last found, so that the long way of the same call need not ask again. */
+/* What is_host last found, so that the long way of the same call need not ask again. */
 static _Thread_local struct {
     const void *address;
     ucs_status_t status;
     uct_memory_t memory;
 } last;
 
-static const struct ucp_mem *memh_of(const ucp_request_param_t *param)
+ucs_status_t ucp_gpu_classify(const void *address, const ucp_request_param_t *param,
+                              uct_memory_t *memory)
 {
-    return ucp_param_has(param, UCP_OP_ATTR_FIELD_MEMH) ? param->memh : NULL;
-}
-
-ucs_status_t ucp_device_classify(const void *address, const ucp_request_param_t *param,
-                                 uct_memory_t *memory)
-{
-    const struct ucp_mem *memh = memh_of(param);
+    const struct ucp_mem *memh = ucp_param_memh(param);
 
     if (memh != NULL &&
         ucs_range_contains(memh->region.address, memh->region.length, (uintptr_t)address, 1)) {
@@ -39,27 +33,13 @@ ucs_status_t ucp_device_classify(const void *address, const ucp_request_param_t 
                              memory);
 }
 
-static bool names_device(const ucp_request_param_t *param)
+static bool is_host(const void *address, const ucp_request_param_t *param)
 {
-    return ucp_param_has(param, UCP_OP_ATTR_FIELD_MEMORY_TYPE) &&
-           param->memory_type != UCS_MEMORY_TYPE_HOST &&
-           param->memory_type != UCS_MEMORY_TYPE_UNKNOWN;
-}
-
-bool ucp_buffer_is_host(const void *address, size_t length, const ucp_request_param_t *param)
-{
-    const struct ucp_mem *memh = memh_of(param);
-
-    if (memh != NULL && memh->imported != NULL)
+    /* Without a driver, the application has named a device. adopt() reports that error. */
+    last.address = ucp_detects_devices ? address : NULL;
+    if (last.address == NULL)
         return false;
-    if (length == 0 || (!ucp_detects_devices && !names_device(param)))
-        return true;
-    if (!ucp_detects_devices) {
-        last.address = NULL; /* the long way reports the error */
-        return false;
-    }
-    last.address = address;
-    last.status = ucp_device_classify(address, param, &last.memory);
+    last.status = ucp_gpu_classify(address, param, &last.memory);
     return last.status == UCS_OK && last.memory.domain == NULL;
 }
 
@@ -75,7 +55,7 @@ static ucs_status_t attach(ucp_buffer_t *buffer, size_t max_spans)
     return UCS_OK;
 }
 
-ucs_status_t ucp_device_adopt(ucp_buffer_t *buffer, const uct_memory_t *memory)
+ucs_status_t ucp_gpu_adopt(ucp_buffer_t *buffer, const uct_memory_t *memory)
 {
     if (memory->domain == NULL)
         return UCS_OK;
@@ -89,43 +69,22 @@ ucs_status_t ucp_device_adopt(ucp_buffer_t *buffer, const uct_memory_t *memory)
     return status;
 }
 
-static bool needs_asking(const ucp_buffer_t *buffer, const ucp_request_param_t *param)
-{
-    return buffer->length > 0 && (ucp_detects_devices || names_device(param));
-}
-
 /* A device copy never ends within the call. */
 static bool is_in_a_hurry(const ucp_request_param_t *param)
 {
     return ucp_param_has(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
 }
 
-ucs_status_t ucp_device_adopt_contiguous(ucp_buffer_t *buffer, const ucp_request_param_t *param)
-{
-    if (!needs_asking(buffer, param))
-        return UCS_OK;
-    if (last.address != buffer->base)
-        last.status = ucp_device_classify(buffer->base, param, &last.memory);
-    last.address = NULL;
-    if (last.status != UCS_OK)
-        return last.status;
-    return last.memory.domain != NULL && is_in_a_hurry(param)
-               ? UCS_ERR_NO_RESOURCE
-               : ucp_device_adopt(buffer, &last.memory);
-}
-
-ucs_status_t ucp_device_adopt_iov(ucp_buffer_t *buffer, const ucp_dt_iov_t *entries, size_t count,
-                                  const ucp_request_param_t *param)
+static ucs_status_t adopt_iov(ucp_buffer_t *buffer, const ucp_dt_iov_t *entries, size_t count,
+                              const ucp_request_param_t *param)
 {
     uct_memory_t memory = {0};
     ucs_status_t status = UCS_OK;
     size_t first = 0;
 
-    if (!needs_asking(buffer, param))
-        return UCS_OK;
     for (; first < count; first++) {
         if (entries[first].length > 0)
-            status = ucp_device_classify(entries[first].buffer, param, &memory);
+            status = ucp_gpu_classify(entries[first].buffer, param, &memory);
         if (status != UCS_OK || memory.domain != NULL)
             break;
     }
@@ -141,7 +100,7 @@ ucs_status_t ucp_device_adopt_iov(ucp_buffer_t *buffer, const ucp_dt_iov_t *entr
         if (entries[i].length == 0)
             continue;
         if (i > first)
-            status = ucp_device_classify(entries[i].buffer, param, &memory);
+            status = ucp_gpu_classify(entries[i].buffer, param, &memory);
         device->spans[device->span_count++] = (ucp_span_t){
             entries[i].buffer, offset, entries[i].length, i >= first ? memory : (uct_memory_t){0}};
     }
@@ -150,17 +109,31 @@ ucs_status_t ucp_device_adopt_iov(ucp_buffer_t *buffer, const ucp_dt_iov_t *entr
     return status;
 }
 
-ucs_status_t ucp_device_adopt_region(ucp_buffer_t *buffer, ucs_memory_type_t type)
+static ucs_status_t adopt(ucp_buffer_t *buffer, const ucp_dt_iov_t *entries, size_t count,
+                          const ucp_request_param_t *param)
 {
+    if (entries != NULL)
+        return adopt_iov(buffer, entries, count, param);
+    if (last.address != buffer->base)
+        last.status = ucp_gpu_classify(buffer->base, param, &last.memory);
+    last.address = NULL;
+    if (last.status != UCS_OK)
+        return last.status;
+    return last.memory.domain != NULL && is_in_a_hurry(param) ? UCS_ERR_NO_RESOURCE
+                                                              : ucp_gpu_adopt(buffer, &last.memory);
+}
+
+ucs_status_t ucp_gpu_init_in_region(ucp_buffer_t *buffer, uint64_t address, size_t length,
+                                    ucs_memory_type_t type)
+{
+    ucs_status_t status = type == UCS_MEMORY_TYPE_UNKNOWN ? UCS_ERR_INVALID_ADDR : UCS_OK;
     uct_memory_t memory;
 
-    if (type == UCS_MEMORY_TYPE_HOST || buffer->length == 0)
-        return UCS_OK;
-
+    ucp_buffer_init_host(buffer, (const void *)(uintptr_t)address, length);
     /* The application may have freed or reset what it mapped. */
-    ucs_status_t status = uct_memory_detect(buffer->base, type, &memory);
-    if (status == UCS_OK)
-        status = memory.domain != NULL ? ucp_device_adopt(buffer, &memory) : UCS_ERR_INVALID_ADDR;
+    if (status == UCS_OK && type != UCS_MEMORY_TYPE_HOST && length > 0 &&
+        (status = uct_memory_detect(buffer->base, type, &memory)) == UCS_OK)
+        status = memory.domain != NULL ? ucp_gpu_adopt(buffer, &memory) : UCS_ERR_INVALID_ADDR;
     if (status != UCS_OK)
         buffer->length = 0;
     return status;
@@ -171,19 +144,19 @@ ucp_staging_t *ucp_gpu_staging(ucp_request_t *request)
     const ucp_buffer_t *buffer = &request->buffer;
     ucp_device_buffer_t *device = buffer->device;
 
-    if (!device->is_moving) {
-        ucp_staging_start(&device->staging, &request->worker->engine, device->spans,
+    if (!device->is_staging) {
+        ucp_staging_start(&device->staging, &ucp_gpu_worker(request->worker)->engine, device->spans,
                           device->span_count, buffer->length);
         ucp_staging_consume(&device->staging, buffer->offset);
         device->request = request;
-        device->is_moving = true;
+        device->is_staging = true;
     }
     /* Whoever asks is about to start a copy, or to wait for one. */
     ucp_worker_defer_work(request->worker);
     return &device->staging;
 }
 
-ucs_status_t ucp_device_pack(ucp_buffer_t *buffer, void *to, size_t *length)
+static ucs_status_t pack(ucp_buffer_t *buffer, void *to, size_t *length)
 {
     if (*length == 0)
         return UCS_OK;
@@ -204,7 +177,7 @@ ucs_status_t ucp_device_pack(ucp_buffer_t *buffer, void *to, size_t *length)
     return staging->status;
 }
 
-ucs_status_t ucp_device_unpack(ucp_buffer_t *buffer, const void *from, size_t length)
+static ucs_status_t unpack(ucp_buffer_t *buffer, const void *from, size_t length)
 {
     if (length == 0)
         return UCS_OK;
@@ -215,41 +188,40 @@ ucs_status_t ucp_device_unpack(ucp_buffer_t *buffer, const void *from, size_t le
     return staging->status;
 }
 
-void ucp_device_finish(ucp_buffer_t *buffer)
+static void finish(ucp_buffer_t *buffer)
 {
-    if (buffer->device->is_moving)
+    if (buffer->device->is_staging)
         ucp_staging_finish_now(&buffer->device->staging);
     free(buffer->device);
 }
 
-/* Not past a fence, which is a different step. */
-static void look_ahead(ucp_request_t *head)
+/* Starts the copies of the short sends behind one. Not past a fence, which is a different step. */
+static void look_ahead(ucp_op_t *next)
 {
-    const ucp_conn_t *conn = head->conn;
-    ucp_request_t *next = head;
+    const ucp_conn_t *conn = next->conn;
     const void *data;
 
     for (int i = 0; i < LOOK_AHEAD; i++) {
-        next = ucs_list_after(&conn->ordered, next, ucp_request_t, link);
+        next = ucs_list_after(&conn->ordered, next, ucp_op_t, request.link);
         if (next == NULL || next->step != ucp_send_step)
             return;
-        if (ucp_is_on_device(next) && !next->buffer.device->is_moving &&
-            !(next->flags & UCP_REQUEST_RENDEZVOUS) && !conn->is_throttled &&
-            next->buffer.length <
+        if (ucp_device_of(next) != NULL && !ucp_device_of(next)->is_staging &&
+            ((ucp_send_t *)next)->protocol != UCP_PROTOCOL_RENDEZVOUS && !conn->is_throttled &&
+            next->request.buffer.length <
                 ucs_size_min(UCT_SMALL_STAGE_SIZE, conn->lane->thresholds.device_rendezvous))
-            ucp_staging_peek(ucp_gpu_staging(next), &data);
+            ucp_staging_peek(ucp_gpu_staging(&next->request), &data);
     }
 }
 
-ucs_status_t ucp_device_fetch(ucp_request_t *request)
+static bool is_fetching(ucp_request_t *send)
 {
-    ucp_staging_t *staging = ucp_gpu_staging(request);
+    ucp_staging_t *staging = ucp_gpu_staging(send);
     const void *data;
 
     if (ucp_staging_peek(staging, &data) > 0 || staging->status != UCS_OK)
-        return staging->status;
-    look_ahead(request);
-    return UCS_INPROGRESS;
+        return false;
+    look_ahead(ucp_op_of(send));
+    return true;
 }
 
 static void report(ucp_staging_t *staging)
@@ -257,21 +229,21 @@ static void report(ucp_staging_t *staging)
     ucp_device_buffer_t *device = ucs_container_of(staging, ucp_device_buffer_t, staging);
     ucp_request_t *request = device->request;
 
-    device->is_moving = false;
+    device->is_staging = false;
     ucp_request_note(request, staging->status);
-    if (device->when_idle != NULL && !(request->flags & UCP_REQUEST_WITHDRAWN))
+    if (device->when_idle != NULL && !ucp_op_of(request)->is_stopped)
         device->when_idle(request);
     ucp_request_end_part(request, UCS_OK);
 }
 
-bool ucp_device_wait(ucp_request_t *request, void (*resume)(ucp_request_t *request))
+static bool wait_for_copies(ucp_request_t *request, void (*resume)(ucp_request_t *request))
 {
     ucp_device_buffer_t *device = request->buffer.device;
 
-    if (!device->is_moving)
+    if (!device->is_staging)
         return false;
     if (device->staging.copies == 0 && device->staging.filling == NULL) {
-        device->is_moving = false;
+        device->is_staging = false;
         ucp_request_note(request, ucp_staging_finish_now(&device->staging));
         return false;
     }
@@ -280,3 +252,6 @@ bool ucp_device_wait(ucp_request_t *request, void (*resume)(ucp_request_t *reque
     ucp_staging_finish(ucp_gpu_staging(request), report);
     return true;
 }
+
+const ucp_device_ops_t ucp_gpu_buffer_ops = {is_host, adopt,       pack,           unpack,
+                                             finish,  is_fetching, wait_for_copies};

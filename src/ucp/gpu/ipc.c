@@ -2,7 +2,7 @@
  * A rendezvous from device to device, between workers of one machine.
  *
  *   sender                                   receiver
- *   BEGIN(offer), or OFFER for a get ->      has the extent mapped? If not:
+ *   RTS(offer), or OFFER for a get ->        has the extent mapped? If not:
  *                                         <- ASK(handle)
  *   OFFER(handle), and its descriptor ->     maps it, for this and later messages
  *                                            copies. If the buffer goes on in another extent:
@@ -13,9 +13,8 @@
  * gets the rest through a relay, or says RTR. A connection has one question open at a time, which
  * bounds its descriptors.
  */
-#include <ucp/gpu/gpu.h>
+#include <ucp/gpu/state.h>
 
-#include <ucp/proto/transfer.h>
 #include <ucs/sys/fd.h>
 
 typedef enum {
@@ -45,9 +44,9 @@ _Static_assert(sizeof(wire_ask_t) == 24 && sizeof(ucp_offer_t) == 80 && sizeof(w
 _Static_assert(sizeof(ucp_offer_t) <= UCT_MAX_KEY && sizeof(wire_offer_t) <= UCT_MIN_BODY,
                "an offer always fits");
 
-static const ucp_span_t *span_at(const ucp_request_t *request, size_t offset)
+static const ucp_span_t *span_at(const ucp_op_t *op, size_t offset)
 {
-    return ucp_span_at(request->buffer.device->spans, request->buffer.device->span_count, offset);
+    return ucp_span_at(ucp_device_of(op)->spans, ucp_device_of(op)->span_count, offset);
 }
 
 static bool has_ipc(const ucp_conn_t *conn, const uct_domain_t *domain)
@@ -73,15 +72,15 @@ static void warn_of_staging(ucp_conn_t *conn, const uct_domain_t *domain, bool i
 /* The sender's side. */
 
 /* Returns why the offer names no extent, unless IPC is simply off. */
-static ucs_status_t describe(const ucp_request_t *request, size_t offset, ucp_offer_t *offer)
+static ucs_status_t describe(const ucp_send_t *send, size_t offset, ucp_offer_t *offer)
 {
-    const ucp_conn_t *conn = request->conn;
-    const ucp_span_t *span = span_at(request, offset);
+    const ucp_conn_t *conn = send->op.conn;
+    const ucp_span_t *span = span_at(&send->op, offset);
     const uct_domain_t *domain = span->memory.domain;
     char *address = span->address + (offset - span->offset);
 
     *offer = (ucp_offer_t){.process = uct_process_id(),
-                           .abandoned = conn->lane->ops->revocation->count(conn->link, false),
+                           .revocations = conn->lane->ops->revocation->count(conn->link, false),
                            .offset = offset};
     if (domain == NULL)
         return UCS_OK;
@@ -102,40 +101,56 @@ static ucs_status_t describe(const ucp_request_t *request, size_t offset, ucp_of
     return status;
 }
 
-size_t ucp_device_offer(ucp_request_t *request, void *to)
+static bool may_offer(const ucp_send_t *send)
+{
+    return ucp_device_of(&send->op) != NULL &&
+           ucp_conn_has_feature(send->op.conn, UCS_WIRE_DEVICE_OFFER) &&
+           (send->op.conn->lane->ops->caps & UCT_CAP_LOCAL);
+}
+
+static size_t make_offer(ucp_send_t *send, void *key)
 {
     ucp_offer_t offer;
 
-    if (!(request->conn->lane->ops->caps & UCT_CAP_LOCAL) ||
-        !ucp_conn_has_feature(request->conn, UCS_WIRE_DEVICE_OFFER))
+    if (!may_offer(send))
         return 0;
-    describe(request, 0, &offer);
+    describe(send, 0, &offer);
     if (offer.length == 0)
         return 0;
-    /* So that the link counts it if the buffer is taken back. */
-    request->flags |= UCP_REQUEST_EXPOSED;
-    request->exposure = NULL;
-    memcpy(to, &offer, sizeof(offer));
+    /* So that the link counts a revocation if the buffer is taken back. */
+    send->is_registered = true;
+    send->registration = NULL;
+    memcpy(key, &offer, sizeof(offer));
     return sizeof(offer);
 }
 
-bool ucp_device_offer_get(ucp_request_t *request, uint64_t get_id)
+static bool suits_rma(const ucp_send_t *send)
+{
+    return may_offer(send) &&
+           send->op.request.buffer.length >= send->op.conn->lane->thresholds.device_rendezvous;
+}
+
+static bool answer_get(ucp_send_t *send, uint64_t receive_id)
 {
     wire_offer_t message = {0};
 
-    if (!ucp_device_may_offer(request->conn, request->buffer.length) ||
-        !ucp_conn_name_request(request) || ucp_device_offer(request, &message.offer) == 0)
+    if (!suits_rma(send) || !ucp_op_assign_id(&send->op) || make_offer(send, &message.offer) == 0)
         return false;
-    request->flags |= UCP_REQUEST_RENDEZVOUS | UCP_REQUEST_SYNC;
-    message.send_id = request->id;
-    ucp_conn_send_control(request->conn, UCP_WIRE_DEVICE_OFFER, get_id, &message, sizeof(message));
+    message.send_id = send->op.id;
+    ucp_conn_send_control(send->op.conn, UCP_WIRE_IPC_OFFER, receive_id, &message, sizeof(message));
     return true;
 }
 
-static void add_handle(const ucp_request_t *request, uint64_t receive_id, wire_offer_t *message)
+bool ucp_ipc_is_on_offer(const ucp_send_t *send, uint64_t offset, uint64_t length)
 {
-    ucp_conn_t *conn = request->conn;
-    const uct_memory_t *memory = &span_at(request, message->offer.offset)->memory;
+    return may_offer(send) && send->is_registered && send->receive_id == 0 &&
+           ucs_range_contains(0, send->op.request.buffer.length, offset, length);
+}
+
+static void add_handle(const ucp_send_t *send, uint64_t receive_id, wire_offer_t *message)
+{
+    ucp_conn_t *conn = send->op.conn;
+    const uct_memory_t *memory = &span_at(&send->op, message->offer.offset)->memory;
     int descriptor = -1;
 
     if (memory->domain->ops.export_extent(&memory->md, &message->offer.extent, &message->handle,
@@ -149,101 +164,93 @@ static void add_handle(const ucp_request_t *request, uint64_t receive_id, wire_o
         conn->lane->ops->descriptors->send(conn->link, receive_id, ucs_fd_keep(descriptor));
 }
 
-bool ucp_device_is_on_offer(const ucp_request_t *request, uint64_t offset, uint64_t length)
-{
-    return ucp_is_on_device(request) && (request->flags & UCP_REQUEST_EXPOSED) &&
-           (request->conn->lane->ops->caps & UCT_CAP_LOCAL) && request->remote_id == 0 &&
-           ucs_range_contains(0, request->buffer.length, offset, length);
-}
-
-ucs_status_t ucp_device_ask_handler(void *arg, uint64_t send_id, const void *body, size_t length)
+ucs_status_t ucp_ipc_ask_handler(void *arg, uint64_t send_id, const void *body, size_t length)
 {
     ucp_conn_t *conn = arg;
-    ucp_request_t *request = ucp_conn_find_request(conn, send_id);
+    ucp_send_t *send = ucp_send_find(conn, send_id);
     wire_offer_t answer = {.send_id = send_id};
     wire_ask_t ask;
 
     if (!ucp_wire_read(&ask, sizeof(ask), body, length) || ask.question > ASK_STAGE_AND_WARN)
         return UCS_ERR_INVALID_PARAM;
-    if (request != NULL && !ucp_device_is_on_offer(request, ask.offset, 1))
+    if (send != NULL && !ucp_ipc_is_on_offer(send, ask.offset, 1))
         return UCS_ERR_INVALID_PARAM;
 
     /* A send that was aborted offers nothing, and the RTR that follows learns why. */
-    ucs_status_t status = request == NULL || ask.question == ASK_STAGE
+    ucs_status_t status = send == NULL || ask.question == ASK_STAGE
                               ? UCS_OK
-                              : describe(request, ask.offset, &answer.offer);
-    if (request != NULL && ask.question >= ASK_STAGE) {
+                              : describe(send, ask.offset, &answer.offer);
+    if (send != NULL && ask.question >= ASK_STAGE) {
         if (status != UCS_OK)
-            warn_of_staging(conn, span_at(request, ask.offset)->memory.domain, true);
+            warn_of_staging(conn, span_at(&send->op, ask.offset)->memory.domain, true);
         /* It may have been fetched for an eager send, before the peer ran out of room. */
-        if (request->buffer.device->is_moving)
-            ucp_staging_finish_now(&request->buffer.device->staging);
-        request->buffer.device->is_moving = false;
-        request->buffer.offset = ask.offset;
+        if (ucp_device_of(&send->op)->is_staging)
+            ucp_staging_finish_now(&ucp_device_of(&send->op)->staging);
+        ucp_device_of(&send->op)->is_staging = false;
+        send->op.request.buffer.offset = ask.offset;
     }
     if (ask.question == ASK_HANDLE && answer.offer.extent.length > 0)
-        add_handle(request, ask.receive_id, &answer);
+        add_handle(send, ask.receive_id, &answer);
     if (ask.question < ASK_STAGE)
-        ucp_conn_send_control(conn, UCP_WIRE_DEVICE_OFFER, ask.receive_id, &answer, sizeof(answer));
+        ucp_conn_send_control(conn, UCP_WIRE_IPC_OFFER, ask.receive_id, &answer, sizeof(answer));
     return UCS_OK;
 }
 
 /* The receiver's side. */
 
-static void send_ask(const ucp_request_t *request, question_t question)
+static void send_ask(const ucp_recv_t *recv, question_t question)
 {
-    const wire_ask_t ask = {request->id, request->buffer.offset, question};
+    const wire_ask_t ask = {recv->op.id, recv->op.request.buffer.offset, question};
 
-    ucp_conn_send_control(request->conn, UCP_WIRE_DEVICE_ASK, request->remote_id, &ask,
-                          sizeof(ask));
+    ucp_conn_send_control(recv->op.conn, UCP_WIRE_IPC_ASK, recv->send_id, &ask, sizeof(ask));
 }
 
-static ucs_status_t ask(ucp_request_t *request, question_t question)
+static ucs_status_t ask(ucp_recv_t *recv, question_t question)
 {
-    if (!ucp_conn_name_request(request))
+    if (!ucp_op_assign_id(&recv->op))
         return UCS_ERR_NO_MEMORY;
-    request->buffer.device->answer = UCS_INPROGRESS;
-    request->buffer.device->has_handle = question == ASK_HANDLE;
-    send_ask(request, question);
+    ucp_device_of(&recv->op)->ipc.answer = UCS_INPROGRESS;
+    ucp_device_of(&recv->op)->ipc.has_handle = question == ASK_HANDLE;
+    send_ask(recv, question);
     return UCS_INPROGRESS;
 }
 
 static bool hold_peer(ucp_conn_t *conn, uint64_t process)
 {
-    if (conn->imports_from == 0 && process != 0 && uct_import_peer_hold(process) == UCS_OK)
-        conn->imports_from = process;
-    return conn->imports_from == process && process != 0;
+    if (ucp_gpu_conn(conn)->imports_from == 0 && process != 0 &&
+        uct_import_peer_hold(process) == UCS_OK)
+        ucp_gpu_conn(conn)->imports_from = process;
+    return ucp_gpu_conn(conn)->imports_from == process && process != 0;
 }
 
 /* UCS_INPROGRESS while the handle or its descriptor is on its way. */
-static ucs_status_t get_import(ucp_request_t *request, const uct_memory_t *local,
-                               uct_import_t **import)
+static ucs_status_t get_import(ucp_recv_t *recv, const uct_memory_t *local, uct_import_t **import)
 {
-    ucp_conn_t *conn = request->conn;
-    ucp_device_buffer_t *device = request->buffer.device;
-    const uct_import_key_t key = {device->offer.process, device->offer.extent, local};
+    ucp_conn_t *conn = recv->op.conn;
+    ucp_device_buffer_t *device = ucp_device_of(&recv->op);
+    const uct_import_key_t key = {device->ipc.offer.process, device->ipc.offer.extent, local};
 
     if (!hold_peer(conn, key.process))
         return UCS_ERR_NO_MEMORY;
-    if (device->answer != UCS_OK) {
+    if (device->ipc.answer != UCS_OK) {
         uct_import_refuse(&key);
-        return device->answer;
+        return device->ipc.answer;
     }
-    if (!device->has_handle) {
+    if (!device->ipc.has_handle) {
         ucs_status_t status = uct_import_find(&key, import);
-        return status == UCS_ERR_NO_ELEM ? ask(request, ASK_HANDLE) : status;
+        return status == UCS_ERR_NO_ELEM ? ask(recv, ASK_HANDLE) : status;
     }
 
-    int descriptor = device->awaits_descriptor && conn->lane->ops->descriptors != NULL
-                         ? conn->lane->ops->descriptors->take(conn->link, request->id)
+    int descriptor = device->ipc.awaits_descriptor && conn->lane->ops->descriptors != NULL
+                         ? conn->lane->ops->descriptors->take(conn->link, recv->op.id)
                          : -1;
-    if (device->awaits_descriptor && descriptor < 0) {
+    if (device->ipc.awaits_descriptor && descriptor < 0) {
         ucp_worker_defer_work(conn->worker);
         return UCS_INPROGRESS;
     }
-    device->has_handle = false;
+    device->ipc.has_handle = false;
 
-    ucs_status_t status = uct_import_open(&key, &device->handle, descriptor, import);
+    ucs_status_t status = uct_import_open(&key, &device->ipc.handle, descriptor, import);
     ucs_fd_close(&descriptor);
     if (status != UCS_OK)
         warn_of_staging(conn, local->domain, false);
@@ -261,11 +268,11 @@ static bool can_reach(const ucp_offer_t *offer, const uct_memory_t *local)
 }
 
 /* Starts one copy from what is on offer. Any error means that the rest has to be staged. */
-static ucs_status_t pull_piece(ucp_request_t *request)
+static ucs_status_t pull_piece(ucp_recv_t *recv)
 {
-    ucp_buffer_t *buffer = &request->buffer;
-    const ucp_offer_t *offer = &buffer->device->offer;
-    const ucp_span_t *span = span_at(request, buffer->offset);
+    ucp_buffer_t *buffer = &recv->op.request.buffer;
+    const ucp_offer_t *offer = &buffer->device->ipc.offer;
+    const ucp_span_t *span = span_at(&recv->op, buffer->offset);
     const uct_domain_t *domain = span->memory.domain;
     uintptr_t from = offer->address + (buffer->offset - offer->offset);
     uct_import_t *import = NULL;
@@ -277,14 +284,14 @@ static ucs_status_t pull_piece(ucp_request_t *request)
         if (!can_reach(offer, &span->memory))
             return UCS_ERR_UNSUPPORTED;
     } else {
-        if (!has_ipc(request->conn, domain))
+        if (!has_ipc(recv->op.conn, domain))
             return UCS_ERR_UNSUPPORTED;
-        buffer->device->wants_reason = offer->extent.length == 0;
+        buffer->device->ipc.wants_reason = offer->extent.length == 0;
         if (!ucs_range_contains(offer->extent.base, offer->extent.length, offer->address,
                                 offer->length))
             return UCS_ERR_UNSUPPORTED;
 
-        ucs_status_t status = get_import(request, &span->memory, &import);
+        ucs_status_t status = get_import(recv, &span->memory, &import);
         if (status != UCS_OK)
             return status;
         from = (uintptr_t)uct_import_address(import) + (from - offer->extent.base);
@@ -293,7 +300,7 @@ static ucs_status_t pull_piece(ucp_request_t *request)
     size_t end = ucs_size_min(span->offset + span->length, buffer->length);
     size_t length =
         ucs_size_min(end - buffer->offset, offer->length - (buffer->offset - offer->offset));
-    ucp_staging_t *staging = ucp_gpu_staging(request);
+    ucp_staging_t *staging = ucp_gpu_staging(&recv->op.request);
     ucp_staging_pull(staging, buffer->offset, (const void *)from, length, import);
     if (import != NULL)
         uct_import_release(import);
@@ -301,110 +308,123 @@ static ucs_status_t pull_piece(ucp_request_t *request)
     return staging->status;
 }
 
-static bool was_abandoned(const ucp_request_t *request)
+static bool was_abandoned(const ucp_recv_t *recv)
 {
-    const ucp_conn_t *conn = request->conn;
+    const ucp_conn_t *conn = recv->op.conn;
 
     return conn->lane->ops->revocation->count(conn->link, true) !=
-           request->buffer.device->offer.abandoned;
+           ucp_device_of(&recv->op)->ipc.offer.revocations;
 }
 
 /* Only now may the sender hear anything that lets it reuse its buffer. */
 static void end_pulling(ucp_request_t *request)
 {
-    ucp_buffer_t *buffer = &request->buffer;
-    bool has_failed = request->result != UCS_OK && request->result != UCS_ERR_MESSAGE_TRUNCATED;
+    ucp_recv_t *recv = (ucp_recv_t *)request;
+    ucp_buffer_t *buffer = &recv->op.request.buffer;
+    bool has_failed =
+        recv->op.request.result != UCS_OK && recv->op.request.result != UCS_ERR_MESSAGE_TRUNCATED;
 
     /* If the sender took some buffer back meanwhile, what was copied may be anything. */
-    if (was_abandoned(request))
+    if (was_abandoned(recv))
         buffer->offset = 0;
-    request->expected = ucp_buffer_left(buffer);
-    if (request->expected == 0 || has_failed) {
-        ucp_receive_finish(request);
+    recv->expected = ucp_buffer_left(buffer);
+    if (recv->expected == 0 || has_failed) {
+        ucp_recv_finish(recv);
         return;
     }
-    send_ask(request, buffer->device->wants_reason ? ASK_STAGE_AND_WARN : ASK_STAGE);
-    buffer->device->wants_reason = false;
-    if (!ucp_relay_start(request))
-        ucp_receive_by_message(request);
+    send_ask(recv, buffer->device->ipc.wants_reason ? ASK_STAGE_AND_WARN : ASK_STAGE);
+    buffer->device->ipc.wants_reason = false;
+    ucp_recv_fall_back(recv);
 }
 
-void ucp_device_stop_pulling(ucp_request_t *request)
+void ucp_ipc_stop_pulling(ucp_recv_t *recv)
 {
-    ucs_list_detach(&request->link);
-    if (!ucp_device_wait(request, end_pulling))
-        end_pulling(request);
+    ucp_op_dequeue(&recv->op);
+    if (!ucp_device_ops->wait(&recv->op.request, end_pulling))
+        end_pulling(&recv->op.request);
 }
 
-static bool pull_step(ucp_request_t *request)
+static bool pull_step(ucp_op_t *op)
 {
-    ucp_buffer_t *buffer = &request->buffer;
-    const ucp_offer_t *offer = &buffer->device->offer;
-    ucs_status_t status = buffer->device->answer == UCS_INPROGRESS ? UCS_INPROGRESS : UCS_OK;
+    ucp_recv_t *recv = (ucp_recv_t *)op;
+    ucp_buffer_t *buffer = &recv->op.request.buffer;
+    const ucp_offer_t *offer = &buffer->device->ipc.offer;
+    ucs_status_t status = buffer->device->ipc.answer == UCS_INPROGRESS ? UCS_INPROGRESS : UCS_OK;
 
     while (status == UCS_OK && ucp_buffer_left(buffer) > 0) {
-        if (offer->length == 0 || was_abandoned(request))
+        if (offer->length == 0 || was_abandoned(recv))
             status = UCS_ERR_UNSUPPORTED;
         else if (buffer->offset - offer->offset >= offer->length)
-            status = ask(request, ASK_OFFER);
+            status = ask(recv, ASK_OFFER);
         else
-            status = pull_piece(request);
+            status = pull_piece(recv);
     }
     if (status == UCS_INPROGRESS)
         return false;
-    ucp_device_stop_pulling(request);
+    ucp_ipc_stop_pulling(recv);
     return true;
 }
 
-void ucp_device_accept(ucp_request_t *request, const void *key, size_t length)
+static bool accept_offer(ucp_recv_t *recv, const void *key, size_t length)
 {
-    ucp_conn_t *conn = request->conn;
+    ucp_device_buffer_t *device = ucp_device_of(&recv->op);
+    ucp_conn_t *conn = recv->op.conn;
 
-    if (!ucp_is_on_device(request) || !(conn->lane->ops->caps & UCT_CAP_LOCAL) ||
-        !ucp_wire_read(&request->buffer.device->offer, sizeof(ucp_offer_t), key, length))
-        ucp_receive_by_message(request);
-    else if (!ucs_list_is_empty(&conn->pulls) || !pull_step(request))
-        ucp_conn_queue(&conn->pulls, request, pull_step);
+    if (device == NULL || !(conn->lane->ops->caps & UCT_CAP_LOCAL) ||
+        !ucp_wire_read(&device->ipc.offer, sizeof(ucp_offer_t), key, length))
+        return false;
+    if (!ucs_list_is_empty(&conn->pulls) || !pull_step(&recv->op))
+        ucp_op_queue(&recv->op, &conn->pulls, pull_step);
+    return true;
 }
 
-static bool is_unanswered_get(const ucp_request_t *request)
+const ucp_rndv_way_t ucp_gpu_ipc_way = {.id = UCP_WAY_GPU_IPC,
+                                        .offer = make_offer,
+                                        .accept = accept_offer,
+                                        .suits_rma = suits_rma,
+                                        .answer_get = answer_get};
+
+/* Only a get asks for data without having had an RTS. */
+static bool is_unanswered_get(const ucp_recv_t *recv)
 {
-    return (request->flags &
-            (UCP_REQUEST_RMA | UCP_REQUEST_EXPECTS_DATA | UCP_REQUEST_RENDEZVOUS)) ==
-               (UCP_REQUEST_RMA | UCP_REQUEST_EXPECTS_DATA) &&
-           request->type == UCP_WIRE_GET && request->buffer.offset == 0;
+    return recv->state == UCP_RECV_AWAITING_DATA && !recv->is_rendezvous &&
+           recv->op.request.buffer.offset == 0;
 }
 
-ucs_status_t ucp_device_offer_handler(void *arg, uint64_t id, const void *body, size_t length)
+ucs_status_t ucp_ipc_offer_handler(void *arg, uint64_t id, const void *body, size_t length)
 {
     ucp_conn_t *conn = arg;
-    ucp_request_t *request = ucp_conn_find_request(conn, id);
+    ucp_recv_t *recv = ucp_recv_find(conn, id);
     wire_offer_t message;
 
     if (!ucp_wire_read(&message, sizeof(message), body, length) || message.send_id == 0)
         return UCS_ERR_INVALID_PARAM;
-    if (request == NULL) {
+    if (recv == NULL) {
         /* It was aborted, and the other end must not wait for it. */
         ucp_conn_send_status(conn, UCP_WIRE_ATS, message.send_id, UCS_OK);
         return UCS_OK;
     }
-    if (is_unanswered_get(request)) {
-        request->flags ^= UCP_REQUEST_EXPECTS_DATA | UCP_REQUEST_RENDEZVOUS;
-        request->remote_id = message.send_id;
-        ucp_device_accept(request, &message.offer, sizeof(message.offer));
+    if (is_unanswered_get(recv)) {
+        recv->state = UCP_RECV_PULLING;
+        recv->is_rendezvous = true;
+        recv->send_id = message.send_id;
+        if (!accept_offer(recv, &message.offer, sizeof(message.offer)))
+            ucp_recv_fall_back(recv);
         return UCS_OK;
     }
 
-    ucp_device_buffer_t *device = ucp_is_on_device(request) ? request->buffer.device : NULL;
-    if (device == NULL || device->answer != UCS_INPROGRESS ||
-        (message.offer.length > 0 && message.offer.offset != request->buffer.offset))
+    ucp_device_buffer_t *device =
+        ucp_device_of(&recv->op) != NULL ? ucp_device_of(&recv->op) : NULL;
+    if (device == NULL || device->ipc.answer != UCS_INPROGRESS ||
+        (message.offer.length > 0 && message.offer.offset != recv->op.request.buffer.offset))
         return UCS_ERR_INVALID_PARAM;
 
     /* The count of the first offer covers all that has been copied. */
-    message.offer.abandoned = device->offer.abandoned;
-    device->answer = device->has_handle && !message.has_handle ? UCS_ERR_UNSUPPORTED : UCS_OK;
-    device->offer = message.offer;
-    device->handle = message.handle;
-    device->awaits_descriptor = message.has_descriptor;
+    message.offer.revocations = device->ipc.offer.revocations;
+    device->ipc.answer =
+        device->ipc.has_handle && !message.has_handle ? UCS_ERR_UNSUPPORTED : UCS_OK;
+    device->ipc.offer = message.offer;
+    device->ipc.handle = message.handle;
+    device->ipc.awaits_descriptor = message.has_descriptor;
     return UCS_OK;
 }

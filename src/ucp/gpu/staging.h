@@ -3,7 +3,7 @@
  *
  * A staging either reads its buffer in order, with several fragments fetched ahead, or has bytes
  * written and pulled into it. Once finished, it reports from ucp_copy_engine_progress, when the
- * devices have let go of the buffer. A engine and its stagings belong to one thread at a time.
+ * devices have let go of the buffer. An engine and its stagings belong to one thread at a time.
  */
 #ifndef UCP_GPU_STAGING_H
 #define UCP_GPU_STAGING_H
@@ -13,8 +13,6 @@
 #include <uct/device/import_cache.h>
 #include <uct/device/queue.h>
 
-BEGIN_C_DECLS
-
 /* A contiguous piece of a buffer, never empty. Pieces may lie in different kinds of memory. */
 typedef struct {
     char *address;
@@ -23,6 +21,7 @@ typedef struct {
     uct_memory_t memory;
 } ucp_span_t;
 
+/* A worker's copies to and from every device. */
 typedef struct {
     ucs_list_t queues;
     ucs_list_t active;   /* stagings that have not reported */
@@ -35,6 +34,7 @@ typedef struct {
     ucs_counters_t *counters;
 } ucp_copy_engine_t;
 
+/* The copies of one buffer. */
 typedef struct ucp_staging {
     ucs_list_t link;
     ucp_copy_engine_t *engine;
@@ -104,7 +104,5 @@ ucs_status_t ucp_staging_finish_now(ucp_staging_t *staging);
 
 /* Waits for the device and reads everything. */
 ucs_status_t ucp_staging_read_now(ucp_staging_t *staging, void *to);
-
-END_C_DECLS
 
 #endif

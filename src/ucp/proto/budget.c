@@ -1,122 +1,114 @@
-/*
- * Sends that are held because this worker buffers too much. A program may be waiting for a later
- * message, or be blocked in a send of its own, so holding them for ever could deadlock it.
- *
- * While there are any, the worker looks at its backlog now and then. If nothing has moved, it
- * fetches the held messages that the budget has room for, which ends their sends. If that goes on,
- * a budget that the user has not set grows.
- */
-#include <ucp/tag/tag.h>
+#include <ucp/proto/proto.h>
 
-#include <ucp/proto/transfer.h>
-
-#include <stdlib.h>
-
-/* A second without movement, at four looks a second. */
+/* So the budget grows after a second without movement. */
+#define LOOK_INTERVAL_NS (250 * UCS_NS_PER_MS)
 #define LOOKS_BEFORE_GROWING 4
 
 /* The most that the budget grows to is this part of what the process may use. */
 #define MEMORY_SHARE 4
 
-/* Where a held message is fetched to. */
-typedef struct ucp_fetch {
-    ucp_message_t *message;
-    ucp_request_t *receive; /* that has matched it meanwhile, or NULL */
-    char data[];
-} ucp_fetch_t;
+/* Each takes a request, whose memory is never given back. */
+#define MAX_FETCHES 64
 
-static void hand_over(ucp_request_t *request, ucp_message_t *message)
+static ucp_budget_t *budget_of(const ucp_worker_t *worker)
 {
-    ucp_worker_t *worker = request->worker;
-
-    ucp_receive_message(request, message);
-    ucp_message_free(worker, message);
+    return &ucp_proto_worker(worker)->budget;
 }
 
-static ucp_fetch_t *fetch_of(const ucp_message_t *message)
+static void ask_for_look(ucs_timer_t *timer)
 {
-    return (ucp_fetch_t *)(message->content - offsetof(ucp_fetch_t, data));
+    ucp_budget_t *budget = ucs_container_of(timer, ucp_budget_t, timer);
+
+    budget->is_due = true;
+    ucp_worker_defer_work_async(budget->worker);
 }
 
-static void fetched(void *request, ucs_status_t status, void *arg)
+void ucp_budget_init(ucp_worker_t *worker)
 {
-    ucp_fetch_t *fetch = arg;
+    ucp_budget_t *budget = budget_of(worker);
 
-    fetch->message->status = status;
-    fetch->message->filled = fetch->message->length;
-    if (fetch->receive != NULL)
-        hand_over(fetch->receive, fetch->message);
+    budget->limit = ucp_budget_at_rest(worker);
+    budget->timer.expired = ask_for_look;
+    budget->worker = worker;
+    ucs_list_init(&budget->held);
+    ucs_list_init(&budget->pauses);
 }
 
-void ucp_backlog_await_fetch(ucp_request_t *request, ucp_message_t *message)
+void ucp_budget_cleanup(ucp_worker_t *worker)
 {
-    fetch_of(message)->receive = request;
+    ucs_async_lock();
+    ucs_timer_stop(&budget_of(worker)->timer);
+    if (budget_of(worker)->holds_async)
+        ucs_async_release();
+    ucs_async_unlock();
 }
 
-/* Turns a held message into a buffered one, where it stands. False for want of memory. */
-static bool fetch(ucp_worker_t *worker, ucp_message_t *message)
+static void look_later(ucp_budget_t *budget)
 {
-    ucp_fetch_t *fetch =
-        ucs_slabs_alloc(&worker->backlog_slabs, sizeof(*fetch) + message->envelope.length);
-    ucp_request_t *request = fetch == NULL ? NULL : ucp_request_new_internal(worker, NULL);
+    if (budget->is_timing)
+        return;
+    ucs_async_lock();
+    budget->holds_async = budget->holds_async || ucs_async_hold() == UCS_OK;
+    budget->is_timing = budget->holds_async;
+    if (budget->is_timing)
+        ucs_timer_start(&budget->timer, LOOK_INTERVAL_NS);
+    ucs_async_unlock();
+}
 
-    if (request == NULL) {
-        if (fetch != NULL)
-            ucs_slabs_free(&worker->backlog_slabs, fetch);
+bool ucp_budget_charge(ucp_worker_t *worker, ucp_message_t *message)
+{
+    ucp_budget_t *budget = budget_of(worker);
+    const ucs_settings_t *settings = &worker->context->settings;
+
+    ucs_count(&worker->counters, UCS_COUNTER_UNEXPECTED_MESSAGES, 1);
+    if (message->first.is_held) {
+        ucs_list_append(&budget->held, &message->in_held);
+        look_later(budget);
+    }
+    if (message->first.is_rendezvous)
         return false;
-    }
-
-    const ucp_arrival_t announcement = ucp_arrival_of(message);
-    ucp_conn_t *conn = message->conn;
-    *fetch = (ucp_fetch_t){.message = message};
-    message->envelope = (ucp_envelope_t){.length = message->envelope.length};
-    message->conn = NULL;
-    message->content = fetch->data;
-    message->length = message->envelope.length;
-    message->fetch_block = fetch;
-    message->status = UCS_INPROGRESS;
-    ucp_message_charge(worker, message);
-
-    ucp_buffer_init_host(&request->buffer, fetch->data, message->length);
-    request->callback.send = fetched;
-    request->user_data = fetch;
-    ucp_receive_arrival(request, conn, &announcement);
-    ucp_conn_release(conn);
-    return true;
+    message->charge = message->length + UCP_MESSAGE_OVERHEAD;
+    budget->used += message->charge;
+    if (budget->used > budget->limit && settings->max_unexpected != UCS_SIZE_AUTO)
+        ucs_log_once(
+            UCS_LOG_LEVEL_WARN,
+            "more than UCX_MAX_UNEXPECTED=%s of messages have arrived before their "
+            "receives, so further sends to this worker wait until they are matched; if the "
+            "program blocks, post receives earlier or raise that setting",
+            ucs_settings_text(settings, "MAX_UNEXPECTED"));
+    return budget->used > budget->limit;
 }
 
-/* Oldest first. Returns how many were fetched, and sets *stuck to one that has no room. */
-static unsigned fetch_what_fits(ucp_worker_t *worker, ucs_list_t *messages, ucp_message_t **stuck)
+void ucp_budget_note_pause(ucp_worker_t *worker, ucp_event_t *resume)
 {
-    unsigned count = 0;
+    ucs_list_append(&budget_of(worker)->pauses, &resume->link);
+    look_later(budget_of(worker));
+}
 
-    ucs_list_for_each (message, messages, ucp_message_t, link) {
-        if (!message->envelope.is_held || message->conn->status != UCS_OK)
-            continue;
-        if (*stuck != NULL || worker->buffered_bytes >= worker->budget.limit ||
-            message->envelope.length > worker->budget.limit - worker->buffered_bytes ||
-            !fetch(worker, message)) {
-            *stuck = *stuck != NULL ? *stuck : message;
-            break;
-        }
-        count++;
-    }
-    return count;
+void ucp_budget_refund(ucp_worker_t *worker, size_t charge)
+{
+    ucp_budget_t *budget = budget_of(worker);
+
+    budget->used -= charge;
+    budget->has_shrunk = true;
+    if (ucs_unlikely(ucp_conns(worker)->throttling_count > 0) && budget->used <= budget->limit / 2)
+        ucp_conns_unthrottle(worker);
+    if (ucs_unlikely(budget->greatest > 0) && budget->used <= ucp_budget_at_rest(worker) / 2)
+        budget->limit = ucp_budget_at_rest(worker);
 }
 
 static void grow(ucp_worker_t *worker)
 {
     size_t most = ucs_memory_limit() / MEMORY_SHARE;
-    ucp_budget_t *budget = &worker->budget;
+    ucp_budget_t *budget = budget_of(worker);
 
-    if (worker->context->settings.max_unexpected != UCS_SIZE_AUTO)
-        return;
     if (budget->limit >= most) {
-        ucs_log_once(UCS_LOG_LEVEL_WARN,
-                     "messages without a receive fill %zu MiB, a quarter of the memory that this "
-                     "process may use, and their senders stay held; post receives earlier, or set "
-                     "UCX_MAX_UNEXPECTED",
-                     worker->buffered_bytes / UCS_MIB);
+        ucs_log_once(
+            UCS_LOG_LEVEL_WARN,
+            "messages without a receive fill %zu MiB, and the budget for them may not pass "
+            "a quarter of the memory that this process may use, so their senders stay held; "
+            "post receives earlier, or set UCX_MAX_UNEXPECTED",
+            budget->used / UCS_MIB);
         return;
     }
     budget->limit = ucs_size_min(budget->limit * 2, most);
@@ -125,59 +117,71 @@ static void grow(ucp_worker_t *worker)
             "%zu MiB; post receives earlier, or set UCX_MAX_UNEXPECTED for a firm limit",
             budget->limit / UCS_MIB);
     budget->greatest = ucs_size_max(budget->greatest, budget->limit);
-    if (worker->buffered_bytes < budget->limit)
-        ucp_unthrottle(worker);
+    if (budget->used >= budget->limit)
+        return;
+    ucp_conns_unthrottle(worker);
+    ucs_list_for_each_safe (resume, &budget->pauses, ucp_event_t, link)
+        resume->run(resume);
 }
 
-static ucp_message_t *oldest_held(ucs_list_t *messages)
+/* Forgets those whose sender is gone. */
+static ucp_message_t *oldest_held(ucp_budget_t *budget)
 {
-    ucs_list_for_each (message, messages, ucp_message_t, link) {
-        if (message->envelope.is_held && message->conn->status == UCS_OK)
-            return message;
-    }
-    return NULL;
+    ucp_message_t *message;
+
+    while ((message = ucs_list_first(&budget->held, ucp_message_t, in_held)) != NULL &&
+           message->conn->status != UCS_OK)
+        ucs_list_detach(&message->in_held);
+    return message;
 }
 
 /* The backlog moves if it shrinks, or if the send that has been held longest is received. */
-static bool has_moved(ucp_worker_t *worker, bool *is_anyone_held)
+static void look(ucp_worker_t *worker)
 {
-    *is_anyone_held = true;
-    if (worker->budget.has_shrunk)
-        return true;
+    ucp_budget_t *budget = budget_of(worker);
+    ucp_message_t *oldest = oldest_held(budget);
+    bool is_anyone_held = oldest != NULL || !ucs_list_is_empty(&budget->pauses);
+    bool is_still = is_anyone_held && !budget->has_shrunk && (oldest == NULL || oldest->is_watched);
 
-    ucp_message_t *oldest = oldest_held(&worker->probed);
-    if (oldest == NULL && (oldest = oldest_held(&worker->match.unexpected)) == NULL) {
-        *is_anyone_held = worker->paused_streams > 0;
-        return !*is_anyone_held;
-    }
-
-    bool is_new = !oldest->is_watched;
-    oldest->is_watched = true;
-    return is_new;
-}
-
-unsigned ucp_backlog_look(ucp_worker_t *worker)
-{
-    ucp_budget_t *budget = &worker->budget;
-    ucp_message_t *stuck = NULL;
-    unsigned count = 0;
-    bool is_anyone_held;
-
-    budget->is_due = budget->is_timing = false;
-    budget->still_looks = has_moved(worker, &is_anyone_held) ? 0 : budget->still_looks + 1;
-    budget->has_shrunk = false;
-    if (budget->still_looks >= LOOKS_BEFORE_GROWING) {
-        size_t before = budget->limit;
-
-        grow(worker);
-        count += budget->limit > before;
+    if (oldest != NULL)
+        oldest->is_watched = true;
+    budget->is_due = budget->is_timing = budget->has_shrunk = false;
+    budget->still_looks = is_still ? budget->still_looks + 1 : 0;
+    budget->is_releasing |= is_still;
+    if (budget->still_looks == LOOKS_BEFORE_GROWING) {
         budget->still_looks = 0;
-    }
-    if (budget->still_looks > 0 || count > 0) {
-        count += fetch_what_fits(worker, &worker->probed, &stuck);
-        count += fetch_what_fits(worker, &worker->match.unexpected, &stuck);
+        if (worker->context->settings.max_unexpected == UCS_SIZE_AUTO)
+            grow(worker);
     }
     if (is_anyone_held)
-        ucp_budget_watch(worker);
+        look_later(budget);
+}
+
+/* Fetches the oldest held message, if the budget has room for it. */
+static bool release_one(ucp_worker_t *worker)
+{
+    ucp_budget_t *budget = budget_of(worker);
+    ucp_message_t *message = oldest_held(budget);
+
+    if (message == NULL || budget->used >= budget->limit ||
+        message->first.length > budget->limit - budget->used ||
+        !ucp_message_fetch(worker, message, 1))
+        return false;
+    message->charge = message->length + UCP_MESSAGE_OVERHEAD;
+    budget->used += message->charge;
+    return true;
+}
+
+unsigned ucp_budget_progress(ucp_worker_t *worker)
+{
+    ucp_budget_t *budget = budget_of(worker);
+    unsigned count = 0;
+
+    if (budget->is_due)
+        look(worker);
+    while (budget->is_releasing && ucp_proto_worker(worker)->fetches < MAX_FETCHES) {
+        budget->is_releasing = release_one(worker);
+        count += budget->is_releasing;
+    }
     return count;
 }

@@ -1,9 +1,4 @@
-/* The receiving side of transfer.h. */
-#include <ucp/proto/transfer.h>
-
-#include <ucp/am/am.h>
-#include <ucp/gpu/gpu.h>
-#include <ucp/rma/rma.h>
+#include <ucp/proto/proto.h>
 
 #include <stdlib.h>
 
@@ -26,264 +21,330 @@ static void unpack(ucp_request_t *request, const void *data, size_t length)
     }
 }
 
-/* The sender of a truncated message has done nothing wrong. Only a put reports back. */
-static void finish(ucp_request_t *request)
-{
-    ucp_conn_t *conn = request->conn;
-    bool is_put = request->region != 0;
+/* The end */
 
-    /* A put is answered once it has landed. */
-    if (is_put && ucp_is_on_device(request) && ucp_device_wait(request, finish)) {
-        request->flags &= ~(uint32_t)UCP_REQUEST_EXPECTS_DATA;
-        if (conn->filling_request == request)
-            conn->filling_request = NULL;
+/* Our answer to the message may take another connection to that peer, and must not overtake this.
+ */
+void ucp_send_ats(ucp_conn_t *conn, uint64_t send_id, ucs_status_t status)
+{
+    if (conn->peer == NULL)
+        return;
+    ucs_list_for_each (other, &conn->peer->conns, ucp_conn_t, in_peer) {
+        if (other == conn || other->was_used || !ucs_list_is_empty(&other->eps))
+            ucp_conn_send_status(other, UCP_WIRE_ATS, send_id, status);
+    }
+}
+
+static void expect_no_more(ucp_recv_t *recv)
+{
+    ucp_proto_conn_t *state = ucp_proto_conn(recv->op.conn);
+
+    recv->state = UCP_RECV_PULLING;
+    if (state->filling_recv == recv)
+        state->filling_recv = NULL;
+}
+
+static void finish_when_landed(ucp_request_t *request)
+{
+    ucp_recv_finish((ucp_recv_t *)request);
+}
+
+/* The sender of a truncated message has done nothing wrong. Only a put hears how it went. */
+void ucp_recv_finish(ucp_recv_t *recv)
+{
+    ucp_request_t *request = &recv->op.request;
+    bool is_put = recv->region != 0;
+
+    if (is_put && ucp_buffer_is_on_device(&request->buffer) &&
+        ucp_device_ops->wait(request, finish_when_landed)) {
+        expect_no_more(recv);
         return;
     }
-
-    if (request->remote_id != 0)
-        ucp_conn_send_ats(conn, request->remote_id,
-                          is_put ? (ucs_status_t)request->result : UCS_OK);
-    else if (is_put)
-        ucp_rma_note_served(conn, request->rma.source, (ucs_status_t)request->result);
-    if (request->flags & UCP_REQUEST_RMA)
-        ucp_rma_acknowledge(request);
-    ucp_request_complete(request, UCS_OK);
+    if (recv->send_id != 0)
+        ucp_send_ats(recv->op.conn, recv->send_id, is_put ? (ucs_status_t)request->result : UCS_OK);
+    recv->op.was_answered = true;
+    ucp_op_complete(&recv->op, UCS_OK);
 }
+
+void ucp_recv_abort(ucp_op_t *op, ucs_status_t status)
+{
+    const ucp_recv_t *recv = (ucp_recv_t *)op;
+
+    if (recv->send_id != 0)
+        ucp_conn_send_status(op->conn, UCP_WIRE_ATS, recv->send_id, UCS_OK);
+}
+
+void ucp_recv_stop(ucp_op_t *op, ucs_status_t status)
+{
+    ucp_recv_t *recv = (ucp_recv_t *)op;
+
+    expect_no_more(recv);
+    if (recv->key != NULL)
+        free(recv->key);
+}
+
+/* Asking for fragments */
+
+static void ask_for_data(ucp_recv_t *recv)
+{
+    ucp_conn_t *conn = recv->op.conn;
+    uint64_t send_id = recv->send_id;
+    /* A put ends when it has landed. So does any send whose tail the kernel might yet discard. */
+    bool sends_ats = recv->may_read || recv->region != 0 || conn->lane->ops->gather != NULL;
+
+    ucp_op_dequeue(&recv->op);
+    if (!ucp_op_assign_id(&recv->op)) {
+        ucp_request_note(&recv->op.request, UCS_ERR_NO_MEMORY);
+        ucp_recv_finish(recv);
+        return;
+    }
+    recv->state = UCP_RECV_AWAITING_DATA;
+    recv->send_id = sends_ats ? send_id : 0;
+    ucp_conn_send_control(conn, UCP_WIRE_RTR, send_id,
+                          &(ucp_wire_rtr_t){recv->op.id, recv->expected, sends_ats},
+                          sizeof(ucp_wire_rtr_t));
+}
+
+void ucp_recv_fall_back(ucp_recv_t *recv)
+{
+    for (const ucp_rndv_way_t *const *way = recv->op.request.worker->context->ways; *way != NULL;
+         way++) {
+        if ((*way)->take_over != NULL && (*way)->take_over(recv))
+            return;
+    }
+    ask_for_data(recv);
+}
+
+/* The way of the transport's read */
 
 void ucp_note_refusal(ucp_conn_t *conn, ucs_status_t status)
 {
     ucs_count(&conn->worker->counters, UCS_COUNTER_BULK_REFUSALS, 1);
-    if (!conn->refuses_bulk)
+    if (!ucp_proto_conn(conn)->refuses_bulk)
         ucs_log(UCS_LOG_LEVEL_DEBUG, "the bulk lane of %s refused (%s); going on by message",
                 conn->lane->ops->name, ucs_status_string(status));
-    conn->refuses_bulk = true;
+    ucp_proto_conn(conn)->refuses_bulk = true;
 }
 
-static bool read_while_stalled(ucp_request_t *request);
-
-static void ask_for_data(ucp_request_t *request, bool may_read)
+static ucs_status_t read_range(ucp_recv_t *recv, size_t offset, size_t length)
 {
-    ucp_conn_t *conn = request->conn;
-    uint64_t send_id = request->remote_id;
-    /* A put ends when it has landed. So does any send whose tail the kernel might yet discard. */
-    bool sends_ats = may_read || request->region != 0 || conn->lane->ops->gather != NULL;
+    const ucp_conn_t *conn = recv->op.conn;
+    const ucp_buffer_t *buffer = &recv->op.request.buffer;
 
-    ucs_list_detach(&request->link);
-    if (!ucp_conn_name_request(request)) {
-        ucp_request_note(request, UCS_ERR_NO_MEMORY);
-        finish(request);
-        return;
-    }
-    request->flags |= UCP_REQUEST_EXPECTS_DATA;
-    if (may_read) {
-        request->flags |= UCP_REQUEST_MAY_READ;
-        if (ucs_list_is_empty(&conn->pulls))
-            conn->watched_ns = 0;
-        ucp_conn_queue(&conn->pulls, request, read_while_stalled);
-    } else if (!sends_ats) {
-        request->remote_id = 0;
-    }
-    ucp_conn_send_control(conn, UCP_WIRE_RTR, send_id,
-                          &(ucp_wire_rtr_t){request->id, request->expected, sends_ats},
-                          sizeof(ucp_wire_rtr_t));
-}
-
-void ucp_receive_by_message(ucp_request_t *request)
-{
-    ask_for_data(request, false);
-}
-
-void ucp_receive_finish(ucp_request_t *request)
-{
-    finish(request);
-}
-
-static ucs_status_t read_range(ucp_request_t *request, size_t offset, size_t length)
-{
-    const ucp_conn_t *conn = request->conn;
-    const ucp_buffer_t *buffer = &request->buffer;
-
-    return conn->lane->ops->bulk->read(conn->link, request->scratch, offset, buffer->base + offset,
-                                       length, buffer->memory_type, &request->completion);
+    return conn->lane->ops->bulk->read(conn->link, recv->key, offset, buffer->base + offset, length,
+                                       buffer->memory_type, &recv->read);
 }
 
 static void read_done(uct_completion_t *completion, ucs_status_t status)
 {
-    ucp_request_t *request = ucs_container_of(completion, ucp_request_t, completion);
+    ucp_recv_t *recv = ucs_container_of(completion, ucp_recv_t, read);
 
-    request->flags &= ~(uint32_t)UCP_REQUEST_IN_TRANSPORT;
+    recv->op.is_in_transport = false;
     if (status == UCS_OK) {
-        finish(request);
+        ucp_recv_finish(recv);
     } else {
-        ucp_note_refusal(request->conn, status);
-        ask_for_data(request, false);
+        ucp_note_refusal(recv->op.conn, status);
+        ucp_recv_fall_back(recv);
     }
 }
 
-static bool read_all(ucp_request_t *request)
+static bool read_all(ucp_op_t *op)
 {
-    request->completion.done = read_done;
+    ucp_recv_t *recv = (ucp_recv_t *)op;
 
-    ucs_status_t status = read_range(request, 0, request->expected);
+    recv->read.done = read_done;
+
+    ucs_status_t status = read_range(recv, 0, recv->expected);
     if (status == UCS_ERR_NO_RESOURCE)
         return false;
-    ucs_list_detach(&request->link);
+    ucp_op_dequeue(op);
     if (status == UCS_INPROGRESS)
-        request->flags |= UCP_REQUEST_IN_TRANSPORT;
+        op->is_in_transport = true;
     else
-        read_done(&request->completion, status);
+        read_done(&recv->read, status);
     return true;
 }
 
-/* Only for lanes that rank reading as slower, whose reads end within the call. */
-static bool read_while_stalled(ucp_request_t *request)
+/* Reads from the end backward. Only for lanes that rank reading as slower, whose reads end at once.
+ */
+static bool read_while_stalled(ucp_op_t *op)
 {
-    ucp_conn_t *conn = request->conn;
-    ucp_buffer_t *buffer = &request->buffer;
+    ucp_recv_t *recv = (ucp_recv_t *)op;
+    ucp_proto_conn_t *state = ucp_proto_conn(op->conn);
+    ucp_buffer_t *buffer = &op->request.buffer;
 
-    if (conn->watched_arrivals != conn->arrivals) {
-        conn->watched_arrivals = conn->arrivals;
-        conn->watched_ns = 0;
+    if (state->watched_arrivals != state->arrivals) {
+        state->watched_arrivals = state->arrivals;
+        state->watched_ns = 0;
         return false;
     }
-    if (conn->watched_ns == 0)
-        conn->watched_ns = ucs_now_ns();
-    if (ucs_now_ns() - conn->watched_ns < STALL_NS)
+    if (state->watched_ns == 0)
+        state->watched_ns = ucs_now_ns();
+    if (ucs_now_ns() - state->watched_ns < STALL_NS)
         return false;
 
-    size_t length = ucs_size_min(request->expected, STALL_READ);
-    ucs_status_t status = read_range(request, buffer->length - length, length);
+    size_t length = ucs_size_min(recv->expected, STALL_READ);
+    ucs_status_t status = read_range(recv, buffer->length - length, length);
     if (status != UCS_OK) {
-        ucp_note_refusal(conn, status);
-        ucs_list_detach(&request->link);
+        ucp_note_refusal(op->conn, status);
+        ucp_op_dequeue(op);
         return true;
     }
-    conn->activity++;
+    op->conn->activity++;
     buffer->length -= length;
-    request->expected -= length;
-    if (request->expected > 0)
+    recv->expected -= length;
+    if (recv->expected > 0)
         return false;
-    finish(request);
+    ucp_recv_finish(recv);
     return true;
 }
 
-static uct_read_rank_t rank_reading(ucp_request_t *request, const ucp_arrival_t *arrival)
+static bool accept_key(ucp_recv_t *recv, const void *key, size_t length)
 {
-    const ucp_conn_t *conn = request->conn;
-    size_t length = arrival->envelope.key_length;
-    uct_key_t *key;
+    ucp_op_t *op = &recv->op;
+    ucp_conn_t *conn = op->conn;
 
-    if (length == 0 || !ucp_suits_bulk_lane(request) ||
-        (key = request->scratch = calloc(1, sizeof(*key))) == NULL)
-        return UCT_READ_IMPOSSIBLE;
-    key->length = length;
-    memcpy(key->bytes, arrival->key, length);
-    return conn->lane->ops->bulk->rank_read(conn->link, key);
+    if (!ucp_suits_bulk_lane(op) || (recv->key = calloc(1, sizeof(*recv->key))) == NULL)
+        return false;
+    recv->key->length = length;
+    memcpy(recv->key->bytes, key, length);
+
+    uct_read_rank_t rank = conn->lane->ops->bulk->rank_read(conn->link, recv->key);
+    if (rank == UCT_READ_FASTER) {
+        if (!ucs_list_is_empty(&conn->pulls) || !read_all(op))
+            ucp_op_queue(op, &conn->pulls, read_all);
+    } else if (rank == UCT_READ_SLOWER && ucp_op_assign_id(op)) {
+        if (ucs_list_is_empty(&conn->pulls))
+            ucp_proto_conn(conn)->watched_ns = 0;
+        recv->may_read = op->polls = true;
+        ask_for_data(recv);
+        ucp_op_queue(op, &conn->pulls, read_while_stalled);
+    } else {
+        return false;
+    }
+    return true;
 }
 
-static void start_rendezvous(ucp_request_t *request, const ucp_arrival_t *arrival)
+const ucp_rndv_way_t ucp_bulk_way = {
+    .id = UCP_WAY_BULK, .offer = ucp_send_register, .accept = accept_key};
+
+/* The start */
+
+static void start_rendezvous(ucp_recv_t *recv, const ucp_arrival_t *rts)
 {
-    ucp_conn_t *conn = request->conn;
+    const ucp_rndv_way_t *const *way = recv->op.request.worker->context->ways;
 
-    request->flags |= UCP_REQUEST_RENDEZVOUS;
-    request->expected = request->buffer.length;
-    if (request->expected == 0) {
-        finish(request);
-        return;
-    }
-
-    if (ucs_unlikely(arrival->envelope.is_offer)) {
-        ucp_device_accept(request, arrival->key, arrival->envelope.key_length);
-        return;
-    }
-
-    uct_read_rank_t rank = rank_reading(request, arrival);
-    if (rank != UCT_READ_FASTER)
-        ask_for_data(request, rank == UCT_READ_SLOWER);
-    else if (!ucs_list_is_empty(&conn->pulls) || !read_all(request))
-        ucp_conn_queue(&conn->pulls, request, read_all);
+    recv->is_rendezvous = true;
+    recv->expected = recv->op.request.buffer.length;
+    while (*way != NULL && (*way)->id != rts->first.way)
+        way++;
+    if (recv->expected == 0)
+        ucp_recv_finish(recv);
+    else if (rts->first.key_length == 0 || *way == NULL || (*way)->accept == NULL ||
+             !(*way)->accept(recv, rts->key, rts->first.key_length))
+        ask_for_data(recv);
 }
 
-static void receive(ucp_request_t *request, ucp_conn_t *conn, const ucp_arrival_t *arrival)
+/* Takes the data that is at hand. Returns how much more there is. */
+static size_t take_first(ucp_request_t *request, const ucp_arrival_t *arrival)
 {
-    const ucp_envelope_t *envelope = &arrival->envelope;
     size_t available = arrival->available - arrival->header_length;
 
-    if (envelope->length > request->buffer.length)
+    request->info = (ucp_tag_recv_info_t){arrival->word, arrival->first.length};
+    if (arrival->first.length > request->buffer.length)
         ucp_request_note(request, UCS_ERR_MESSAGE_TRUNCATED);
     else
-        request->buffer.length = envelope->length;
-    if (!envelope->is_rendezvous)
+        request->buffer.length = arrival->first.length;
+    if (!arrival->first.is_rendezvous)
         unpack(request, arrival->content + arrival->header_length, available);
-
-    bool is_whole = !envelope->is_rendezvous && available == envelope->length;
-    if ((is_whole && envelope->send_id == 0 && !(request->flags & UCP_REQUEST_TIED)) ||
-        conn->status != UCS_OK) {
-        ucp_request_complete(request, is_whole ? UCS_OK : conn->status);
-        return;
-    }
-
-    if (!(request->flags & UCP_REQUEST_TIED))
-        ucp_conn_tie(conn, NULL, request);
-    request->remote_id = envelope->send_id;
-    request->expected = envelope->length - available;
-    if (envelope->is_rendezvous)
-        start_rendezvous(request, arrival);
-    else if (is_whole)
-        finish(request);
-    else
-        conn->filling_request = request;
+    return arrival->first.length - available;
 }
 
-void ucp_receive_arrival(ucp_request_t *request, ucp_conn_t *conn, const ucp_arrival_t *arrival)
+void ucp_recv_start(ucp_recv_t *recv, const ucp_arrival_t *arrival)
 {
-    request->info = (ucp_tag_recv_info_t){arrival->word, arrival->envelope.length};
-    receive(request, conn, arrival);
+    ucp_conn_t *conn = recv->op.conn;
+
+    recv->expected = take_first(&recv->op.request, arrival);
+    recv->send_id = arrival->first.send_id;
+    if (!arrival->first.is_rendezvous && recv->expected == 0) {
+        ucp_recv_finish(recv);
+    } else if (conn->status != UCS_OK) {
+        ucp_op_complete(&recv->op, conn->status);
+    } else if (arrival->first.is_rendezvous) {
+        start_rendezvous(recv, arrival);
+    } else {
+        recv->state = UCP_RECV_IN_ORDER;
+        ucp_proto_conn(conn)->filling_recv = recv;
+    }
 }
 
-void ucp_receive_message(ucp_request_t *request, ucp_message_t *message)
+void ucp_receive_arrival(ucp_request_t *request, const ucp_op_class_t *class, ucp_conn_t *conn,
+                         const ucp_arrival_t *arrival)
+{
+    if (arrival->first.send_id != 0 ||
+        arrival->available < arrival->header_length + arrival->first.length) {
+        ucp_recv_start(ucp_recv_init(ucp_op_init(request, class, conn, NULL)), arrival);
+    } else {
+        take_first(request, arrival);
+        ucp_request_end_part(request, UCS_OK);
+    }
+}
+
+void ucp_receive_message(ucp_request_t *request, const ucp_op_class_t *class,
+                         const ucp_message_t *message)
 {
     const ucp_arrival_t arrival = ucp_arrival_of(message);
 
-    request->info = (ucp_tag_recv_info_t){message->word, message->envelope.length};
+    request->info = (ucp_tag_recv_info_t){message->word, message->first.length};
     if (message->status != UCS_OK)
-        ucp_request_complete(request, message->status);
+        ucp_request_end_part(request, message->status);
     else
-        receive(request, message->conn, &arrival);
+        ucp_receive_arrival(request, class, message->conn, &arrival);
 }
 
-static ucp_request_t *find_receiver(ucp_conn_t *conn, uint64_t id)
+/* Fragments */
+
+static ucp_recv_t *find_receiver(ucp_conn_t *conn, uint64_t id)
 {
-    ucp_request_t *request = id == 0 ? conn->filling_request : ucp_conn_find_request(conn, id);
+    ucp_recv_t *recv = id == 0 ? ucp_proto_conn(conn)->filling_recv : ucp_recv_find(conn, id);
     uct_region_t region;
 
-    if (request == NULL || (id != 0 && !(request->flags & UCP_REQUEST_EXPECTS_DATA)))
+    if (recv == NULL || (id != 0 && recv->state != UCP_RECV_AWAITING_DATA))
         return NULL;
-    if (request->region != 0 && !uct_region_find(request->region, &region)) {
-        ucp_request_note(request, UCS_ERR_INVALID_ADDR);
-        request->buffer.length = request->buffer.offset;
+    if (recv->region != 0 && !uct_region_find(recv->region, &region)) {
+        ucp_request_note(&recv->op.request, UCS_ERR_INVALID_ADDR);
+        recv->op.request.buffer.length = recv->op.request.buffer.offset;
     }
-    return request;
+    return recv;
 }
 
-void *ucp_place_data(void *arg, uint64_t id, size_t length)
+void *ucp_place_data(void *conn, uint64_t id, size_t length)
 {
-    ucp_conn_t *conn = arg;
-    ucp_message_t *message = id == 0 ? conn->filling_message : NULL;
-    ucp_request_t *request = find_receiver(conn, id);
+    ucp_message_t *message = id == 0 ? ucp_proto_conn(conn)->filling_message : NULL;
+    ucp_recv_t *recv = find_receiver(conn, id);
     size_t room = length;
 
     if (message != NULL)
         return length <= message->length - message->filled ? message->content + message->filled
                                                            : NULL;
 
-    void *span = request == NULL ? NULL : ucp_buffer_span(&request->buffer, &room);
+    void *span = recv == NULL ? NULL : ucp_buffer_span(&recv->op.request.buffer, &room);
     return room == length ? span : NULL;
+}
+
+static void end_filling_message(ucp_conn_t *conn, ucs_status_t status)
+{
+    ucp_message_t *message = ucp_proto_conn(conn)->filling_message;
+
+    ucp_proto_conn(conn)->filling_message = NULL;
+    message->status = status;
+    if (message->class->filled != NULL)
+        message->class->filled(conn, message);
 }
 
 static ucs_status_t fill_message(ucp_conn_t *conn, const void *body, size_t length)
 {
-    ucp_message_t *message = conn->filling_message;
+    ucp_message_t *message = ucp_proto_conn(conn)->filling_message;
     char *to = message->content + message->filled;
 
     if (length > message->length - message->filled)
@@ -291,59 +352,49 @@ static ucs_status_t fill_message(ucp_conn_t *conn, const void *body, size_t leng
     if (to != body)
         ucs_copy(to, body, length);
     message->filled += length;
-    if (message->filled == message->length) {
-        conn->filling_message = NULL;
-        if (message->is_active_message)
-            ucp_am_deliver(conn, message);
-    }
+    if (message->filled == message->length)
+        end_filling_message(conn, UCS_OK);
     return UCS_OK;
-}
-
-void ucp_receive_data(ucp_request_t *request, const void *data, size_t length)
-{
-    unpack(request, data, length);
-    request->expected -= length;
-    if (request->expected == 0)
-        finish(request);
 }
 
 ucs_status_t ucp_data_handler(void *arg, uint64_t id, const void *body, size_t length)
 {
     ucp_conn_t *conn = arg;
 
-    conn->arrivals++;
+    ucp_proto_conn(conn)->arrivals++;
     conn->activity++;
-    if (id == 0 && conn->filling_message != NULL)
+    if (id == 0 && ucp_proto_conn(conn)->filling_message != NULL)
         return fill_message(conn, body, length);
 
     /* Its receiver may have been aborted or refused, or have read the data for itself. */
-    ucp_request_t *request = find_receiver(conn, id);
-    if (request == NULL)
+    ucp_recv_t *recv = find_receiver(conn, id);
+    if (recv == NULL)
         return UCS_OK;
-    if (length > request->expected && !(request->flags & UCP_REQUEST_MAY_READ))
+    if (length > recv->expected && !recv->may_read)
         return UCS_ERR_INVALID_PARAM;
 
-    ucp_receive_data(request, body, ucs_size_min(length, request->expected));
+    length = ucs_size_min(length, recv->expected);
+    unpack(&recv->op.request, body, length);
+    recv->expected -= length;
+    if (recv->expected == 0)
+        ucp_recv_finish(recv);
     return UCS_OK;
 }
 
 /* An unexpected message keeps its place, and fails the receive that matches it. */
 void ucp_abort_filling(ucp_conn_t *conn, ucs_status_t status)
 {
-    ucp_message_t *message = conn->filling_message;
+    const ucp_proto_conn_t *state = ucp_proto_conn(conn);
 
-    conn->filling_message = NULL;
-    if (message != NULL && message->is_active_message)
-        ucp_message_free(conn->worker, message);
-    else if (message != NULL)
-        message->status = status;
-    else if (conn->filling_request != NULL)
-        ucp_request_complete(conn->filling_request, status);
+    if (state->filling_message != NULL)
+        end_filling_message(conn, status);
+    else if (state->filling_recv != NULL)
+        ucp_op_complete(&state->filling_recv->op, status);
 }
 
 ucs_status_t ucp_abort_handler(void *conn, uint64_t id, const void *body, size_t length)
 {
-    ucp_request_t *request = find_receiver(conn, id);
+    ucp_recv_t *recv = find_receiver(conn, id);
     ucs_status_t status;
 
     if (!ucp_wire_read_status(&status, body, length) || status == UCS_OK)
@@ -353,10 +404,9 @@ ucs_status_t ucp_abort_handler(void *conn, uint64_t id, const void *body, size_t
         status = UCS_ERR_CONNECTION_RESET;
     if (id == 0) {
         ucp_abort_filling(conn, status);
-    } else if (request != NULL) {
-        if (request->flags & UCP_REQUEST_RMA)
-            ucp_rma_acknowledge(request);
-        ucp_request_complete(request, status);
+    } else if (recv != NULL) {
+        recv->op.was_answered = true;
+        ucp_op_complete(&recv->op, status);
     }
     return UCS_OK;
 }

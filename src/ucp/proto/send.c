@@ -1,12 +1,8 @@
-/* The sending side of transfer.h. */
-#include <ucp/proto/transfer.h>
-
-#include <ucp/gpu/gpu.h>
-#include <ucp/rma/rma.h>
+#include <ucp/proto/proto.h>
 
 #include <stdlib.h>
 
-/* How much one request sends before the worker looks at what has arrived. */
+/* How much one send moves before the worker looks at what has arrived. */
 #define BYTES_PER_TURN UCS_MIB
 
 /* A message is cut into about this many fragments, so that the receiver starts copying early. */
@@ -15,101 +11,109 @@
 /* A generic datatype that packs nothing into this much room never will. */
 #define AMPLE_ROOM (4 * UCS_KIB)
 
-static char *header_of(ucp_request_t *request)
+/* From this length, a link that gathers does better to take data from where it lies. */
+#define MIN_UNCOPIED (32 * UCS_KIB)
+
+static ucp_buffer_t *buffer_of(ucp_send_t *send)
 {
-    return request->header_length <= sizeof(request->short_header) ? (char *)request->short_header
-                                                                   : request->scratch;
+    return &send->op.request.buffer;
 }
 
-ucs_status_t ucp_send_set_header(ucp_request_t *request, const ucp_dt_iov_t *parts, size_t count)
+static char *header_of(ucp_send_t *send)
+{
+    return send->header_length <= UCP_SHORT_HEADER ? send->short_header : send->long_header;
+}
+
+bool ucp_send_set_header(ucp_send_t *send, const ucp_dt_iov_t *pieces, size_t count)
 {
     size_t length = 0;
 
     for (size_t i = 0; i < count; i++)
-        length += parts[i].length;
-    if (length > sizeof(request->short_header) && (request->scratch = malloc(length)) == NULL)
-        return UCS_ERR_NO_MEMORY;
-    request->header_length = (uint16_t)length;
+        length += pieces[i].length;
+    if (length > UCP_SHORT_HEADER && (send->long_header = malloc(length)) == NULL)
+        return false;
+    send->header_length = (uint16_t)length;
 
-    char *to = header_of(request);
-    for (size_t i = 0; i < count; to += parts[i++].length) {
-        if (parts[i].length > 0)
-            memcpy(to, parts[i].buffer, parts[i].length);
-    }
-    return UCS_OK;
+    char *to = header_of(send);
+    for (size_t i = 0; i < count; to += pieces[i++].length)
+        ucs_copy(to, pieces[i].buffer, pieces[i].length);
+    return true;
 }
 
-static size_t fragment_size(const ucp_request_t *request)
-{
-    const ucp_thresholds_t *at = &request->conn->lane->thresholds;
+/* Fragments */
 
-    return ucs_size_clamp(ucs_round_up(request->buffer.length / PIPELINE_DEPTH, 4 * UCS_KIB),
+static size_t fragment_size(ucp_send_t *send)
+{
+    const ucp_thresholds_t *at = &send->op.conn->lane->thresholds;
+
+    return ucs_size_clamp(ucs_round_up(buffer_of(send)->length / PIPELINE_DEPTH, 4 * UCS_KIB),
                           at->min_fragment, at->max_fragment);
 }
 
-static size_t header_left(const ucp_request_t *request)
+static size_t header_left(const ucp_send_t *send)
 {
-    return (size_t)request->header_length - request->header_sent;
+    return (size_t)send->header_length - send->header_sent;
 }
 
-/* The data that goes on the message lane, which for a rendezvous is none until it is asked for. */
-static size_t data_left(const ucp_request_t *request)
+/* The data that goes in fragments, which for a rendezvous is none until it is asked for. */
+static size_t data_left(ucp_send_t *send)
 {
-    return (request->flags & UCP_REQUEST_RENDEZVOUS) && request->remote_id == 0
+    return send->protocol == UCP_PROTOCOL_RENDEZVOUS && send->receive_id == 0
                ? 0
-               : ucp_buffer_left(&request->buffer);
+               : ucp_buffer_left(buffer_of(send));
 }
 
 /* Fills at most *length bytes with what comes next, and sets *length to how many. */
-static ucs_status_t pack(ucp_request_t *request, char *to, size_t *length)
+static ucs_status_t pack(ucp_send_t *send, char *to, size_t *length)
 {
-    size_t header = ucs_size_min(*length, header_left(request));
+    size_t header = ucs_size_min(*length, header_left(send));
     size_t data = *length - header;
 
     if (header > 0)
-        memcpy(to, header_of(request) + request->header_sent, header);
-    request->header_sent += (uint16_t)header;
+        memcpy(to, header_of(send) + send->header_sent, header);
+    send->header_sent += (uint16_t)header;
     /* Whole lines: some datatypes cannot unpack a part of an element. */
-    data = data >= data_left(request) ? data_left(request) : ucs_round_down(data, UCS_CACHE_LINE);
+    data = data >= data_left(send) ? data_left(send) : ucs_round_down(data, UCS_CACHE_LINE);
 
-    ucs_status_t status = ucp_buffer_pack(&request->buffer, to + header, &data);
+    ucs_status_t status = ucp_buffer_pack(buffer_of(send), to + header, &data);
     *length = header + data;
     return status;
 }
 
 /* Sends from where the next segment lies, on a lane that takes files. */
-static ucs_status_t send_segment(ucp_request_t *request, uint64_t word)
+static ucs_status_t send_segment(ucp_send_t *send, uint64_t word)
 {
-    ucp_conn_t *conn = request->conn;
-    const uct_transport_ops_t *ops = conn->lane->ops;
+    ucp_conn_t *conn = send->op.conn;
     uct_segment_t next = ucp_segments_next(
-        &request->buffer, ucs_size_min(data_left(request), conn->lane->thresholds.max_fragment));
+        buffer_of(send), ucs_size_min(data_left(send), conn->lane->thresholds.max_fragment));
     size_t length = next.length;
 
-    if (!(next.fd >= 0 ? ops->files->send(conn->link, word, next.fd, next.start, &length)
-                       : conn->send(conn->link, UCP_WIRE_DATA, word,
-                                    (const void *)(uintptr_t)next.start, length)))
+    if (!(next.fd >= 0
+              ? conn->lane->ops->files->send(conn->link, word, next.fd, next.start, &length)
+              : conn->send(conn->link, UCP_WIRE_DATA, word, (const void *)(uintptr_t)next.start,
+                           length)))
         return UCS_ERR_NO_RESOURCE;
-    ucp_buffer_skip(&request->buffer, length);
+    ucp_buffer_skip(buffer_of(send), length);
     conn->activity++;
     return UCS_OK;
 }
 
-ucs_status_t ucp_send_fragment(ucp_request_t *request, ucp_wire_type_t type, uint64_t word)
+ucs_status_t ucp_send_fragment(ucp_send_t *send, ucp_wire_type_t type, uint64_t word)
 {
-    ucp_conn_t *conn = request->conn;
+    ucp_conn_t *conn = send->op.conn;
+    ucp_buffer_t *buffer = buffer_of(send);
 
-    if (ucs_unlikely(request->buffer.kind == UCP_BUFFER_SEGMENTS) && type == UCP_WIRE_DATA &&
-        conn->lane->ops->files != NULL && header_left(request) == 0)
-        return send_segment(request, word);
+    if (ucs_unlikely(buffer->kind == UCP_BUFFER_SEGMENTS) && type == UCP_WIRE_DATA &&
+        conn->lane->ops->files != NULL && header_left(send) == 0)
+        return send_segment(send, word);
 
-    size_t wanted = ucs_size_min(header_left(request) + data_left(request), fragment_size(request));
+    size_t wanted = ucs_size_min(header_left(send) + data_left(send), fragment_size(send));
     size_t length = wanted;
-    const void *span = header_left(request) > 0 ? NULL : ucp_buffer_span(&request->buffer, &length);
+    const void *span = header_left(send) > 0 ? NULL : ucp_buffer_span(buffer, &length);
 
     if (span != NULL && (length == wanted || length >= 16 * UCS_KIB) &&
         conn->send(conn->link, type, word, span, length)) {
-        ucp_buffer_skip(&request->buffer, length);
+        ucp_buffer_skip(buffer, length);
         conn->activity++;
         return UCS_OK;
     }
@@ -120,11 +124,11 @@ ucs_status_t ucp_send_fragment(ucp_request_t *request, ucp_wire_type_t type, uin
         return UCS_ERR_NO_RESOURCE;
 
     length = room;
-    ucs_status_t status = pack(request, to, &length);
+    ucs_status_t status = pack(send, to, &length);
     if (status != UCS_OK)
         return status;
     if (length == 0)
-        return room < ucs_size_min(wanted, AMPLE_ROOM) || ucp_is_on_device(request)
+        return room < ucs_size_min(wanted, AMPLE_ROOM) || ucp_buffer_is_on_device(buffer)
                    ? UCS_ERR_NO_RESOURCE
                    : ucp_invalid("a generic datatype packed nothing, though data remains");
     conn->lane->ops->commit(conn->link, type, word, length);
@@ -132,239 +136,299 @@ ucs_status_t ucp_send_fragment(ucp_request_t *request, ucp_wire_type_t type, uin
     return UCS_OK;
 }
 
-void ucp_transfer_abort(ucp_request_t *request, ucs_status_t status)
+/* The step that sends the rest as DATA. A send that the peer will answer then leaves its queue. */
+static bool push_step(ucp_op_t *op)
 {
-    bool is_midway =
-        (request->flags & UCP_REQUEST_BEGUN) && header_left(request) + data_left(request) > 0;
-
-    if (is_midway)
-        ucp_conn_send_status(request->conn, UCP_WIRE_ABORT, request->remote_id, status);
-    /* The target of a get that copies for itself waits to hear that it has ended. */
-    if (request->type == UCP_WIRE_GET && request->remote_id != 0)
-        ucp_conn_send_status(request->conn, UCP_WIRE_ATS, request->remote_id, UCS_OK);
-    ucp_request_complete(request, status);
-}
-
-/* A request that the peer will answer stays tied, but leaves its queue. */
-bool ucp_push_step(ucp_request_t *request)
-{
-    size_t start = request->buffer.offset;
+    ucp_send_t *send = (ucp_send_t *)op;
+    size_t start = buffer_of(send)->offset;
     uct_region_t region;
 
-    if (request->region != 0 && !uct_region_find(request->region, &region)) {
-        ucp_transfer_abort(request, UCS_ERR_INVALID_ADDR);
+    if (send->region != 0 && !uct_region_find(send->region, &region)) {
+        ucp_op_abort(op, UCS_ERR_INVALID_ADDR);
         return true;
     }
-    while (header_left(request) + data_left(request) > 0) {
-        if (request->buffer.offset - start >= BYTES_PER_TURN)
+    while (header_left(send) + data_left(send) > 0) {
+        if (buffer_of(send)->offset - start >= BYTES_PER_TURN)
             return false;
 
-        ucs_status_t status = ucp_send_fragment(request, UCP_WIRE_DATA, request->remote_id);
+        ucs_status_t status = ucp_send_fragment(send, UCP_WIRE_DATA, send->receive_id);
         if (status == UCS_ERR_NO_RESOURCE)
             return false;
         if (status != UCS_OK) {
-            ucp_transfer_abort(request, status);
+            ucp_op_abort(op, status);
             return true;
         }
     }
-    if (request->flags & UCP_REQUEST_SYNC)
-        ucs_list_detach(&request->link);
-    else
-        ucp_conn_complete_sent(request);
+    if (!send->awaits_ats) {
+        ucp_op_complete_sent(op);
+        return true;
+    }
+    send->state = send->protocol == UCP_PROTOCOL_RENDEZVOUS && send->receive_id == 0
+                      ? UCP_SEND_AWAITING_RTR
+                      : UCP_SEND_AWAITING_ATS;
+    ucp_op_dequeue(op);
     return true;
 }
 
+/* The first message */
+
 /* False if it has to begin a longer message instead. */
-static bool send_whole(ucp_request_t *request)
+static bool send_whole(ucp_send_t *send)
 {
-    ucp_conn_t *conn = request->conn;
-    ucp_buffer_t *buffer = &request->buffer;
-    size_t length = request->header_length + buffer->length;
+    ucp_conn_t *conn = send->op.conn;
+    const ucp_buffer_t *buffer = buffer_of(send);
+    size_t length = send->header_length + buffer->length;
     size_t room = length;
 
     if (length >= conn->lane->thresholds.whole || buffer->kind > UCP_BUFFER_IOV ||
-        (request->flags & UCP_REQUEST_SYNC) ||
-        ((request->flags & UCP_REQUEST_AT_ONCE) && ucp_conn_would_hold(conn, length)))
+        send->awaits_ats || (send->op.must_end_at_once && ucp_conn_would_hold(conn, length)))
         return false;
-    if (request->header_length == 0 && buffer->kind == UCP_BUFFER_CONTIGUOUS)
-        return conn->send(conn->link, request->type, request->word, buffer->base, length);
+    if (send->header_length == 0 && buffer->kind == UCP_BUFFER_CONTIGUOUS)
+        return conn->send(conn->link, send->type, send->word, buffer->base, length);
 
     char *to = conn->lane->ops->reserve(conn->link, &room);
     if (to == NULL || room < length)
         return false;
-    pack(request, to, &length);
-    conn->lane->ops->commit(conn->link, request->type, request->word, length);
+    pack(send, to, &length);
+    conn->lane->ops->commit(conn->link, send->type, send->word, length);
     return true;
 }
 
-static bool wants_rendezvous(ucp_request_t *request)
+/* The one place that chooses between eager and rendezvous. UCX_PROTO_INFO prints its table. */
+static ucp_wire_first_t choose(ucp_send_t *send)
 {
-    const ucp_conn_t *conn = request->conn;
-    size_t length = request->buffer.length;
+    const ucp_conn_t *conn = send->op.conn;
+    const ucp_thresholds_t *at = &conn->lane->thresholds;
+    ucp_wire_first_t first = {.length = buffer_of(send)->length};
 
-    if (request->flags & (UCP_REQUEST_EAGER | UCP_REQUEST_RENDEZVOUS))
-        return request->flags & UCP_REQUEST_RENDEZVOUS;
-    if (length >= (ucp_is_on_device(request) ? conn->lane->thresholds.device_rendezvous
-                                             : conn->lane->thresholds.rendezvous))
-        return true;
-    if (request->type != UCP_WIRE_TAG ||
-        (!conn->is_throttled && length <= ucp_budget_at_rest(conn->worker)))
-        return false;
-    if (!(request->flags & UCP_REQUEST_SYNC))
-        request->flags |= UCP_REQUEST_HELD;
-    return true;
+    if (send->protocol != UCP_PROTOCOL_ANY) {
+        first.is_rendezvous = send->protocol == UCP_PROTOCOL_RENDEZVOUS;
+    } else if (first.length >= (ucp_buffer_is_on_device(buffer_of(send)) ? at->device_rendezvous
+                                                                         : at->rendezvous)) {
+        first.is_rendezvous = true;
+    } else if (send->may_be_buffered &&
+               (conn->is_throttled || first.length > ucp_budget_at_rest(conn->worker))) {
+        first.is_rendezvous = true;
+        first.is_held = !send->awaits_ats;
+    }
+    return first;
 }
 
-static ucs_status_t make_key(ucp_request_t *request, uct_key_t *key)
+static ucs_status_t register_buffer(ucp_send_t *send, uct_key_t *key)
 {
-    const ucp_conn_t *conn = request->conn;
+    const ucp_conn_t *conn = send->op.conn;
     const uct_transport_ops_t *ops = conn->lane->ops;
-    const ucp_buffer_t *buffer = &request->buffer;
+    const ucp_buffer_t *buffer = buffer_of(send);
 
-    if (ucp_suits_bulk_lane(request))
+    if (ucp_suits_bulk_lane(&send->op))
         return ops->bulk->register_buffer(conn->link, buffer->base, buffer->length,
-                                          buffer->memory_type, key, &request->exposure);
+                                          buffer->memory_type, key, &send->registration);
     if (buffer->kind != UCP_BUFFER_SEGMENTS || ops->segments == NULL ||
         !ucp_conn_has_feature(conn, UCS_WIRE_BULK) ||
         !ucp_conn_has_feature(conn, UCS_WIRE_SEGMENTS))
         return UCS_ERR_UNSUPPORTED;
-    request->exposure = NULL;
+    send->registration = NULL;
     return ops->segments->register_segments(conn->link, (const uct_segment_t *)buffer->base,
                                             buffer->segments.count, buffer->segments.region, key);
 }
 
-/* Returns the length of the key, which is 0 if the peer cannot read the buffer. */
-static size_t expose(ucp_request_t *request, void *to)
+size_t ucp_send_register(ucp_send_t *send, void *to)
 {
     uct_key_t key;
 
-    if (request->buffer.length == 0 || make_key(request, &key) != UCS_OK)
+    if (register_buffer(send, &key) != UCS_OK)
         return 0;
-    request->flags |= UCP_REQUEST_EXPOSED;
+    send->is_registered = true;
     memcpy(to, key.bytes, key.length);
     return key.length;
 }
 
-/* Sends the envelope. UCS_ERR_NO_RESOURCE if the link takes nothing now. */
-static ucs_status_t begin(ucp_request_t *request, bool is_rendezvous)
+/* Lets the best way that suits write its key. A held send has none, to cost its receiver little. */
+static void offer(ucp_send_t *send, ucp_wire_first_t *first, void *key)
 {
-    ucp_conn_t *conn = request->conn;
-    ucp_envelope_t envelope = {.length = request->buffer.length, .is_rendezvous = is_rendezvous};
-    size_t content =
-        is_rendezvous ? UCT_MAX_KEY : ucs_size_min(envelope.length, fragment_size(request));
-    size_t room = sizeof(envelope) + request->header_length + content;
+    const ucp_rndv_way_t *const *way = send->op.request.worker->context->ways;
 
-    if ((is_rendezvous || (request->flags & UCP_REQUEST_SYNC)) && !ucp_conn_name_request(request))
+    for (; *way != NULL && first->key_length == 0 && first->length > 0 && !first->is_held; way++) {
+        first->way = (*way)->id;
+        first->key_length = (*way)->offer != NULL ? (uint16_t)(*way)->offer(send, key) : 0;
+    }
+}
+
+/* How much of an eager message's data is copied into its first fragment. */
+static size_t first_data_length(ucp_send_t *send)
+{
+    const ucp_buffer_t *buffer = buffer_of(send);
+
+    if (send->op.conn->lane->ops->gather != NULL && buffer->kind == UCP_BUFFER_CONTIGUOUS &&
+        buffer->length >= MIN_UNCOPIED)
+        return 0;
+    return ucs_size_min(buffer->length, fragment_size(send));
+}
+
+/* Sends the first fragment, or the RTS. UCS_ERR_NO_RESOURCE if the link takes nothing now. */
+static ucs_status_t send_first(ucp_send_t *send, ucp_wire_first_t first)
+{
+    ucp_conn_t *conn = send->op.conn;
+    size_t room = sizeof(first) + send->header_length +
+                  (first.is_rendezvous ? UCT_MAX_KEY : first_data_length(send));
+
+    if ((first.is_rendezvous || send->awaits_ats) && !ucp_op_assign_id(&send->op))
         return UCS_ERR_NO_MEMORY;
 
     char *to = conn->lane->ops->reserve(conn->link, &room);
     if (to == NULL)
         return UCS_ERR_NO_RESOURCE;
-    if (is_rendezvous) {
-        request->flags |= UCP_REQUEST_RENDEZVOUS | UCP_REQUEST_SYNC;
-        envelope.is_held = (request->flags & UCP_REQUEST_HELD) != 0;
-        size_t offered =
-            ucp_is_on_device(request) ? ucp_device_offer(request, to + sizeof(envelope)) : 0;
-        envelope.is_offer = offered > 0;
-        envelope.key_length =
-            (uint16_t)(offered > 0 ? offered : expose(request, to + sizeof(envelope)));
+    if (first.is_rendezvous) {
+        send->protocol = UCP_PROTOCOL_RENDEZVOUS;
+        send->awaits_ats = true;
+        offer(send, &first, to + sizeof(first));
         ucs_count(&conn->worker->counters, UCS_COUNTER_RENDEZVOUS_SENDS, 1);
     }
 
-    size_t head = sizeof(envelope) + envelope.key_length;
+    size_t head = sizeof(first) + first.key_length;
     size_t length = room - head;
-    ucs_status_t status = pack(request, to + head, &length);
+    ucs_status_t status = pack(send, to + head, &length);
     if (status != UCS_OK)
         return status;
-    envelope.send_id = request->flags & UCP_REQUEST_SYNC ? request->id : 0;
-    memcpy(to, &envelope, sizeof(envelope));
-    conn->lane->ops->commit(conn->link, request->type + 1u, request->word, head + length);
+    first.send_id = send->awaits_ats ? send->op.id : 0;
+    memcpy(to, &first, sizeof(first));
+    conn->lane->ops->commit(conn->link, send->type + 1u, send->word, head + length);
     conn->activity++;
-    request->flags |= UCP_REQUEST_BEGUN;
+    send->state = UCP_SEND_IN_ORDER;
+    send->op.has_begun = true;
     return UCS_OK;
 }
 
-bool ucp_send_step(ucp_request_t *request)
+bool ucp_send_step(ucp_op_t *op)
 {
-    if (request->flags & UCP_REQUEST_BEGUN)
-        return ucp_push_step(request);
+    ucp_send_t *send = (ucp_send_t *)op;
+    ucp_conn_t *conn = op->conn;
 
-    ucp_conn_t *conn = request->conn;
-    bool is_rendezvous = wants_rendezvous(request);
-    bool on_credit = request->type == UCP_WIRE_TAG && !is_rendezvous;
+    if (send->state != UCP_SEND_UNSENT)
+        return push_step(op);
+
+    const ucp_wire_first_t first = choose(send);
+    bool on_credit = send->may_be_buffered && !first.is_rendezvous;
     if (on_credit && !ucp_conn_has_credit(conn))
         return false;
 
     /* It keeps its place while its first bytes are copied. */
-    if (ucp_is_on_device(request) && !is_rendezvous && ucp_device_fetch(request) == UCS_INPROGRESS)
+    if (ucp_buffer_is_on_device(buffer_of(send)) && !first.is_rendezvous &&
+        ucp_device_ops->is_fetching(&op->request))
         return false;
 
-    bool is_whole = !is_rendezvous && send_whole(request);
-    if (!is_whole && (request->flags & UCP_REQUEST_AT_ONCE))
+    bool is_whole = !first.is_rendezvous && send_whole(send);
+    if (!is_whole && op->must_end_at_once)
         return false;
 
-    ucs_status_t status = is_whole ? UCS_OK : begin(request, is_rendezvous);
+    ucs_status_t status = is_whole ? UCS_OK : send_first(send, first);
     if (status == UCS_ERR_NO_RESOURCE)
         return false;
     if (on_credit)
-        conn->credit -= (int64_t)(request->buffer.length + UCP_MESSAGE_OVERHEAD);
-    if (!is_whole && status == UCS_OK)
-        return ucp_push_step(request);
-    if (status == UCS_OK)
-        ucp_conn_complete_sent(request);
+        conn->credit -= (int64_t)(first.length + UCP_MESSAGE_OVERHEAD);
+    if (status != UCS_OK)
+        ucp_op_complete(op, status);
+    else if (is_whole)
+        ucp_op_complete_sent(op);
     else
-        ucp_request_complete(request, status);
+        return push_step(op);
     return true;
 }
 
-ucs_status_ptr_t ucp_send_return(ucp_request_t *request, const ucp_request_param_t *param)
+bool ucp_send_has_quicker_way(const ucp_send_t *send)
 {
-    if ((request->flags & (UCP_REQUEST_AT_ONCE | UCP_REQUEST_WITHDRAWN)) == UCP_REQUEST_AT_ONCE)
-        ucp_request_complete(request, UCS_ERR_NO_RESOURCE);
-    return ucp_request_return(request, param, UCP_RETURN_ANY);
+    for (const ucp_rndv_way_t *const *way = send->op.request.worker->context->ways; *way != NULL;
+         way++) {
+        if ((*way)->suits_rma != NULL && (*way)->suits_rma(send))
+            return true;
+    }
+    return false;
 }
+
+static void start_pushing(ucp_send_t *send, uint64_t receive_id)
+{
+    send->receive_id = receive_id;
+    send->state = UCP_SEND_PUSHING;
+    ucp_op_queue(&send->op, &send->op.conn->pushes, push_step);
+}
+
+void ucp_send_answer(ucp_send_t *send, uint64_t receive_id)
+{
+    for (const ucp_rndv_way_t *const *way = send->op.request.worker->context->ways; *way != NULL;
+         way++) {
+        if ((*way)->answer_get != NULL && (*way)->answer_get(send, receive_id)) {
+            send->protocol = UCP_PROTOCOL_RENDEZVOUS;
+            send->awaits_ats = true;
+            send->state = UCP_SEND_AWAITING_RTR;
+            return;
+        }
+    }
+    start_pushing(send, receive_id);
+}
+
+/* The receiver's answers */
 
 ucs_status_t ucp_rtr_handler(void *conn, uint64_t send_id, const void *body, size_t length)
 {
-    ucp_request_t *request = ucp_conn_find_request(conn, send_id);
-    ucp_wire_rtr_t ready;
+    ucp_send_t *send = ucp_send_find(conn, send_id);
+    ucp_wire_rtr_t rtr;
 
-    if (!ucp_wire_read(&ready, sizeof(ready), body, length) || ready.receive_id == 0)
+    if (!ucp_wire_read(&rtr, sizeof(rtr), body, length) || rtr.receive_id == 0)
         return UCS_ERR_INVALID_PARAM;
-    if (request == NULL) {
-        ucp_conn_send_status(conn, UCP_WIRE_ABORT, ready.receive_id, UCS_ERR_CONNECTION_RESET);
+    if (send == NULL) {
+        ucp_conn_send_status(conn, UCP_WIRE_ABORT, rtr.receive_id, UCS_ERR_CONNECTION_RESET);
         return UCS_OK;
     }
-    if ((request->flags & (UCP_REQUEST_RENDEZVOUS | UCP_REQUEST_BEGUN)) !=
-            (UCP_REQUEST_RENDEZVOUS | UCP_REQUEST_BEGUN) ||
-        request->remote_id != 0 || !ucs_list_is_empty(&request->link) ||
-        ready.length > ucp_buffer_left(&request->buffer))
+    if (send->state != UCP_SEND_AWAITING_RTR || rtr.length > ucp_buffer_left(buffer_of(send)))
         return UCS_ERR_INVALID_PARAM;
 
-    request->remote_id = ready.receive_id;
-    request->buffer.length = request->buffer.offset + ready.length;
-    if (!ready.sends_ats)
-        request->flags &= ~(uint32_t)UCP_REQUEST_SYNC;
-    ucp_conn_queue(&request->conn->pushes, request, ucp_push_step);
+    buffer_of(send)->length = buffer_of(send)->offset + rtr.length;
+    send->awaits_ats = rtr.sends_ats;
+    start_pushing(send, rtr.receive_id);
     return UCS_OK;
 }
 
-ucs_status_t ucp_ats_handler(void *conn, uint64_t id, const void *body, size_t length)
+ucs_status_t ucp_ats_handler(void *conn, uint64_t send_id, const void *body, size_t length)
 {
-    ucp_request_t *request = ucp_peer_find_request(conn, id);
+    ucp_op_t *op = ucp_op_find_for_peer(conn, send_id);
+    const ucp_send_t *send = (ucp_send_t *)op;
     ucs_status_t status;
 
     if (!ucp_wire_read_status(&status, body, length))
         return UCS_ERR_INVALID_PARAM;
-    if (request == NULL)
+    if (op == NULL)
         return UCS_OK; /* it was aborted, or this is a copy */
     /* Only the data of a rendezvous can be cut short. */
-    if (!(request->flags & UCP_REQUEST_SYNC) ||
-        (request->remote_id == 0 && !ucs_list_is_empty(&request->link) &&
-         !(request->flags & UCP_REQUEST_NO_DATA)))
+    if (op->class->role != UCP_ROLE_SEND || !send->awaits_ats ||
+        send->state < UCP_SEND_AWAITING_RTR)
         return UCS_ERR_INVALID_PARAM;
-    if (request->flags & UCP_REQUEST_RMA)
-        ucp_rma_acknowledge(request);
-    ucp_request_complete(request, status);
+    op->was_answered = true;
+    ucp_op_complete(op, status);
     return UCS_OK;
+}
+
+/* Ending early */
+
+void ucp_send_abort(ucp_op_t *op, ucs_status_t status)
+{
+    ucp_send_t *send = (ucp_send_t *)op;
+
+    if (send->state != UCP_SEND_UNSENT && header_left(send) + data_left(send) > 0)
+        ucp_conn_send_status(op->conn, UCP_WIRE_ABORT, send->receive_id, status);
+}
+
+void ucp_send_invalidate(ucp_send_t *send, bool abandoned)
+{
+    if (send->is_registered)
+        uct_link_invalidate(send->op.conn->link, send->registration, abandoned);
+    send->is_registered = false;
+}
+
+void ucp_send_stop(ucp_op_t *op, ucs_status_t status)
+{
+    ucp_send_t *send = (ucp_send_t *)op;
+
+    ucp_send_invalidate(send, status != UCS_OK);
+    if (send->header_length > UCP_SHORT_HEADER)
+        free(send->long_header);
 }

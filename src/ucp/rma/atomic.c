@@ -2,7 +2,18 @@
 #include <ucp/rma/rma.h>
 
 #include <ucp/gpu/gpu.h>
-#include <ucp/proto/transfer.h>
+#include <ucp/rma/rkey.h>
+
+/* One that goes by message. Its buffer is where the former value goes, if it fetches. */
+typedef struct {
+    ucp_op_t op;
+    ucp_access_t access;
+    uint64_t region;
+    ucp_wire_atomic_t wire; /* kept only while it is queued */
+} atomic_t;
+
+static const ucp_access_class_t atomic_class = {{.name = "rma", UCP_ACCESS_CLASS},
+                                                offsetof(atomic_t, access)};
 
 /* A macro, since the builtins take their width from the pointer's type. */
 #define APPLY(atomic, word, result)                                                          \
@@ -59,117 +70,141 @@ static inline uint64_t load(const void *from, size_t size)
     return narrow;
 }
 
-/* The operation is in `type`, the size in `expected`, and the address in `short_header`. */
-static bool send_atomic(ucp_request_t *request)
+/* False if the peer has named an operation that is no atomic. *op is NULL if it was aborted. */
+static bool find_fetching(const ucp_conn_t *conn, uint64_t id, ucp_op_t **op)
 {
-    ucp_conn_t *conn = request->conn;
-    const ucp_wire_atomic_t atomic = {request->short_header[0],
-                                      request->rma.operand,
-                                      request->rma.swap,
-                                      request->id != 0 ? request->id : request->rma.source,
-                                      request->type,
-                                      request->expected};
-
-    if (!ucp_conn_send_words(conn, UCP_WIRE_ATOMIC, request->word, &atomic, sizeof(atomic)))
+    *op = ucp_op_find(conn, id);
+    if (*op != NULL && (*op)->class != &atomic_class.op)
         return false;
-    if (request->id == 0) {
-        ucp_request_complete(request, UCS_OK);
-    } else {
-        request->flags |= UCP_REQUEST_EXPECTS_DATA;
-        ucs_list_detach(&request->link);
-    }
+    if (*op != NULL)
+        (*op)->was_answered = true;
     return true;
 }
 
 ucs_status_t ucp_fetched_handler(void *conn, uint64_t word, const void *body, size_t length)
 {
     ucp_wire_fetched_t fetched;
+    ucp_op_t *op;
 
     if (length % sizeof(fetched) != 0)
         return UCS_ERR_INVALID_PARAM;
     for (size_t at = 0; at < length; at += sizeof(fetched)) {
         memcpy(&fetched, (const char *)body + at, sizeof(fetched));
-
-        ucp_request_t *request = ucp_conn_find_request(conn, fetched.id);
-        if (request == NULL)
-            continue; /* it was aborted */
-        if (!(request->flags & UCP_REQUEST_EXPECTS_DATA) ||
-            request->expected > sizeof(fetched.former))
+        if (!find_fetching(conn, fetched.id, &op))
             return UCS_ERR_INVALID_PARAM;
-        if (request->buffer.kind != UCP_BUFFER_CONTIGUOUS || !(request->flags & UCP_REQUEST_RMA) ||
-            request->expected != request->buffer.length) {
-            ucp_receive_data(request, fetched.former, request->expected);
+        if (op == NULL)
             continue;
-        }
-        ucs_copy(request->buffer.base, fetched.former, request->expected);
-        ucp_rma_acknowledge(request);
-        ucp_request_complete(request, UCS_OK);
+
+        ucp_buffer_t *reply = &op->request.buffer;
+        if (ucs_likely(reply->kind == UCP_BUFFER_CONTIGUOUS))
+            memcpy(reply->base, fetched.former, reply->length);
+        else
+            ucp_request_note(&op->request, ucp_buffer_unpack(reply, fetched.former, reply->length));
+        ucp_op_complete(op, UCS_OK);
     }
     return UCS_OK;
 }
 
-static void post(ucp_request_t *request, const ucp_wire_atomic_t *atomic, uint64_t region)
+ucs_status_t ucp_refused_handler(void *arg, uint64_t id, const void *body, size_t length)
 {
-    /* Field by field: see ucp_conn_send_words. */
-    const ucp_wire_atomic_t named = {atomic->address, atomic->operand,   atomic->swap,
-                                     request->id,     atomic->operation, atomic->size};
+    const ucp_conn_t *conn = arg;
+    const ucp_ep_t *ep = ucp_ep_by_id(conn->worker, (uint32_t)(id >> 32));
+    ucs_status_t status;
+    ucp_op_t *op;
 
-    request->expected = atomic->size;
-    if (named.id != 0 && request->conn->direct_limit > 0 &&
-        ucp_conn_send_words(request->conn, UCP_WIRE_ATOMIC, region, &named, sizeof(named))) {
-        request->flags |= UCP_REQUEST_EXPECTS_DATA;
-        return;
-    }
-    request->word = region;
-    request->short_header[0] = atomic->address;
-    request->rma.operand = atomic->operand;
-    request->rma.swap = atomic->swap;
-    request->type = (uint8_t)atomic->operation;
-    ucp_conn_post(request, send_atomic);
+    if (!ucp_wire_read_status(&status, body, length) || status == UCS_OK ||
+        !find_fetching(conn, id, &op))
+        return UCS_ERR_INVALID_PARAM;
+    if (op != NULL)
+        ucp_op_complete(op, status);
+    else if (ep != NULL && ep->conn == conn)
+        ucp_rma_blame(conn->worker, id, status);
+    return UCS_OK;
+}
+
+static bool send_step(ucp_op_t *op)
+{
+    const atomic_t *atomic = (atomic_t *)op;
+
+    if (!ucp_conn_send_words(op->conn, UCP_WIRE_ATOMIC, atomic->region, &atomic->wire,
+                             sizeof(atomic->wire)))
+        return false;
+    if (op->id == 0)
+        ucp_op_complete(op, UCS_OK);
+    else
+        ucp_op_dequeue(op);
+    return true;
+}
+
+/* Field by field: see ucp_conn_send_words. */
+static ucp_wire_atomic_t with_id(const ucp_wire_atomic_t *atomic, uint64_t id)
+{
+    return (ucp_wire_atomic_t){atomic->address,   atomic->operand, atomic->swap, id,
+                               atomic->operation, atomic->size};
+}
+
+static UCS_F_ALWAYS_INLINE bool send_direct(ucp_conn_t *conn, uint64_t region,
+                                            const ucp_wire_atomic_t *wire)
+{
+    return conn->direct_limit > 0 &&
+           ucp_conn_send_words(conn, UCP_WIRE_ATOMIC, region, wire, sizeof(*wire));
+}
+
+static atomic_t *init_atomic(ucp_request_t *request, ucp_ep_t *ep)
+{
+    atomic_t *atomic = (atomic_t *)ucp_op_init(request, &atomic_class.op, ep->conn, ep);
+
+    ucp_access_init(&atomic->access, &atomic->op);
+    return atomic;
+}
+
+static void post(atomic_t *atomic, uint64_t region, const ucp_wire_atomic_t *wire)
+{
+    atomic->region = region;
+    atomic->wire = *wire;
+    ucp_op_post(&atomic->op, send_step);
 }
 
 /* One that fetches nothing is complete once its operand is copied, even if it has to queue. */
-static ucs_status_ptr_t send_unanswered(ucp_ep_t *ep, const ucp_wire_atomic_t *atomic,
+static ucs_status_ptr_t send_unanswered(ucp_ep_t *ep, const ucp_wire_atomic_t *wanted,
                                         uint64_t region, const ucp_request_param_t *param)
 {
-    ucp_conn_t *conn = ep->conn;
+    const ucp_wire_atomic_t wire = with_id(wanted, ucp_rma_source(ep));
 
-    const ucp_wire_atomic_t named = {atomic->address,    atomic->operand,   atomic->swap,
-                                     ucp_rma_source(ep), atomic->operation, atomic->size};
-
-    if (conn->direct_limit == 0 ||
-        !ucp_conn_send_words(conn, UCP_WIRE_ATOMIC, region, &named, sizeof(named))) {
+    if (!send_direct(ep->conn, region, &wire)) {
         ucp_request_t *request = ucp_request_new_internal(ep->worker, NULL);
         if (request == NULL)
             return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
-        ucp_conn_tie(conn, ep, request);
-        request->rma.source = named.id;
-        post(request, atomic, region);
+        post(init_atomic(request, ep), region, &wire);
     }
-    ep->rma.last_atomic = ucp_rma_issue_in_order(ep, false);
+    ucp_rma_ep(ep)->last_atomic = ucp_rma_issue(ep, false);
     return ucp_request_return_done(ep->worker, param);
 }
 
-static ucs_status_ptr_t send_fetching(ucp_ep_t *ep, const ucp_wire_atomic_t *atomic,
+static ucs_status_ptr_t send_fetching(ucp_ep_t *ep, const ucp_wire_atomic_t *wanted,
                                       uint64_t region, const ucp_request_param_t *param,
                                       const uct_memory_t *reply_memory)
 {
     if (ucp_param_has(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL))
         return UCS_STATUS_PTR(UCS_ERR_NO_RESOURCE);
 
-    ucp_request_t *request = ucp_request_new(ep->worker, param, UCP_REQUEST_SEND);
+    ucp_request_t *request =
+        ucp_request_get(ep->worker, param, UCP_REQUEST_SEND, UCP_REQUEST_POSTING);
     if (request == NULL)
         return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
-    ucp_buffer_init_host(&request->buffer, param->reply_buffer, atomic->size);
-    ucp_conn_tie(ep->conn, ep, request);
-    ucp_rma_cover(ep, request);
-    if ((reply_memory == NULL || ucp_device_adopt(&request->buffer, reply_memory) == UCS_OK) &&
-        ucp_conn_name_request(request)) {
-        ep->rma.last_atomic = ucp_rma_issue_in_order(ep, true);
-        ucp_rma_track(request, ep->rma.last_atomic);
-        post(request, atomic, region);
+    ucp_buffer_init_host(&request->buffer, param->reply_buffer, wanted->size);
+
+    atomic_t *atomic = init_atomic(request, ep);
+    if ((reply_memory == NULL || ucp_gpu_adopt(&request->buffer, reply_memory) == UCS_OK) &&
+        ucp_op_assign_id(&atomic->op)) {
+        const ucp_wire_atomic_t wire = with_id(wanted, atomic->op.id);
+
+        ucp_rma_ep(ep)->last_atomic = ucp_rma_issue(ep, true);
+        ucp_access_track(&atomic->access, ucp_rma_ep(ep)->last_atomic);
+        if (!send_direct(ep->conn, region, &wire))
+            post(atomic, region, &wire);
     } else {
-        ucp_request_complete(request, UCS_ERR_NO_MEMORY);
+        ucp_op_complete(&atomic->op, UCS_ERR_NO_MEMORY);
     }
     return ucp_request_return(request, param, UCP_RETURN_ANY);
 }
@@ -196,8 +231,10 @@ static UCS_F_ALWAYS_INLINE ucs_status_ptr_t carry_out(ucp_ep_t *ep, const ucp_wi
                                                       const struct ucp_rkey *rkey, void *reply,
                                                       const ucp_request_param_t *param)
 {
-    if (rkey->mapping == NULL || ep->status != UCS_OK || !ucp_rma_may_overtake(ep) ||
-        ep->rma.acknowledged < ep->rma.last_atomic)
+    const ucp_rma_ep_t *rma = ucp_rma_ep(ep);
+
+    if (rkey->mapping == NULL || ep->status != UCS_OK || !ucp_rma_may_overtake(rma) ||
+        rma->acknowledged < rma->last_atomic)
         return by_message(ep, atomic, rkey, reply != NULL, param, NULL);
     ucs_count(&ep->worker->counters, UCS_COUNTER_MAPPED_BYTES, atomic->size);
     apply(atomic, ucp_rkey_local(rkey, atomic->address), reply);
@@ -212,10 +249,17 @@ static UCS_F_NOINLINE ucs_status_ptr_t carry_out_anywhere(ucp_ep_t *ep, ucp_wire
                                                           const void *operand, void *reply,
                                                           const ucp_request_param_t *param)
 {
+    uct_memory_t operand_memory;
     uct_memory_t reply_memory = {0};
-    ucs_status_t status =
-        ucp_device_load_operands(ep->worker, &atomic, operand, reply, param, &reply_memory);
+    ucs_status_t status = ucp_gpu_classify(operand, param, &operand_memory);
 
+    if (status == UCS_OK && reply != NULL)
+        status = ucp_gpu_classify(reply, param, &reply_memory);
+    /* Both are zero, and the machine is little-endian, so a narrow word can be read into them. */
+    if (status == UCS_OK)
+        status = ucp_gpu_read(ep->worker, operand, atomic.size, &operand_memory, &atomic.operand);
+    if (status == UCS_OK && atomic.operation == UCP_ATOMIC_OP_CSWAP)
+        status = ucp_gpu_read(ep->worker, reply, atomic.size, &reply_memory, &atomic.swap);
     if (status != UCS_OK)
         return UCS_STATUS_PTR(status);
     return reply_memory.domain != NULL ? by_message(ep, &atomic, rkey, true, param, &reply_memory)

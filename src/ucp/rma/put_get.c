@@ -1,149 +1,185 @@
 /* Puts and gets, at the side that starts them. See rma.h. */
 #include <ucp/rma/rma.h>
 
-#include <ucp/gpu/gpu.h>
-#include <ucp/proto/transfer.h>
+#include <ucp/proto/receive.h>
+#include <ucp/proto/send.h>
+#include <ucp/rma/rkey.h>
 
 #include <stdlib.h>
 
-static bool is_put(const ucp_request_t *request)
+/* What a put or get needs while it may go by the transport's write or read. */
+typedef struct {
+    uct_key_t key;
+    size_t offset;  /* in the key's range */
+    uint64_t after; /* it may go once the operation with this number is acknowledged */
+    uct_completion_t completion;
+    struct transfer *transfer;
+} bulk_t;
+
+typedef struct transfer {
+    union {
+        ucp_op_t op;
+        ucp_send_t put;
+        ucp_recv_t get;
+    };
+    ucp_access_t access;
+    uint64_t region;
+    uint64_t address;
+    bulk_t *bulk; /* or NULL */
+} transfer_t;
+
+/* A scatter-gather put, whose blocks are its parts. */
+typedef struct {
+    ucp_op_t op;
+    ucp_access_t access;
+} list_put_t;
+
+_Static_assert(sizeof(transfer_t) <= UCP_REQUEST_SIZE, "the largest type of request");
+
+static void end_transfer(ucp_op_t *op, ucp_ep_t *ep)
 {
-    return request->type == UCP_WIRE_PUT;
+    if (((transfer_t *)op)->bulk != NULL)
+        free(((transfer_t *)op)->bulk);
+    ucp_access_end(op, ep);
 }
 
-static bool send_get(ucp_request_t *request)
-{
-    ucp_conn_t *conn = request->conn;
+static const ucp_access_class_t put_class = {
+    {.name = "rma", UCP_SEND_CLASS, .leave_ep = ucp_access_leave_ep, .end = end_transfer},
+    offsetof(transfer_t, access)};
 
-    if (!ucp_conn_name_request(request)) {
-        ucp_request_complete(request, UCS_ERR_NO_MEMORY);
+static const ucp_access_class_t get_class = {
+    {.name = "rma", UCP_RECV_CLASS, .leave_ep = ucp_access_leave_ep, .end = end_transfer},
+    offsetof(transfer_t, access)};
+
+static bool is_put(const ucp_op_t *op)
+{
+    return op->class == &put_class.op;
+}
+
+static bool send_get(ucp_op_t *op)
+{
+    transfer_t *transfer = (transfer_t *)op;
+
+    if (!ucp_op_assign_id(op)) {
+        ucp_op_complete(op, UCS_ERR_NO_MEMORY);
         return true;
     }
 
-    const ucp_wire_get_t get = {request->short_header[0], request->buffer.length, request->id};
-    if ((request->flags & UCP_REQUEST_AT_ONCE) ||
-        !ucp_conn_send_words(conn, UCP_WIRE_GET, request->word, &get, sizeof(get)))
+    const ucp_wire_get_t get = {transfer->address, op->request.buffer.length, op->id};
+    if (op->must_end_at_once ||
+        !ucp_conn_send_words(op->conn, UCP_WIRE_GET, transfer->region, &get, sizeof(get)))
         return false;
-    request->flags |= UCP_REQUEST_EXPECTS_DATA;
-    request->expected = get.length;
-    ucs_list_detach(&request->link);
+    transfer->get.state = UCP_RECV_AWAITING_DATA;
+    transfer->get.expected = get.length;
+    ucp_op_dequeue(op);
     return true;
 }
 
 /* Flushes and fences since it was posted have counted on its ending only at the target. */
-static ucp_step_t step_after_refusal(ucp_request_t *request)
+static ucp_step_t step_after_refusal(transfer_t *transfer)
 {
-    if (!is_put(request))
+    if (!is_put(&transfer->op))
         return send_get;
-    request->flags |= UCP_REQUEST_SYNC;
+    transfer->put.awaits_ats = true;
     return ucp_send_step;
 }
 
 static void bulk_done(uct_completion_t *completion, ucs_status_t status)
 {
-    ucp_request_t *request = ucs_container_of(completion, ucp_request_t, completion);
+    transfer_t *transfer = ucs_container_of(completion, bulk_t, completion)->transfer;
+    ucp_op_t *op = &transfer->op;
     ucs_list_t alone;
 
-    request->flags &= ~(uint32_t)UCP_REQUEST_IN_TRANSPORT;
+    op->is_in_transport = false;
     if (status == UCS_OK) {
-        ucp_request_complete(request, UCS_OK);
+        ucp_op_complete(op, UCS_OK);
         return;
     }
     /* Ahead of the queue, where a fence may be waiting for it. */
-    ucp_note_refusal(request->conn, status);
-    request->step = step_after_refusal(request);
+    ucp_note_refusal(op->conn, status);
+    op->step = step_after_refusal(transfer);
     ucs_list_init(&alone);
-    ucs_list_append(&alone, &request->link);
-    ucp_conn_queue_first(request->conn, &alone);
+    ucs_list_append(&alone, &op->request.link);
+    ucp_ops_queue_first(op->conn, &alone);
 }
 
-/* The key is in scratch, and the offset into it in rma.operand. */
-static ucs_status_t start_bulk(ucp_request_t *request)
+static ucs_status_t start_bulk(transfer_t *transfer)
 {
-    const ucp_conn_t *conn = request->conn;
-    const ucp_buffer_t *buffer = &request->buffer;
+    ucp_op_t *op = &transfer->op;
+    const uct_bulk_ops_t *ops = op->conn->lane->ops->bulk;
+    const ucp_buffer_t *buffer = &op->request.buffer;
+    bulk_t *bulk = transfer->bulk;
 
-    /* The connection may have fallen back to another lane since the request was queued. */
-    if (conn->lane->ops->bulk == NULL)
+    /* The connection may have fallen back to another lane since the operation was queued. */
+    if (ops == NULL)
         return UCS_ERR_UNSUPPORTED;
-    request->completion.done = bulk_done;
 
-    ucs_status_t status =
-        is_put(request)
-            ? conn->lane->ops->bulk->write(conn->link, request->scratch, request->rma.operand,
-                                           buffer->base, buffer->length, buffer->memory_type,
-                                           &request->completion)
-            : conn->lane->ops->bulk->read(conn->link, request->scratch, request->rma.operand,
-                                          buffer->base, buffer->length, buffer->memory_type,
-                                          &request->completion);
-    if (status == UCS_INPROGRESS)
-        request->flags |= UCP_REQUEST_IN_TRANSPORT;
-    else if (status != UCS_OK && status != UCS_ERR_NO_RESOURCE)
-        ucp_note_refusal(request->conn, status);
+    ucs_status_t status = is_put(op)
+                              ? ops->write(op->conn->link, &bulk->key, bulk->offset, buffer->base,
+                                           buffer->length, buffer->memory_type, &bulk->completion)
+                              : ops->read(op->conn->link, &bulk->key, bulk->offset, buffer->base,
+                                          buffer->length, buffer->memory_type, &bulk->completion);
+    op->is_in_transport = status == UCS_INPROGRESS;
+    if (status < UCS_OK && status != UCS_ERR_NO_RESOURCE)
+        ucp_note_refusal(op->conn, status);
     return status;
 }
 
-static bool bulk_step(ucp_request_t *request)
+static bool bulk_step(ucp_op_t *op)
 {
-    bool may_overtake = request->ep != NULL && request->ep->rma.acknowledged >= request->rma.after;
-    ucs_status_t status = may_overtake ? start_bulk(request) : UCS_ERR_BUSY;
+    transfer_t *transfer = (transfer_t *)op;
+    bool may_overtake = op->ep != NULL && ucp_rma_ep(op->ep)->acknowledged >= transfer->bulk->after;
+    ucs_status_t status = may_overtake ? start_bulk(transfer) : UCS_ERR_BUSY;
 
     if (status == UCS_ERR_NO_RESOURCE)
         return false;
     if (status == UCS_OK) {
-        ucp_request_complete(request, UCS_OK);
+        ucp_op_complete(op, UCS_OK);
     } else if (status == UCS_INPROGRESS) {
-        ucs_list_detach(&request->link);
+        ucp_op_dequeue(op);
     } else {
-        request->step = step_after_refusal(request);
-        return request->step(request);
+        op->step = step_after_refusal(transfer);
+        return op->step(op);
     }
-    return true;
-}
-
-static bool prepare_bulk(ucp_request_t *request, const struct ucp_rkey *rkey)
-{
-    const ucp_conn_t *conn = request->conn;
-    uct_key_t key;
-
-    if (conn->link == NULL || conn->lane->iface->transport->bulk_name == NULL ||
-        request->buffer.length < conn->lane->thresholds.bulk_rma || !ucp_suits_bulk_lane(request) ||
-        (request->flags & UCP_REQUEST_AT_ONCE) ||
-        !ucp_key_section(rkey->packed, conn->lane->ops->wire_id, &key) ||
-        (request->scratch = malloc(sizeof(key))) == NULL)
-        return false;
-    *(uct_key_t *)request->scratch = key;
-    request->rma.operand = request->short_header[0] - rkey->address;
     return true;
 }
 
 /* False if it has to go by message. */
-static bool try_bulk(ucp_request_t *request, const struct ucp_rkey *rkey)
+static bool try_bulk(transfer_t *transfer, const struct ucp_rkey *rkey)
 {
-    if (!prepare_bulk(request, rkey))
-        return false;
+    ucp_op_t *op = &transfer->op;
+    const ucp_rma_ep_t *rma = ucp_rma_ep(op->ep);
+    const ucp_lane_t *lane = op->conn->lane;
+    uct_key_t key;
 
-    ucs_status_t status =
-        ucp_rma_may_overtake(request->ep) ? start_bulk(request) : UCS_ERR_NO_RESOURCE;
+    if (op->conn->link == NULL || lane->iface->transport->bulk_name == NULL ||
+        op->request.buffer.length < lane->thresholds.bulk_rma || !ucp_suits_bulk_lane(op) ||
+        op->must_end_at_once || !ucp_key_section(rkey->packed, lane->ops->wire_id, &key) ||
+        (transfer->bulk = malloc(sizeof(bulk_t))) == NULL)
+        return false;
+    *transfer->bulk =
+        (bulk_t){key, transfer->address - rkey->address, rma->fenced, {bulk_done}, transfer};
+
+    ucs_status_t status = ucp_rma_may_overtake(rma) ? start_bulk(transfer) : UCS_ERR_NO_RESOURCE;
     if (status == UCS_OK) {
-        ucp_request_complete(request, UCS_OK);
+        ucp_op_complete(op, UCS_OK);
         return true;
     }
     if (status != UCS_INPROGRESS && status != UCS_ERR_NO_RESOURCE)
         return false;
-    request->flags |= UCP_REQUEST_UNORDERED;
-    ucp_rma_track(request, request->ep->rma.fenced);
+    transfer->access.is_unordered = true;
+    ucp_access_track(&transfer->access, rma->fenced);
     if (status == UCS_ERR_NO_RESOURCE)
-        ucp_conn_post(request, bulk_step);
+        ucp_op_post(op, bulk_step);
     return true;
 }
 
-static ucs_status_t copy_directly(ucp_request_t *request, char *remote)
+static ucs_status_t copy_directly(ucp_op_t *op, char *remote)
 {
-    ucp_buffer_t *buffer = &request->buffer;
+    ucp_buffer_t *buffer = &op->request.buffer;
 
-    ucs_count(&request->worker->counters, UCS_COUNTER_MAPPED_BYTES, buffer->length);
-    if (!is_put(request))
+    ucs_count(&op->request.worker->counters, UCS_COUNTER_MAPPED_BYTES, buffer->length);
+    if (!is_put(op))
         return ucp_buffer_unpack(buffer, remote, buffer->length);
     while (ucp_buffer_left(buffer) > 0) {
         size_t length = ucp_buffer_left(buffer);
@@ -155,68 +191,80 @@ static ucs_status_t copy_directly(ucp_request_t *request, char *remote)
     return UCS_OK;
 }
 
-/* For a tied request with its buffer. It may have ended when this returns. */
-static void start(ucp_request_t *request, ucp_wire_type_t type, uint64_t address,
-                  const struct ucp_rkey *rkey)
+static void go_by_message(transfer_t *transfer, const struct ucp_rkey *rkey)
 {
-    ucp_ep_t *ep = request->ep;
-    size_t length = request->buffer.length;
-    ucs_status_t status =
-        length == 0 ? UCS_OK
-                    : ucp_rkey_check(rkey, address, length,
-                                     type == UCP_WIRE_PUT ? UCT_ACCESS_WRITE : UCT_ACCESS_READ);
+    ucp_op_t *op = &transfer->op;
 
-    request->type = type;
-    if (length == 0 || status != UCS_OK) {
-        ucp_request_complete(request, status);
-        return;
-    }
-    if (rkey->mapping != NULL && ucp_rma_may_overtake(ep) &&
-        !(is_put(request) && ucp_is_on_device(request))) {
-        ucp_request_complete(request, copy_directly(request, ucp_rkey_local(rkey, address)));
-        return;
-    }
-
-    request->word = rkey->id;
-    request->short_header[0] = address;
-    request->short_header[1] = ucp_rma_source(ep);
-    request->header_length = is_put(request) ? sizeof(ucp_wire_put_t) : 0;
-    request->flags |= UCP_REQUEST_EAGER;
-    if (try_bulk(request, rkey))
-        return;
-    if (is_put(request) && rkey->memory_type != UCS_MEMORY_TYPE_HOST) {
-        /* It lands some time after it arrives, so the target says when. */
-        request->flags |= UCP_REQUEST_SYNC | UCP_REQUEST_UNORDERED;
-        if (ucp_is_on_device(request) && ucp_device_may_offer(request->conn, length))
-            request->flags ^= UCP_REQUEST_EAGER | UCP_REQUEST_RENDEZVOUS;
-        ucp_rma_track(request, ep->rma.in_order);
-        ucp_conn_post(request, ucp_send_step);
-    } else if (is_put(request)) {
-        ucp_rma_issue_in_order(ep, false);
-        ucp_conn_post(request, ucp_send_step);
+    if (is_put(op) && rkey->memory_type == UCS_MEMORY_TYPE_HOST) {
+        ucp_rma_issue(op->ep, false);
     } else {
-        request->flags |= UCP_REQUEST_UNORDERED;
-        ucp_rma_track(request, ep->rma.in_order);
-        ucp_conn_post(request, send_get);
+        transfer->access.is_unordered = true;
+        ucp_access_track(&transfer->access, ucp_rma_ep(op->ep)->issued);
     }
+    /* It lands on a device some time after it arrives, so the target says when. */
+    if (is_put(op) && rkey->memory_type != UCS_MEMORY_TYPE_HOST) {
+        transfer->put.awaits_ats = true;
+        if (ucp_send_has_quicker_way(&transfer->put))
+            transfer->put.protocol = UCP_PROTOCOL_RENDEZVOUS;
+    }
+    ucp_op_post(op, is_put(op) ? ucp_send_step : send_get);
+}
+
+/* For a new operation with its buffer. It may have ended when this returns. */
+static void start(ucp_op_t *op, uint64_t address, const struct ucp_rkey *rkey)
+{
+    transfer_t *transfer = (transfer_t *)op;
+    ucp_ep_t *ep = op->ep;
+    size_t length = op->request.buffer.length;
+    ucs_status_t status = length == 0
+                              ? UCS_OK
+                              : ucp_rkey_check(rkey, address, length,
+                                               is_put(op) ? UCT_ACCESS_WRITE : UCT_ACCESS_READ);
+
+    ucp_access_init(&transfer->access, op);
+    transfer->bulk = NULL;
+    if (is_put(op))
+        ucp_send_init(op, UCP_WIRE_PUT, 0)->protocol = UCP_PROTOCOL_EAGER;
+    else
+        ucp_recv_init(op);
+    if (length == 0 || status != UCS_OK) {
+        ucp_op_complete(op, status);
+        return;
+    }
+    if (rkey->mapping != NULL && ucp_rma_may_overtake(ucp_rma_ep(ep)) &&
+        !(is_put(op) && ucp_buffer_is_on_device(&op->request.buffer))) {
+        ucp_op_complete(op, copy_directly(op, ucp_rkey_local(rkey, address)));
+        return;
+    }
+
+    transfer->region = rkey->id;
+    transfer->address = address;
+    if (is_put(op)) {
+        ucp_wire_put_t header = {address, transfer->access.source};
+
+        _Static_assert(sizeof(header) <= UCP_SHORT_HEADER, "so setting it cannot fail");
+        transfer->put.word = rkey->id;
+        ucp_send_set_header(&transfer->put, &(ucp_dt_iov_t){&header, sizeof(header)}, 1);
+    }
+    if (try_bulk(transfer, rkey))
+        return;
+    go_by_message(transfer, rkey);
     if (rkey->mapping != NULL)
         ucp_rma_ask_acknowledgement(ep);
 }
 
-static UCS_F_NOINLINE ucs_status_ptr_t post(ucp_ep_t *ep, ucp_wire_type_t type, const void *buffer,
-                                            size_t count, uint64_t address,
+static UCS_F_NOINLINE ucs_status_ptr_t post(ucp_ep_t *ep, const ucp_access_class_t *class,
+                                            const void *buffer, size_t count, uint64_t address,
                                             const struct ucp_rkey *rkey,
                                             const ucp_request_param_t *param)
 {
     ucs_status_ptr_t result;
-    ucp_request_t *request =
-        ucp_ep_start_request(ep, buffer, count, param, type == UCP_WIRE_PUT, &result);
+    ucp_op_t *op = ucp_ep_start_op(ep, &class->op, buffer, count, param, &result);
 
-    if (request == NULL)
+    if (op == NULL)
         return result;
-    ucp_rma_cover(ep, request);
-    start(request, type, address, rkey);
-    return ucp_send_return(request, param);
+    start(op, address, rkey);
+    return ucp_op_return(op, param);
 }
 
 static size_t block_count(const ucp_dt_local_sgl_t *local, size_t i)
@@ -286,11 +334,11 @@ static ucs_status_t put_element(ucp_ep_t *ep, ucp_request_t *whole, const ucp_dt
         ucs_status_t status = ucp_buffer_init(
             &part->buffer, (const char *)local->buffers[i] + n * stride, length, &block, true);
         if (status != UCS_OK) {
-            ucp_request_complete(part, status);
+            ucp_request_end_part(part, status);
             return status;
         }
-        ucp_conn_tie(ep->conn, ep, part);
-        start(part, UCP_WIRE_PUT, remote->remote_addrs[i] + n * length, remote->rkeys[i]);
+        start(ucp_op_init(part, &put_class.op, ep->conn, ep), remote->remote_addrs[i] + n * length,
+              remote->rkeys[i]);
     }
     return UCS_OK;
 }
@@ -298,19 +346,22 @@ static ucs_status_t put_element(ucp_ep_t *ep, ucp_request_t *whole, const ucp_dt
 static ucs_status_ptr_t put_list(ucp_ep_t *ep, const ucp_dt_local_sgl_t *local, size_t count,
                                  const ucp_request_param_t *param)
 {
-    ucp_request_t *whole = ucp_request_new_bare(ep->worker, param);
+    static const ucp_access_class_t class = {{.name = "rma", UCP_ACCESS_CLASS},
+                                             offsetof(list_put_t, access)};
+    ucp_request_t *whole = ucp_request_new_bare(ep->worker, param, 0);
     ucs_status_t status = whole != NULL ? check_lists(local, count, param) : UCS_ERR_NO_MEMORY;
 
     if (status == UCS_OK)
         status = ucp_ep_connect(ep);
     if (status != UCS_OK)
         return ucp_request_refuse(whole, status);
-    ucp_conn_tie(ep->conn, ep, whole);
-    ucp_rma_cover(ep, whole);
-    ucp_rma_track(whole, 0);
+
+    list_put_t *list = (list_put_t *)ucp_op_init(whole, &class.op, ep->conn, ep);
+    ucp_access_init(&list->access, &list->op);
+    ucp_access_track(&list->access, 0);
     for (size_t i = 0; i < count && status == UCS_OK; i++)
         status = put_element(ep, whole, local, i, param);
-    ucp_request_complete(whole, status);
+    ucp_op_complete(&list->op, status);
     return ucp_request_return(whole, param, UCP_RETURN_ANY);
 }
 
@@ -328,7 +379,7 @@ static UCS_F_ALWAYS_INLINE bool access_directly(ucp_ep_t *ep, void *buffer, size
                                                 uint64_t address, const struct ucp_rkey *rkey,
                                                 unsigned access)
 {
-    if (rkey->mapping == NULL || !ucp_rma_may_overtake(ep))
+    if (rkey->mapping == NULL || !ucp_rma_may_overtake(ucp_rma_ep(ep)))
         return false;
 
     void *remote = ucp_rkey_local(rkey, address);
@@ -342,13 +393,13 @@ static bool send_short_put(ucp_ep_t *ep, const void *buffer, size_t length, uint
                            const struct ucp_rkey *rkey)
 {
     ucp_wire_put_t put = {address, ucp_rma_source(ep)};
-    const ucp_dt_iov_t parts[] = {{&put, sizeof(put)}, {(void *)buffer, length}};
+    const ucp_dt_iov_t pieces[] = {{&put, sizeof(put)}, {(void *)buffer, length}};
 
     if (ep->conn->direct_limit == 0 || length >= ep->conn->lane->thresholds.bulk_rma ||
         rkey->memory_type != UCS_MEMORY_TYPE_HOST ||
-        !ucp_conn_send_direct_parts(ep->conn, UCP_WIRE_PUT, rkey->id, parts, 2))
+        !ucp_conn_send_direct_iov(ep->conn, UCP_WIRE_PUT, rkey->id, pieces, 2))
         return false;
-    ucp_rma_issue_in_order(ep, false);
+    ucp_rma_issue(ep, false);
     return true;
 }
 
@@ -377,8 +428,7 @@ static UCS_F_ALWAYS_INLINE ucs_status_ptr_t access_any(ucp_ep_t *ep, void *buffe
              param->datatype == ucp_dt_make_sgl())
         result = put_list(ep, buffer, count, param);
     else
-        result =
-            post(ep, writes ? UCP_WIRE_PUT : UCP_WIRE_GET, buffer, count, address, rkey, param);
+        result = post(ep, writes ? &put_class : &get_class, buffer, count, address, rkey, param);
     ucp_worker_leave(worker);
     return result;
 }

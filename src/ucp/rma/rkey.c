@@ -1,5 +1,4 @@
-/* Unpacked keys. */
-#include <ucp/base/memory.h>
+#include <ucp/rma/rkey.h>
 
 #include <ucp/conn/ep.h>
 #include <ucs/sys/fd.h>
@@ -12,7 +11,8 @@ static void try_to_attach(ucp_ep_t *ep, struct ucp_rkey *rkey, bool is_allocated
 {
     uct_key_t key;
 
-    if (ep->peer == NULL || (!is_allocated && ep->peer->id != ep->worker->identity.id))
+    if (ep->peer == NULL ||
+        (!is_allocated && ep->peer->id != ucp_conns(ep->worker)->lanes.identity.id))
         return;
 
     const ucp_lane_t *lane = ucp_ep_lane(ep);

@@ -7,91 +7,214 @@
  *
  * Messages keep their order. So an operation that must follow one that went by message, after a
  * fence or because both are atomics, goes by message too until the target has acknowledged.
+ *
+ *   PUT, PUT_FIRST   word: the region. header: ucp_wire_put_t
+ *   GET       word: the region. body: ucp_wire_get_t. Answered by DATA or ABORT
+ *   ATOMIC    word: the region. body: ucp_wire_atomic_t. If it fetches, answered by FETCHED
+ *   FETCHED   body: one or more of ucp_wire_fetched_t
+ *   REFUSED   word: the `id` of an atomic, or the `source` of a put. body: a status
+ *   FLUSH     word: an id, which FLUSHED repeats
+ *   SERVED    word: how many puts and atomics without an answer the sender has carried out
  */
 #ifndef UCP_RMA_RMA_H
 #define UCP_RMA_RMA_H
 
-#include <ucp/base/memory.h>
 #include <ucp/conn/ep.h>
 
-/* order.c */
+typedef struct {
+    uint64_t address;
+    uint64_t source; /* see ucp_rma_source */
+} ucp_wire_put_t;
 
-static inline bool ucp_rma_may_overtake(const ucp_ep_t *ep)
+typedef struct {
+    uint64_t address;
+    uint64_t length;
+    uint64_t id;
+} ucp_wire_get_t;
+
+typedef struct {
+    uint64_t address;
+    uint64_t operand;
+    uint64_t swap; /* what compare-and-swap stores */
+    uint64_t id;   /* of the operation that it fetches for, with UCP_OP_ID_BIT; else its source */
+    uint64_t operation;
+    uint64_t size;
+} ucp_wire_atomic_t;
+
+typedef struct {
+    uint64_t id;
+    uint8_t former[8]; /* as many bytes as the atomic had */
+} ucp_wire_fetched_t;
+
+_Static_assert(sizeof(ucp_wire_put_t) == 16 && sizeof(ucp_wire_get_t) == 24 &&
+                   sizeof(ucp_wire_atomic_t) == 48 && sizeof(ucp_wire_fetched_t) == 16,
+               "the layouts are the wire format");
+
+typedef struct {
+    ucs_list_t dirty;   /* endpoints' states that a flush or fence has to consider */
+    ucs_status_t error; /* of a flush of the worker that nobody looked at, for the next */
+} ucp_rma_worker_t;
+
+typedef struct {
+    /* As the initiator. Both count puts and atomics that have no answer */
+    uint64_t sent;
+    uint64_t confirmed;
+    ucs_list_t asking; /* flushes that await FLUSHED */
+
+    /* As the target */
+    ucp_conn_t *conn;
+    uint64_t served;
+    uint64_t told_served;
+    uint64_t last_refused; /* a source, which need not hear of its failure twice */
+    ucp_event_t answer;    /* the task that sends `fetched` after the poll */
+    size_t fetched_count;
+    ucp_wire_fetched_t fetched[UCT_MIN_BODY / sizeof(ucp_wire_fetched_t)];
+} ucp_rma_conn_t;
+
+/* Operations that the target carries out when their message arrives are numbered, in that order. */
+typedef struct {
+    uint64_t issued;
+    uint64_t acknowledged; /* the last that the target is known to have carried out */
+    uint64_t fenced;       /* `issued` at the last fence */
+    unsigned barriers;     /* fences that wait in the ordered queue */
+    unsigned unordered;    /* tracked operations that later messages could overtake */
+    uint64_t last_atomic;
+    uint64_t last_unanswered;
+    uint32_t flushes_begun;
+    bool has_unconfirmed; /* puts or atomics without an answer, which no flush has asked about */
+    bool is_releasing;    /* ucp_rma_release_flushes is running */
+    ucs_status_t error;   /* for the next flush */
+    ucs_status_t loss;    /* of the operation that ended last, for the flushes that awaited it */
+    ucp_op_t *asking;     /* a flush of the library's own, which reports nothing */
+    ucs_list_t tracked;   /* what a flush waits for, oldest first */
+    ucs_list_t flushes;   /* those among them that report errors */
+    ucs_list_t in_dirty;
+    ucp_ep_t *ep;
+} ucp_rma_ep_t;
+
+/* What flushes and fences know of an operation. Each type of this folder has one. */
+typedef struct {
+    ucs_list_t in_tracked; /* detached unless flushes wait for it */
+    ucp_op_t *op;
+    uint64_t number; /* that an answer to it acknowledges */
+    uint64_t source;
+    bool is_unordered;
+    bool is_barrier;
+    bool awaits_earlier; /* it holds a part of its request until it is the oldest that is tracked */
+} ucp_access_t;
+
+typedef struct {
+    ucp_op_class_t op;
+    size_t access_offset; /* in the operation's type */
+} ucp_access_class_t;
+
+extern const ucp_part_t ucp_rma_part;
+
+static inline ucp_rma_conn_t *ucp_rma_conn(const ucp_conn_t *conn)
 {
-    return ep->rma.acknowledged >= ep->rma.fenced && ep->rma.barriers == 0;
+    return conn->parts[UCP_PART_RMA];
 }
 
-/* Numbers an operation that the target carries out when its message arrives. */
-static inline uint64_t ucp_rma_issue_in_order(ucp_ep_t *ep, bool is_answered)
+static inline ucp_rma_ep_t *ucp_rma_ep(const ucp_ep_t *ep)
 {
-    if (ucs_list_is_empty(&ep->rma.in_dirty))
-        ucs_list_append(&ep->worker->dirty_eps, &ep->rma.in_dirty);
-    ep->rma.in_order = ++ep->rma.issued;
+    return ep->parts[UCP_PART_RMA];
+}
+
+static inline ucp_rma_worker_t *ucp_rma_worker(const ucp_worker_t *worker)
+{
+    return worker->parts[UCP_PART_RMA];
+}
+
+/* Whether an operation may go directly or in bulk, with no fence that it could overtake. */
+static inline bool ucp_rma_may_overtake(const ucp_rma_ep_t *rma)
+{
+    return rma->acknowledged >= rma->fenced && rma->barriers == 0;
+}
+
+static inline void ucp_rma_mark_dirty(ucp_rma_ep_t *rma)
+{
+    if (ucs_list_is_empty(&rma->in_dirty))
+        ucs_list_append(&ucp_rma_worker(rma->ep->worker)->dirty, &rma->in_dirty);
+}
+
+/* Numbers an operation that goes by message, on an endpoint that has its connection. */
+static inline uint64_t ucp_rma_issue(ucp_ep_t *ep, bool is_answered)
+{
+    ucp_rma_ep_t *rma = ucp_rma_ep(ep);
+
+    ucp_rma_mark_dirty(rma);
+    rma->issued++;
     if (!is_answered) {
-        ep->rma.has_unconfirmed = true;
-        ep->rma.last_unanswered = ep->rma.in_order;
-        ep->conn->accesses_sent++;
+        rma->has_unconfirmed = true;
+        rma->last_unanswered = rma->issued;
+        ucp_rma_conn(ep->conn)->sent++;
     }
-    return ep->rma.in_order;
+    return rma->issued;
 }
 
 /* Names the flush that covers an operation posted now: its endpoint's id, and its own number. */
 static inline uint64_t ucp_rma_source(const ucp_ep_t *ep)
 {
-    return (uint64_t)ep->rma.id << 32 | ep->rma.flushes_begun;
+    return (uint64_t)ep->id << 32 | ucp_rma_ep(ep)->flushes_begun;
 }
 
-/* Has the first flush that covers a source report an error. Source 0 is a flush of the worker. */
+/* For a new operation on an endpoint. Its error reaches a flush, unless the application sees it. */
+static inline void ucp_access_init(ucp_access_t *access, ucp_op_t *op)
+{
+    ucs_list_init(&access->in_tracked);
+    access->op = op;
+    access->number = 0;
+    access->source = ucp_rma_source(op->ep);
+    access->is_unordered = access->is_barrier = access->awaits_earlier = false;
+}
+
+/* flush.c */
+
+void ucp_access_leave_ep(ucp_op_t *op, ucp_ep_t *ep);
+void ucp_access_end(ucp_op_t *op, ucp_ep_t *ep);
+
+/* What the class of every operation with a ucp_access_t has. */
+#define UCP_ACCESS_CLASS .leave_ep = ucp_access_leave_ep, .end = ucp_access_end
+
+/* Makes flushes wait for an operation. If it `is_unordered`, fences wait too. */
+void ucp_access_track(ucp_access_t *access, uint64_t number);
+
+/* Ends the flushes of an endpoint that have nothing before them any more. */
+void ucp_rma_release_flushes(ucp_ep_t *ep);
+
+/* Asks the target to acknowledge what is unconfirmed, so that operations may go directly again. */
+void ucp_rma_ask_acknowledgement(ucp_ep_t *ep);
+
+/* Has the first flush that covers a source report an error, if its endpoint still exists. */
 void ucp_rma_blame(ucp_worker_t *worker, uint64_t source, ucs_status_t status);
 
 /* For an endpoint that fails. True if puts or atomics may be lost, which a flush then reports. */
 bool ucp_rma_lose_unconfirmed(ucp_ep_t *ep, ucs_status_t status);
 
-/* Marks a user's request, so that a flush reports its error if the user does not look. */
-static inline void ucp_rma_cover(const ucp_ep_t *ep, ucp_request_t *request)
-{
-    request->flags |= UCP_REQUEST_ACCESS;
-    request->rma.source = ucp_rma_source(ep);
-}
-
-/* Makes flushes wait for a tied request. If it is UCP_REQUEST_UNORDERED, fences wait too. */
-void ucp_rma_track(ucp_request_t *request, uint64_t number);
-void ucp_rma_untrack(ucp_ep_t *ep, ucp_request_t *request);
-
-/* Ends the flushes that have nothing before them any more. */
-void ucp_rma_release_flushes(ucp_ep_t *ep);
-
-ucs_status_t ucp_refused_handler(void *conn, uint64_t source, const void *body, size_t length);
+ucs_status_t ucp_flushed_handler(void *conn, uint64_t id, const void *body, size_t length);
 ucs_status_t ucp_served_handler(void *conn, uint64_t count, const void *body, size_t length);
 
-/* The target has answered a request, and so has carried out all that was sent before it. */
-static inline void ucp_rma_acknowledge(const ucp_request_t *request)
-{
-    if (request->ep != NULL && request->rma.number > request->ep->rma.acknowledged)
-        request->ep->rma.acknowledged = request->rma.number;
-}
+/* atomic.c */
 
-/* After an operation was diverted to a message: lets later ones go directly again, in time. */
-void ucp_rma_ask_acknowledgement(ucp_ep_t *ep);
+/* Stores the former value, of the operation's size, at `former` unless that is NULL. */
+void ucp_atomic_apply(const ucp_wire_atomic_t *atomic, void *target, void *former);
+
+ucs_status_t ucp_fetched_handler(void *conn, uint64_t word, const void *body, size_t length);
+ucs_status_t ucp_refused_handler(void *conn, uint64_t id, const void *body, size_t length);
 
 /* target.c */
+
+/* Sends SERVED on each connection to a peer where it has changed, since we may not answer a flush.
+ */
+void ucp_rma_tell_served(ucp_peer_t *peer);
+
+/* What `answer` runs. */
+void ucp_rma_answer(ucp_event_t *task);
+
 ucs_status_t ucp_put_handler(void *conn, uint64_t region, const void *body, size_t length);
 ucs_status_t ucp_put_first_handler(void *conn, uint64_t region, const void *body, size_t length);
 ucs_status_t ucp_get_handler(void *conn, uint64_t region, const void *body, size_t length);
 ucs_status_t ucp_atomic_handler(void *conn, uint64_t region, const void *body, size_t length);
 ucs_status_t ucp_flush_handler(void *conn, uint64_t id, const void *body, size_t length);
-void ucp_send_fetched(ucp_conn_t *conn);
-
-/* Counts a put or atomic that has no answer of its own, and tells its source if it failed. */
-void ucp_rma_note_served(ucp_conn_t *conn, uint64_t source, ucs_status_t status);
-
-/* Tells the peer that count if it has changed, since we may not be here to answer a flush. */
-void ucp_send_served(ucp_conn_t *conn);
-
-/* atomic.c */
-ucs_status_t ucp_fetched_handler(void *conn, uint64_t word, const void *body, size_t length);
-
-/* Stores the former value, of the operation's size, at `former` unless that is NULL. */
-void ucp_atomic_apply(const ucp_wire_atomic_t *atomic, void *target, void *former);
 
 #endif

@@ -2,9 +2,20 @@
 #include <ucp/rma/rma.h>
 
 #include <ucp/gpu/gpu.h>
-#include <ucp/proto/transfer.h>
+#include <ucp/proto/receive.h>
+#include <ucp/proto/send.h>
 
 #include <inttypes.h>
+
+/* A put that did not come whole, or lands on a device. */
+typedef struct {
+    ucp_recv_t recv;
+    uint64_t source;
+    bool awaits_ats; /* its initiator does, and so hears of an error by that */
+} incoming_put_t;
+
+_Static_assert(sizeof(ucp_wire_first_t) + UCT_MAX_KEY + sizeof(ucp_wire_put_t) <= UCT_MIN_BODY,
+               "the header of a put always comes in its first message");
 
 /* Returns the type of the memory, or UCS_MEMORY_TYPE_UNKNOWN to refuse. */
 static ucs_memory_type_t check(uint64_t id, uint64_t address, uint64_t length, unsigned access)
@@ -21,33 +32,44 @@ static ucs_memory_type_t check(uint64_t id, uint64_t address, uint64_t length, u
     return UCS_MEMORY_TYPE_UNKNOWN;
 }
 
-void ucp_rma_note_served(ucp_conn_t *conn, uint64_t source, ucs_status_t status)
+static void send_served(ucp_rma_conn_t *rma)
 {
-    if (ucs_unlikely(status != UCS_OK) && source != conn->last_refused) {
-        conn->last_refused = source;
+    if (rma->told_served != rma->served)
+        ucp_conn_send_control(rma->conn, UCP_WIRE_SERVED, rma->served, NULL, 0);
+    rma->told_served = rma->served;
+}
+
+void ucp_rma_tell_served(ucp_peer_t *peer)
+{
+    ucs_list_for_each (conn, &peer->conns, ucp_conn_t, in_peer)
+        send_served(ucp_rma_conn(conn));
+}
+
+void ucp_rma_answer(ucp_event_t *task)
+{
+    ucp_rma_conn_t *rma = ucs_container_of(task, ucp_rma_conn_t, answer);
+
+    if (rma->fetched_count > 0)
+        ucp_conn_send_control(rma->conn, UCP_WIRE_FETCHED, 0, rma->fetched,
+                              rma->fetched_count * sizeof(*rma->fetched));
+    rma->fetched_count = 0;
+    if (rma->conn->peer != NULL && rma->conn->peer->open_eps == 0)
+        send_served(rma);
+}
+
+/* Counts a put or atomic that has no answer of its own, and tells its source if it failed. */
+static void note_served(ucp_conn_t *conn, uint64_t source, ucs_status_t status)
+{
+    ucp_rma_conn_t *rma = ucp_rma_conn(conn);
+
+    if (ucs_unlikely(status != UCS_OK) && source != rma->last_refused) {
+        rma->last_refused = source;
         ucp_conn_send_status(conn, UCP_WIRE_REFUSED, source, status);
     }
-    conn->accesses_served++;
+    rma->served++;
     /* A worker with no endpoint to the peer has no close by which to tell it. */
     if (ucs_unlikely(conn->peer->open_eps == 0))
-        ucp_conn_mark_busy(conn);
-}
-
-void ucp_send_served(ucp_conn_t *conn)
-{
-    if (conn->accesses_told != conn->accesses_served)
-        ucp_conn_send_control(conn, UCP_WIRE_SERVED, conn->accesses_told = conn->accesses_served,
-                              NULL, 0);
-}
-
-/* `id` is that of a request, or else a source. */
-static ucs_status_t refuse(ucp_conn_t *conn, uint64_t id, ucs_status_t status)
-{
-    if (id & UCP_REQUEST_ID_BIT)
-        ucp_conn_send_status(conn, UCP_WIRE_ABORT, id, status);
-    else
-        ucp_rma_note_served(conn, id, status);
-    return UCS_OK;
+        ucp_conn_defer(conn, &rma->answer);
 }
 
 ucs_status_t ucp_put_handler(void *conn, uint64_t region, const void *body, size_t length)
@@ -62,92 +84,96 @@ ucs_status_t ucp_put_handler(void *conn, uint64_t region, const void *body, size
     bool is_allowed = check(region, put.address, length, UCT_ACCESS_WRITE) == UCS_MEMORY_TYPE_HOST;
     if (is_allowed)
         ucs_copy((void *)put.address, (const char *)body + sizeof(put), length);
-    ucp_rma_note_served(conn, put.source, is_allowed ? UCS_OK : UCS_ERR_INVALID_ADDR);
+    note_served(conn, put.source, is_allowed ? UCS_OK : UCS_ERR_INVALID_ADDR);
     return UCS_OK;
 }
 
-ucs_status_t ucp_put_first_handler(void *arg, uint64_t region, const void *body, size_t length)
+static void end_put(ucp_op_t *op, ucp_ep_t *ep)
 {
-    ucp_conn_t *conn = arg;
+    const incoming_put_t *put = (incoming_put_t *)op;
+
+    if (op->was_answered && !put->awaits_ats && op->conn->peer != NULL)
+        note_served(op->conn, put->source, (ucs_status_t)op->request.result);
+    ucp_request_announce(&op->request);
+}
+
+ucs_status_t ucp_put_first_handler(void *conn, uint64_t region, const void *body, size_t length)
+{
+    static const ucp_op_class_t class = {.name = "internal", UCP_RECV_CLASS, .end = end_put};
     ucp_arrival_t arrival;
-    ucp_wire_put_t put;
+    ucp_wire_put_t header;
 
-    if (!ucp_arrival_parse(&arrival, conn, region, sizeof(put), body, length) ||
-        arrival.available < sizeof(put) || region == 0)
+    if (!ucp_arrival_parse(&arrival, conn, region, sizeof(header), body, length) ||
+        arrival.available < sizeof(header) || region == 0)
         return UCS_ERR_INVALID_PARAM;
-    memcpy(&put, arrival.content, sizeof(put));
+    memcpy(&header, arrival.content, sizeof(header));
 
-    ucp_request_t *request = ucp_request_new_internal(conn->worker, NULL);
-    if (request == NULL)
+    incoming_put_t *put = (incoming_put_t *)ucp_op_new_internal(&class, conn, NULL, NULL);
+    if (put == NULL)
         return UCS_ERR_NO_MEMORY;
+    ucp_recv_init(&put->recv.op)->region = region;
+    put->source = header.source;
+    put->awaits_ats = arrival.first.send_id != 0;
+
     /* A refused put is received into no room, so that it is answered only after its last byte. */
-    ucs_memory_type_t type = check(region, put.address, arrival.envelope.length, UCT_ACCESS_WRITE);
-    if (type != UCS_MEMORY_TYPE_UNKNOWN) {
-        ucp_buffer_init_host(&request->buffer, (void *)put.address, arrival.envelope.length);
-        ucp_request_note(request, ucp_device_adopt_region(&request->buffer, type));
-    } else {
-        ucp_request_note(request, UCS_ERR_INVALID_ADDR);
-    }
-    ucp_conn_tie(conn, NULL, request);
-    request->region = region;
-    request->rma.source = put.source;
-    ucp_receive_arrival(request, conn, &arrival);
+    ucp_request_t *request = &put->recv.op.request;
+    ucs_memory_type_t type = check(region, header.address, arrival.first.length, UCT_ACCESS_WRITE);
+    ucp_request_note(request, ucp_gpu_init_in_region(&request->buffer, header.address,
+                                                     arrival.first.length, type));
+    ucp_recv_start(&put->recv, &arrival);
     return UCS_OK;
 }
 
 ucs_status_t ucp_get_handler(void *arg, uint64_t region, const void *body, size_t length)
 {
+    static const ucp_op_class_t class = {.name = "internal", UCP_SEND_CLASS};
     ucp_conn_t *conn = arg;
     ucp_wire_get_t get;
 
-    if (!ucp_wire_read(&get, sizeof(get), body, length) || !(get.id & UCP_REQUEST_ID_BIT))
+    if (!ucp_wire_read(&get, sizeof(get), body, length) || get.id == 0)
         return UCS_ERR_INVALID_PARAM;
 
     ucs_memory_type_t type = check(region, get.address, get.length, UCT_ACCESS_READ);
-    if (type == UCS_MEMORY_TYPE_UNKNOWN)
-        return refuse(conn, get.id, UCS_ERR_INVALID_ADDR);
     if (type == UCS_MEMORY_TYPE_HOST && conn->status == UCS_OK &&
         get.length < conn->lane->thresholds.whole &&
         conn->send(conn->link, UCP_WIRE_DATA, get.id, (const void *)get.address, get.length))
         return UCS_OK;
 
-    ucp_request_t *request = ucp_request_new_internal(conn->worker, NULL);
-    if (request == NULL)
+    ucp_op_t *op = ucp_op_new_internal(&class, conn, NULL, NULL);
+    if (op == NULL)
         return UCS_ERR_NO_MEMORY;
-    ucp_buffer_init_host(&request->buffer, (const void *)get.address, get.length);
-    if (ucp_device_adopt_region(&request->buffer, type) != UCS_OK) {
-        ucp_request_complete(request, UCS_ERR_INVALID_ADDR);
-        return refuse(conn, get.id, UCS_ERR_INVALID_ADDR);
-    }
-    ucp_conn_tie(conn, NULL, request);
-    request->flags |= UCP_REQUEST_BEGUN;
-    request->region = region;
-    if (ucp_is_on_device(request) && ucp_device_offer_get(request, get.id))
-        return UCS_OK;
-    request->remote_id = get.id;
-    ucp_conn_queue(&conn->pushes, request, ucp_push_step);
-    return UCS_OK;
-}
 
-void ucp_send_fetched(ucp_conn_t *conn)
-{
-    ucp_conn_send_control(conn, UCP_WIRE_FETCHED, 0, conn->fetched,
-                          conn->fetched_count * sizeof(*conn->fetched));
-    conn->fetched_count = 0;
+    ucp_send_t *answer = ucp_send_init(op, UCP_WIRE_DATA, 0);
+    answer->region = region;
+    if (ucp_gpu_init_in_region(&op->request.buffer, get.address, get.length, type) == UCS_OK) {
+        ucp_send_answer(answer, get.id);
+    } else {
+        ucp_op_complete(op, UCS_ERR_INVALID_ADDR);
+        ucp_conn_send_status(conn, UCP_WIRE_ABORT, get.id, UCS_ERR_INVALID_ADDR);
+    }
+    return UCS_OK;
 }
 
 /* An atomic instruction waits for all earlier stores, so answering each at once would be slow. */
 static void answer_later(ucp_conn_t *conn, ucp_wire_fetched_t fetched)
 {
-    conn->fetched[conn->fetched_count++] = fetched;
-    if (conn->fetched_count == ucs_static_array_size(conn->fetched))
-        ucp_send_fetched(conn);
-    else if (conn->fetched_count == 1)
-        ucp_conn_mark_busy(conn);
+    ucp_rma_conn_t *rma = ucp_rma_conn(conn);
+
+    rma->fetched[rma->fetched_count++] = fetched;
+    if (rma->fetched_count == ucs_static_array_size(rma->fetched))
+        ucp_rma_answer(&rma->answer);
+    else if (rma->fetched_count == 1)
+        ucp_conn_defer(conn, &rma->answer);
 }
 
-ucs_status_t ucp_atomic_handler(void *conn, uint64_t region, const void *body, size_t length)
+static void apply_to_copy(const void *atomic, void *word)
 {
+    ucp_atomic_apply(atomic, word, NULL);
+}
+
+ucs_status_t ucp_atomic_handler(void *arg, uint64_t region, const void *body, size_t length)
+{
+    ucp_conn_t *conn = arg;
     ucp_wire_atomic_t atomic;
     ucp_wire_fetched_t fetched = {0};
 
@@ -156,29 +182,30 @@ ucs_status_t ucp_atomic_handler(void *conn, uint64_t region, const void *body, s
         atomic.operation >= UCP_ATOMIC_OP_LAST)
         return UCS_ERR_INVALID_PARAM;
 
-    bool fetches = atomic.id & UCP_REQUEST_ID_BIT;
+    bool fetches = atomic.id & UCP_OP_ID_BIT;
     ucs_memory_type_t type = check(region, atomic.address, atomic.size,
                                    UCT_ACCESS_WRITE | (fetches ? UCT_ACCESS_READ : 0));
-    if (type == UCS_MEMORY_TYPE_UNKNOWN)
-        return refuse(conn, atomic.id, UCS_ERR_INVALID_ADDR);
-
     ucs_status_t status = UCS_OK;
     if (ucs_likely(type == UCS_MEMORY_TYPE_HOST))
         ucp_atomic_apply(&atomic, (void *)atomic.address, fetched.former);
+    else if (type == UCS_MEMORY_TYPE_UNKNOWN)
+        status = UCS_ERR_INVALID_ADDR;
     else
-        status = ucp_device_atomic(((ucp_conn_t *)conn)->worker, &atomic, type, fetched.former);
-    if (status != UCS_OK)
-        return refuse(conn, atomic.id, status);
+        status = ucp_gpu_update_word(conn->worker, atomic.address, atomic.size, type, apply_to_copy,
+                                     &atomic, fetched.former);
+
     fetched.id = atomic.id;
-    if (fetches)
+    if (!fetches)
+        note_served(conn, atomic.id, status);
+    else if (ucs_likely(status == UCS_OK))
         answer_later(conn, fetched);
     else
-        ucp_rma_note_served(conn, atomic.id, UCS_OK);
+        ucp_conn_send_status(conn, UCP_WIRE_REFUSED, atomic.id, status);
     return UCS_OK;
 }
 
 ucs_status_t ucp_flush_handler(void *conn, uint64_t id, const void *body, size_t length)
 {
-    ucp_conn_send_status(conn, UCP_WIRE_ATS, id, UCS_OK);
+    ucp_conn_send_control(conn, UCP_WIRE_FLUSHED, id, NULL, 0);
     return UCS_OK;
 }

@@ -1,7 +1,5 @@
 #include <ucp/tag/match.h>
 
-#include <ucp/proto/message.h>
-
 #include <stdlib.h>
 
 /* Up to here, comparing costs less than hashing. */
@@ -33,6 +31,7 @@ void ucp_match_init(ucp_match_t *match)
 {
     ucs_list_init(&match->fresh);
     ucs_list_init(&match->indexed);
+    ucs_list_init(&match->removed);
     ucs_list_init(&match->unexpected);
     ucs_pool_init(&match->nodes, sizeof(ucp_match_node_t), NULL, NULL);
 }
@@ -63,63 +62,62 @@ static ucp_posted_mask_t *posted_mask(ucp_match_t *match, uint64_t mask)
 }
 
 /* For the oldest fresh receive. */
-static bool index_posted(ucp_match_t *match, ucp_request_t *request)
+static bool index_posted(ucp_match_t *match, ucp_posted_t *posted)
 {
-    ucp_posted_mask_t *mask = posted_mask(match, request->wanted.mask);
+    ucp_posted_mask_t *mask = posted_mask(match, posted->mask);
 
-    if (mask == NULL || !add_to_ring(&match->posted_by_key, request->wanted.mask,
-                                     request->wanted.tag, &request->posted.same_key))
+    if (mask == NULL ||
+        !add_to_ring(&match->posted_by_key, posted->mask, posted->tag, &posted->same_key))
         return false;
     mask->count++;
-    request->flags |= UCP_REQUEST_INDEXED;
-    request->posted.order = match->next_order++;
-    ucs_list_remove(&request->link);
-    ucs_list_append(&match->indexed, &request->link);
+    posted->request.flags |= UCP_POSTED_INDEXED;
+    posted->order = match->next_order++;
+    ucs_list_remove(&posted->request.link);
+    ucs_list_append(&match->indexed, &posted->request.link);
     return true;
 }
 
-ucp_request_t *ucp_match_find_posted(ucp_match_t *match, uint64_t tag)
+ucp_posted_t *ucp_match_find_posted(ucp_match_t *match, uint64_t tag)
 {
-    ucp_request_t *oldest = NULL;
+    ucp_posted_t *oldest = NULL;
     size_t scanned = 0;
 
     for (size_t i = 0; i < match->mask_count; i++) {
         uint64_t mask = match->masks[i].mask;
         ucs_list_t *entry = ucs_map_get(&match->posted_by_key, mask, tag & mask);
-        ucp_request_t *request =
-            entry == NULL ? NULL : ucs_container_of(entry, ucp_request_t, posted.same_key);
+        ucp_posted_t *posted =
+            entry == NULL ? NULL : ucs_container_of(entry, ucp_posted_t, same_key);
 
-        if (request != NULL && (oldest == NULL || request->posted.order < oldest->posted.order))
-            oldest = request;
+        if (posted != NULL && (oldest == NULL || posted->order < oldest->order))
+            oldest = posted;
     }
     if (oldest != NULL)
         return oldest;
 
-    ucs_list_for_each (request, &match->fresh, ucp_request_t, link) {
-        if (ucp_tags_match(tag, request->wanted.tag, request->wanted.mask)) {
-            oldest = request;
+    ucs_list_for_each (posted, &match->fresh, ucp_posted_t, request.link) {
+        if (ucp_tags_match(tag, posted->tag, posted->mask)) {
+            oldest = posted;
             break;
         }
         scanned++;
     }
     /* Those that were passed over are never scanned again. */
     for (bool is_long = scanned > SCAN_LIMIT; is_long && scanned > 0; scanned--)
-        is_long = index_posted(match, ucs_list_first(&match->fresh, ucp_request_t, link));
+        is_long = index_posted(match, ucs_list_first(&match->fresh, ucp_posted_t, request.link));
     return oldest;
 }
 
-void ucp_match_remove_posted(ucp_match_t *match, ucp_request_t *request)
+void ucp_match_remove_posted(ucp_match_t *match, ucp_posted_t *posted)
 {
-    ucs_list_remove(&request->link);
-    if (request->flags & UCP_REQUEST_INDEXED) {
-        ucp_posted_mask_t *mask = posted_mask(match, request->wanted.mask);
+    ucs_list_remove(&posted->request.link);
+    if (posted->request.flags & UCP_POSTED_INDEXED) {
+        ucp_posted_mask_t *mask = posted_mask(match, posted->mask);
 
-        remove_from_ring(&match->posted_by_key, request->wanted.mask, request->wanted.tag,
-                         &request->posted.same_key);
+        remove_from_ring(&match->posted_by_key, posted->mask, posted->tag, &posted->same_key);
         if (--mask->count == 0)
             *mask = match->masks[--match->mask_count];
     }
-    request->flags &= ~(uint32_t)(UCP_REQUEST_INDEXED | UCP_REQUEST_UNMATCHED);
+    posted->request.flags &= ~(uint32_t)(UCP_POSTED_INDEXED | UCP_REQUEST_UNMATCHED);
 }
 
 static ucp_match_index_t *index_for(ucp_match_t *match, uint64_t tag, uint64_t mask)
@@ -135,46 +133,50 @@ static ucp_match_index_t *index_for(ucp_match_t *match, uint64_t tag, uint64_t m
     return &match->indexes[match->index_count++];
 }
 
-static void free_node(ucp_match_t *match, const ucp_message_t *message, ucp_match_node_t *node)
+static void free_node(ucp_match_t *match, const ucp_unexpected_t *unexpected,
+                      ucp_match_node_t *node)
 {
-    if (node != &message->first_node)
+    if (node != &unexpected->first_node)
         ucs_pool_put(&match->nodes, node);
 }
 
-static bool index_message(ucp_match_t *match, ucp_match_index_t *index, ucp_message_t *message)
+static bool index_message(ucp_match_t *match, ucp_match_index_t *index,
+                          ucp_unexpected_t *unexpected)
 {
     ucp_match_node_t *node =
-        message->nodes == NULL ? &message->first_node : ucs_pool_get(&match->nodes);
+        unexpected->nodes == NULL ? &unexpected->first_node : ucs_pool_get(&match->nodes);
 
     if (node == NULL)
         return false;
-    if (!add_to_ring(&match->unexpected_by_key, index->mask, message->word, &node->same_key)) {
-        free_node(match, message, node);
+    if (!add_to_ring(&match->unexpected_by_key, index->mask, unexpected->message.word,
+                     &node->same_key)) {
+        free_node(match, unexpected, node);
         return false;
     }
-    node->next = message->nodes;
-    node->message = message;
+    node->next = unexpected->nodes;
+    node->unexpected = unexpected;
     node->mask = index->mask;
-    message->nodes = node;
-    index->hashed = &message->link;
+    unexpected->nodes = node;
+    index->hashed = &unexpected->message.link;
     return true;
 }
 
-static ucp_message_t *look_up(const ucp_match_t *match, uint64_t tag, uint64_t mask)
+static ucp_unexpected_t *look_up(const ucp_match_t *match, uint64_t tag, uint64_t mask)
 {
     const ucp_match_node_t *node = ucs_map_get(&match->unexpected_by_key, mask, tag & mask);
 
-    return node != NULL ? node->message : NULL;
+    return node != NULL ? node->unexpected : NULL;
 }
 
 /* Moves *passed over the messages behind it that do not match. */
-static ucp_message_t *scan(ucp_match_t *match, ucs_list_t **passed, uint64_t tag, uint64_t mask)
+static ucp_unexpected_t *scan(ucp_match_t *match, ucs_list_t **passed, uint64_t tag, uint64_t mask)
 {
     for (; (*passed)->next != &match->unexpected; *passed = (*passed)->next) {
-        ucp_message_t *message = ucs_container_of((*passed)->next, ucp_message_t, link);
+        ucp_unexpected_t *unexpected =
+            ucs_container_of((*passed)->next, ucp_unexpected_t, message.link);
 
-        if (ucp_tags_match(tag, message->word, mask))
-            return message;
+        if (ucp_tags_match(tag, unexpected->message.word, mask))
+            return unexpected;
     }
     return NULL;
 }
@@ -184,61 +186,62 @@ static bool hash_passed(ucp_match_t *match, ucp_match_index_t *index)
 {
     while (index->hashed != index->passed) {
         if (!index_message(match, index,
-                           ucs_container_of(index->hashed->next, ucp_message_t, link)))
+                           ucs_container_of(index->hashed->next, ucp_unexpected_t, message.link)))
             return false;
     }
     return true;
 }
 
-static ucp_message_t *search_unexpected(ucp_match_t *match, uint64_t tag, uint64_t mask)
+static ucp_unexpected_t *search_unexpected(ucp_match_t *match, uint64_t tag, uint64_t mask)
 {
     ucp_match_index_t *index = index_for(match, tag, mask);
-    ucp_message_t *message;
+    ucp_unexpected_t *unexpected;
 
     if (index != NULL && index->tag == (tag & mask))
         return scan(match, &index->passed, tag, mask);
-    if ((message = look_up(match, tag, mask)) != NULL)
-        return message;
+    if ((unexpected = look_up(match, tag, mask)) != NULL)
+        return unexpected;
     if (index == NULL || !hash_passed(match, index))
         return scan(match, &(ucs_list_t *){&match->unexpected}, tag, mask);
-    if ((message = look_up(match, tag, mask)) != NULL)
-        return message;
+    if ((unexpected = look_up(match, tag, mask)) != NULL)
+        return unexpected;
     index->tag = tag & mask;
     return scan(match, &index->passed, tag, mask);
 }
 
-ucp_message_t *ucp_match_find_unexpected(ucp_match_t *match, uint64_t tag, uint64_t mask)
+ucp_unexpected_t *ucp_match_find_unexpected(ucp_match_t *match, uint64_t tag, uint64_t mask)
 {
     size_t left = match->index_count > 0 ? 1 : SCAN_LIMIT;
 
-    ucs_list_for_each (message, &match->unexpected, ucp_message_t, link) {
-        if (ucp_tags_match(tag, message->word, mask))
-            return message;
+    ucs_list_for_each (unexpected, &match->unexpected, ucp_unexpected_t, message.link) {
+        if (ucp_tags_match(tag, unexpected->message.word, mask))
+            return unexpected;
         if (--left == 0)
             return search_unexpected(match, tag, mask);
     }
     return NULL;
 }
 
-void ucp_match_remove_unexpected(ucp_match_t *match, ucp_message_t *message)
+void ucp_match_remove_unexpected(ucp_match_t *match, ucp_unexpected_t *unexpected)
 {
-    ucs_list_remove(&message->link);
+    ucs_list_remove(&unexpected->message.link);
     if (match->index_count == 0)
         return;
 
     for (size_t i = 0; i < match->index_count; i++) {
         ucp_match_index_t *index = &match->indexes[i];
 
-        if (index->hashed == &message->link)
-            index->hashed = message->link.previous;
-        if (index->passed == &message->link)
-            index->passed = message->link.previous;
+        if (index->hashed == &unexpected->message.link)
+            index->hashed = unexpected->message.link.previous;
+        if (index->passed == &unexpected->message.link)
+            index->passed = unexpected->message.link.previous;
     }
-    while (message->nodes != NULL) {
-        ucp_match_node_t *node = message->nodes;
-        message->nodes = node->next;
-        remove_from_ring(&match->unexpected_by_key, node->mask, message->word, &node->same_key);
-        free_node(match, message, node);
+    while (unexpected->nodes != NULL) {
+        ucp_match_node_t *node = unexpected->nodes;
+        unexpected->nodes = node->next;
+        remove_from_ring(&match->unexpected_by_key, node->mask, unexpected->message.word,
+                         &node->same_key);
+        free_node(match, unexpected, node);
     }
     if (ucs_list_is_empty(&match->unexpected)) {
         match->index_count = 0;

@@ -1,22 +1,33 @@
-/* Tagged sends and receives. A short message touches only this file and its transport. */
+/*
+ * Tagged sends and receives. A short message touches only this file and its transport.
+ *
+ *   TAG, TAG_FIRST   word: the tag. No header
+ */
 #include <ucp/tag/tag.h>
 
-#include <ucp/conn/ep.h>
-#include <ucp/proto/transfer.h>
+#include <ucp/proto/budget.h>
+#include <ucp/proto/receive.h>
+#include <ucp/proto/send.h>
+#include <ucp/tag/match.h>
+
+static const ucp_op_class_t send_class = {.name = "tag", UCP_SEND_CLASS};
+static const ucp_op_class_t receive_class = {.name = "tag", UCP_RECV_CLASS};
 
 static UCS_F_NOINLINE ucs_status_ptr_t post_send(ucp_ep_t *ep, const void *buffer, size_t count,
                                                  ucp_tag_t tag, const ucp_request_param_t *param,
-                                                 uint32_t flags)
+                                                 bool is_synchronous)
 {
     ucs_status_ptr_t result;
-    ucp_request_t *request = ucp_ep_start_request(ep, buffer, count, param, true, &result);
+    ucp_op_t *op = ucp_ep_start_op(ep, &send_class, buffer, count, param, &result);
 
-    if (request == NULL)
+    if (op == NULL)
         return result;
-    request->flags |= flags;
-    request->type = UCP_WIRE_TAG;
-    request->word = tag;
-    return ucp_send_post(request, ucp_send_step, param);
+
+    ucp_send_t *send = ucp_send_init(op, UCP_WIRE_TAG, tag);
+    send->may_be_buffered = true;
+    send->awaits_ats = is_synchronous;
+    ucp_op_post(op, ucp_send_step);
+    return ucp_op_return(op, param);
 }
 
 static UCS_F_NOINLINE ucs_status_ptr_t send_any(ucp_ep_t *ep, const void *buffer, size_t count,
@@ -32,7 +43,7 @@ static UCS_F_NOINLINE ucs_status_ptr_t send_any(ucp_ep_t *ep, const void *buffer
     ucp_worker_enter(worker);
     if (ucs_unlikely(!ucp_buffer_is_plain(buffer, count, param, &length) ||
                      !ucp_conn_send_on_credit(ep->conn, UCP_WIRE_TAG, tag, buffer, length)))
-        result = post_send(ep, buffer, count, tag, param, 0);
+        result = post_send(ep, buffer, count, tag, param, false);
     else if (ucs_unlikely(ucp_param_has(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)))
         result = ucp_request_return_done(worker, param);
     ucp_worker_leave(worker);
@@ -49,7 +60,7 @@ ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep, const void *buffer, size_t count,
         return send_any(ep, buffer, count, tag, param);
     return ucs_likely(ucp_conn_send_on_credit(ep->conn, UCP_WIRE_TAG, tag, buffer, length))
                ? NULL
-               : post_send(ep, buffer, count, tag, param, 0);
+               : post_send(ep, buffer, count, tag, param, false);
 }
 
 ucs_status_ptr_t ucp_tag_send_sync_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,
@@ -61,36 +72,52 @@ ucs_status_ptr_t ucp_tag_send_sync_nbx(ucp_ep_h ep, const void *buffer, size_t c
         return UCS_STATUS_PTR(ucp_refuse_call(worker, param, UCP_FEATURE_TAG));
 
     ucp_worker_enter(worker);
-    (void)ucp_buffer_is_plain(buffer, count, param, &(size_t){0}); /* see ucp_ep_start_request */
-    ucs_status_ptr_t result = post_send(ep, buffer, count, tag, param, UCP_REQUEST_SYNC);
+    (void)ucp_buffer_is_plain(buffer, count, param, &(size_t){0}); /* see ucp_ep_start_op */
+    ucs_status_ptr_t result = post_send(ep, buffer, count, tag, param, true);
     ucp_worker_leave(worker);
     return result;
 }
 
+static void hand_over_fetched(ucp_worker_t *worker, ucp_message_t *message)
+{
+    ucp_request_t *receive = ((ucp_unexpected_t *)message)->receive;
+
+    if (receive != NULL) {
+        ucp_receive_message(receive, &receive_class, message);
+        ucp_message_free(worker, message);
+    }
+}
+
 static UCS_F_NOINLINE ucs_status_t arrive(ucp_conn_t *conn, const ucp_arrival_t *arrival)
 {
-    ucp_worker_t *worker = conn->worker;
-    ucp_request_t *request = ucp_match_find_posted(&worker->match, arrival->word);
+    static const ucp_message_class_t class = {sizeof(ucp_unexpected_t),
+                                              .fetched = hand_over_fetched};
+    ucp_match_t *match = ucp_match_of(conn->worker);
+    ucp_posted_t *posted = ucp_match_find_posted(match, arrival->word);
     ucp_message_t *message;
 
-    if (request != NULL) {
-        ucp_match_remove_posted(&worker->match, request);
-        ucp_receive_arrival(request, conn, arrival);
+    if (posted != NULL) {
+        ucp_match_remove_posted(match, posted);
+        ucp_receive_arrival(&posted->request, &receive_class, conn, arrival);
         return UCS_OK;
     }
-    /* The caller has news, and may answer it with the very receive that spares us a copy. */
-    if (conn->link->may_defer && ucs_list_is_empty(&worker->match.unexpected))
+    /* The caller has events to see, and may answer them with the very receive that spares a copy.
+     */
+    if (conn->link->may_defer && ucs_list_is_empty(&match->unexpected))
         return UCS_ERR_NO_RESOURCE;
 
-    ucs_status_t status = ucp_message_create(conn, arrival, 1, &message);
+    ucs_status_t status = ucp_message_create(conn, &class, arrival, 1, &message);
     if (status != UCS_OK)
         return status;
-    ucs_list_append(&worker->match.unexpected, &message->link);
-    ucs_count(&worker->counters, UCS_COUNTER_UNEXPECTED_MESSAGES, 1);
-    if (ucs_unlikely(message->envelope.is_held))
-        ucp_budget_watch(worker);
-    else if (ucp_message_charge(worker, message))
-        ucp_throttle(conn);
+
+    ucp_unexpected_t *unexpected = (ucp_unexpected_t *)message;
+    unexpected->nodes = NULL;
+    unexpected->receive = NULL;
+    unexpected->since = ucp_coarse_seconds();
+    unexpected->was_removed = false;
+    ucs_list_append(&match->unexpected, &message->link);
+    if (ucp_budget_charge(conn->worker, message))
+        ucp_conn_throttle(conn);
     return UCS_OK;
 }
 
@@ -102,40 +129,42 @@ static UCS_F_NOINLINE ucs_status_t arrive_whole(ucp_conn_t *conn, uint64_t tag, 
     return arrive(conn, &arrival);
 }
 
-static UCS_F_ALWAYS_INLINE ucs_status_t fill(ucp_request_t *request, const void *body,
-                                             size_t length)
+static UCS_F_ALWAYS_INLINE ucs_status_t fill(ucp_worker_t *worker, ucp_request_t *request,
+                                             const void *body, size_t length)
 {
     ucs_copy(request->buffer.base, body, length);
-    ucp_request_publish(request);
+    ucp_request_publish(request, worker);
     return UCS_OK;
 }
 
-static UCS_F_NOINLINE ucs_status_t fill_long(ucp_request_t *request, const void *body,
-                                             size_t length)
+static UCS_F_NOINLINE ucs_status_t fill_long(ucp_worker_t *worker, ucp_request_t *request,
+                                             const void *body, size_t length)
 {
-    return fill(request, body, length);
+    return fill(worker, request, body, length);
 }
 
-ucs_status_t ucp_tag_handler(void *conn, uint64_t tag, const void *body, size_t length)
+static ucs_status_t tag_handler(void *conn, uint64_t tag, const void *body, size_t length)
 {
-    ucp_match_t *match = &((ucp_conn_t *)conn)->worker->match;
-    ucp_request_t *oldest = ucs_list_first(&match->fresh, ucp_request_t, link);
+    ucp_worker_t *worker = ((ucp_conn_t *)conn)->worker;
+    ucp_match_t *match = ucp_match_of(worker);
+    ucp_posted_t *oldest = ucs_list_first(&match->fresh, ucp_posted_t, request.link);
 
     if (ucs_unlikely(oldest == NULL || match->mask_count > 0 ||
-                     !ucp_tags_match(tag, oldest->wanted.tag, oldest->wanted.mask) ||
-                     oldest->buffer.kind != UCP_BUFFER_CONTIGUOUS ||
-                     length > oldest->buffer.length))
+                     !ucp_tags_match(tag, oldest->tag, oldest->mask) ||
+                     oldest->request.buffer.kind != UCP_BUFFER_CONTIGUOUS ||
+                     length > oldest->request.buffer.length))
         return arrive_whole(conn, tag, body, length);
 
-    ucs_list_remove(&oldest->link);
-    oldest->flags &= ~(uint32_t)UCP_REQUEST_UNMATCHED;
-    oldest->info = (ucp_tag_recv_info_t){tag, length};
+    ucp_request_t *request = &oldest->request;
+    ucs_list_remove(&request->link);
+    request->flags &= ~(uint32_t)UCP_REQUEST_UNMATCHED;
+    request->info = (ucp_tag_recv_info_t){tag, length};
     /* Apart, so that the short case calls nothing. */
-    return ucs_unlikely(length > UCS_CACHE_LINE) ? fill_long(oldest, body, length)
-                                                 : fill(oldest, body, length);
+    return ucs_unlikely(length > UCS_CACHE_LINE) ? fill_long(worker, request, body, length)
+                                                 : fill(worker, request, body, length);
 }
 
-ucs_status_t ucp_tag_first_handler(void *conn, uint64_t tag, const void *body, size_t length)
+static ucs_status_t tag_first_handler(void *conn, uint64_t tag, const void *body, size_t length)
 {
     ucp_arrival_t arrival;
 
@@ -145,13 +174,11 @@ ucs_status_t ucp_tag_first_handler(void *conn, uint64_t tag, const void *body, s
 }
 
 /* The message has left its queue. */
-static ucs_status_ptr_t receive_held(ucp_request_t *request, ucp_message_t *message,
-                                     const ucp_request_param_t *param)
+static ucs_status_ptr_t receive_unexpected(ucp_request_t *request, ucp_unexpected_t *unexpected,
+                                           const ucp_request_param_t *param)
 {
-    if (ucs_unlikely(message->status == UCS_INPROGRESS)) {
-        ucp_backlog_await_fetch(request, message);
-        return ucp_request_return(request, param, UCP_RETURN_ERROR_BY_REQUEST);
-    }
+    ucp_message_t *message = &unexpected->message;
+
     /* One that holds no connection is whole, and needs no answer. */
     if (ucs_likely(message->conn == NULL && message->status == UCS_OK &&
                    request->buffer.kind == UCP_BUFFER_CONTIGUOUS &&
@@ -159,8 +186,11 @@ static ucs_status_ptr_t receive_held(ucp_request_t *request, ucp_message_t *mess
         ucs_copy(request->buffer.base, message->content, message->length);
         request->info = (ucp_tag_recv_info_t){message->word, message->length};
         request->parts = 0;
+    } else if (message->status != UCS_INPROGRESS) {
+        ucp_receive_message(request, &receive_class, message);
     } else {
-        ucp_receive_message(request, message);
+        unexpected->receive = request;
+        return ucp_request_return(request, param, UCP_RETURN_ERROR_BY_REQUEST);
     }
     ucp_message_free(request->worker, message);
     if (request->parts == 0 && ucp_param_has(param, UCP_OP_ATTR_FIELD_RECV_INFO) &&
@@ -169,43 +199,42 @@ static ucs_status_ptr_t receive_held(ucp_request_t *request, ucp_message_t *mess
     return ucp_request_return(request, param, UCP_RETURN_ERROR_BY_REQUEST);
 }
 
-static bool is_here(const ucp_message_t *message)
+static bool is_here(const ucp_unexpected_t *unexpected)
 {
-    return message != NULL && !message->envelope.is_rendezvous &&
-           message->filled == message->length;
+    return unexpected != NULL && !unexpected->message.first.is_rendezvous &&
+           unexpected->message.filled == unexpected->message.length;
 }
 
 static UCS_F_ALWAYS_INLINE ucs_status_ptr_t await_message(ucp_request_t *request,
                                                           ucp_match_t *match, ucp_tag_t tag,
                                                           ucp_tag_t mask)
 {
-    request->wanted.tag = tag;
-    request->wanted.mask = mask;
+    ((ucp_posted_t *)request)->tag = tag;
+    ((ucp_posted_t *)request)->mask = mask;
     request->since = ucp_coarse_seconds();
     ucs_list_append(&match->fresh, &request->link);
-    return request + 1;
+    return ucp_request_handle(request);
 }
 
 static ucs_status_ptr_t post_receive(ucp_worker_t *worker, void *buffer, size_t count,
                                      ucp_tag_t tag, ucp_tag_t mask,
                                      const ucp_request_param_t *param)
 {
-    ucp_match_t *match = &worker->match;
-    ucp_request_t *request = ucp_request_new(worker, param, UCP_REQUEST_TAG_RECEIVE);
-    ucs_status_t status = ucs_likely(request != NULL)
-                              ? ucp_buffer_init(&request->buffer, buffer, count, param, false)
-                              : UCS_ERR_NO_MEMORY;
+    ucp_match_t *match = ucp_match_of(worker);
+    ucs_status_t status;
+    ucp_request_t *request =
+        ucp_request_new_receive(worker, UCP_REQUEST_TAG_RECEIVE, buffer, count, param, &status);
 
     if (ucs_unlikely(status != UCS_OK))
         return ucp_request_refuse(request, status);
 
-    ucp_message_t *message =
+    ucp_unexpected_t *unexpected =
         ucs_list_is_empty(&match->unexpected) ? NULL : ucp_match_find_unexpected(match, tag, mask);
-    if (ucs_unlikely(ucp_param_has(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)) && !is_here(message))
+    if (ucs_unlikely(ucp_param_has(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)) && !is_here(unexpected))
         return ucp_request_refuse(request, UCS_ERR_NO_RESOURCE);
-    if (message != NULL) {
-        ucp_match_remove_unexpected(match, message);
-        return receive_held(request, message, param);
+    if (unexpected != NULL) {
+        ucp_match_remove_unexpected(match, unexpected);
+        return receive_unexpected(request, unexpected, param);
     }
 
     request->flags ^= UCP_REQUEST_UNMATCHED | UCP_REQUEST_POSTING;
@@ -232,14 +261,14 @@ ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t coun
 
     if (ucs_unlikely(!ucp_call_is_quick(worker, UCP_FEATURE_TAG, buffer, count, param,
                                         UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL, &length) ||
-                     !ucs_list_is_empty(&worker->match.unexpected) ||
+                     !ucs_list_is_empty(&ucp_match_of(worker)->unexpected) ||
                      worker->requests.first_free == NULL))
         return receive_any(worker, buffer, count, tag, tag_mask, param);
 
     ucp_request_t *request =
-        ucp_request_new_with(worker, param, UCP_REQUEST_TAG_RECEIVE, UCP_REQUEST_UNMATCHED);
+        ucp_request_get(worker, param, UCP_REQUEST_TAG_RECEIVE, UCP_REQUEST_UNMATCHED);
     ucp_buffer_init_host(&request->buffer, buffer, length);
-    return await_message(request, &worker->match, tag, tag_mask);
+    return await_message(request, ucp_match_of(worker), tag, tag_mask);
 }
 
 ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t tag_mask,
@@ -251,37 +280,38 @@ ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t
     }
 
     ucp_worker_enter(worker);
-    ucp_message_t *message = ucp_match_find_unexpected(&worker->match, tag, tag_mask);
-    if (message != NULL)
-        *info = (ucp_tag_recv_info_t){message->word, message->envelope.length};
-    if (message != NULL && remove) {
-        ucp_match_remove_unexpected(&worker->match, message);
-        ucs_list_append(&worker->probed, &message->link);
-        message->was_taken = true;
+    ucp_unexpected_t *unexpected = ucp_match_find_unexpected(ucp_match_of(worker), tag, tag_mask);
+    if (unexpected != NULL)
+        *info = (ucp_tag_recv_info_t){unexpected->message.word, unexpected->message.first.length};
+    if (unexpected != NULL && remove) {
+        ucp_match_remove_unexpected(ucp_match_of(worker), unexpected);
+        ucs_list_append(&ucp_match_of(worker)->removed, &unexpected->message.link);
+        unexpected->was_removed = true;
     }
     ucp_worker_leave(worker);
-    return message;
+    return unexpected;
 }
 
 /* After an error in the arguments, the message can still be received. */
 static ucs_status_ptr_t receive_probed(ucp_worker_t *worker, void *buffer, size_t count,
-                                       ucp_message_t *message, const ucp_request_param_t *param)
+                                       ucp_unexpected_t *unexpected,
+                                       const ucp_request_param_t *param)
 {
-    if (message == NULL || !message->was_taken)
+    ucs_status_t status;
+
+    if (unexpected == NULL || !unexpected->was_removed)
         return UCS_STATUS_PTR(
             ucp_invalid("ucp_tag_msg_recv: give a message that a probe has removed"));
 
-    ucp_request_t *request = ucp_request_new(worker, param, UCP_REQUEST_TAG_RECEIVE);
-    ucs_status_t status = request != NULL
-                              ? ucp_buffer_init(&request->buffer, buffer, count, param, false)
-                              : UCS_ERR_NO_MEMORY;
+    ucp_request_t *request =
+        ucp_request_new_receive(worker, UCP_REQUEST_TAG_RECEIVE, buffer, count, param, &status);
     if (status == UCS_OK && ucp_param_has(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
-        !is_here(message))
+        !is_here(unexpected))
         status = UCS_ERR_NO_RESOURCE;
     if (status != UCS_OK)
         return ucp_request_refuse(request, status);
-    ucs_list_remove(&message->link);
-    return receive_held(request, message, param);
+    ucs_list_remove(&unexpected->message.link);
+    return receive_unexpected(request, unexpected, param);
 }
 
 ucs_status_ptr_t ucp_tag_msg_recv_nbx(ucp_worker_h worker, void *buffer, size_t count,
@@ -296,18 +326,35 @@ ucs_status_ptr_t ucp_tag_msg_recv_nbx(ucp_worker_h worker, void *buffer, size_t 
     return result;
 }
 
-void ucp_tag_cleanup(ucp_worker_t *worker)
+void ucp_tag_cancel(ucp_request_t *request)
 {
-    ucp_match_t *match = &worker->match;
+    ucp_match_remove_posted(ucp_match_of(request->worker), (ucp_posted_t *)request);
+}
+
+static void init_worker(ucp_worker_t *worker)
+{
+    ucp_match_init(ucp_match_of(worker));
+}
+
+static void clean_up_worker(ucp_worker_t *worker)
+{
+    ucp_match_t *match = ucp_match_of(worker);
 
     ucs_list_move_all(&match->fresh, &match->indexed);
     ucs_list_for_each (request, &match->fresh, ucp_request_t, link)
         ucp_buffer_finish(&request->buffer);
-    ucs_list_for_each_safe (message, &match->unexpected, ucp_message_t, link) {
-        ucp_match_remove_unexpected(match, message);
-        ucp_message_free(worker, message);
+    ucs_list_for_each_safe (unexpected, &match->unexpected, ucp_unexpected_t, message.link) {
+        ucp_match_remove_unexpected(match, unexpected);
+        ucp_message_free(worker, &unexpected->message);
     }
-    ucs_list_for_each_safe (message, &worker->probed, ucp_message_t, link)
+    ucs_list_for_each_safe (message, &match->removed, ucp_message_t, link)
         ucp_message_free(worker, message);
     ucp_match_cleanup(match);
 }
+
+const ucp_part_t ucp_tag_part = {
+    .state_size = {[UCP_IN_WORKER] = sizeof(ucp_match_t)},
+    .handlers = {[UCP_WIRE_TAG] = tag_handler, [UCP_WIRE_TAG_FIRST] = tag_first_handler},
+    .worker_init = init_worker,
+    .worker_cleanup = clean_up_worker,
+};

@@ -13,14 +13,14 @@ ucp_cm_request_t *ucp_cm_request_create(ucp_worker_t *worker)
     request->worker = worker;
     request->watch.fd = -1;
     ucs_list_init(&request->in_events);
-    ucs_list_append(&worker->cm_requests, &request->in_worker);
+    ucs_list_append(&ucp_cm(worker)->requests, &request->in_worker);
     return request;
 }
 
 void ucp_cm_request_destroy(ucp_cm_request_t *request)
 {
     if (request->ep != NULL)
-        request->ep->cm_request = NULL;
+        *ucp_cm_request_of(request->ep) = NULL;
     ucs_dialer_cancel(request->dialer);
     ucs_watch_close(&request->watch);
     ucs_list_remove(&request->in_worker);
@@ -44,10 +44,9 @@ void ucp_cm_notify_worker(ucp_cm_request_t *request)
     ucp_worker_t *worker = request->worker;
 
     ucs_watch_stop(&request->watch);
-    ucs_list_append(&worker->cm_events, &request->in_events);
-    worker->has_cm_events = true;
-    worker->has_deferred_work = true;
-    ucp_worker_wake(worker);
+    ucs_list_append(&ucp_cm(worker)->events, &request->in_events);
+    ucp_cm(worker)->has_events = true;
+    ucp_worker_defer_work_async(worker);
 }
 
 void ucp_cm_request_end(ucp_cm_request_t *request)
@@ -81,10 +80,7 @@ ucs_status_t ucp_cm_learn_peer(ucp_ep_t *ep, const ucp_cm_request_t *request)
         return status;
 
     ucp_peer_t *peer = ucp_peer_get(ep->worker, ucp_address_identity(address)->id);
-    if (peer == NULL || ucp_ep_set_address(ep, address) != UCS_OK)
-        return UCS_ERR_NO_MEMORY;
-    ucp_ep_open(ep, peer);
-    return UCS_OK;
+    return peer == NULL ? UCS_ERR_NO_MEMORY : ucp_ep_open(ep, peer, address);
 }
 
 /* At the server, *listener gets a copy of the request's listener. */
@@ -93,9 +89,10 @@ static ucp_cm_request_t *take_event(ucp_worker_t *worker, struct ucp_listener *l
     ucp_cm_request_t *request = NULL;
 
     ucs_async_lock();
-    worker->has_cm_events = !ucs_list_is_empty(&worker->cm_events);
-    if (worker->has_cm_events)
-        request = ucs_container_of(ucs_list_pop(&worker->cm_events), ucp_cm_request_t, in_events);
+    ucp_cm(worker)->has_events = !ucs_list_is_empty(&ucp_cm(worker)->events);
+    if (ucp_cm(worker)->has_events)
+        request =
+            ucs_container_of(ucs_list_pop(&ucp_cm(worker)->events), ucp_cm_request_t, in_events);
     if (request != NULL && request->listener != NULL) {
         *listener = *request->listener;
         ucp_listener_release_request(request);
@@ -104,11 +101,14 @@ static ucp_cm_request_t *take_event(ucp_worker_t *worker, struct ucp_listener *l
     return request;
 }
 
-unsigned ucp_cm_progress(ucp_worker_t *worker)
+/* Calls listeners back, and connects clients that have their answer. */
+static unsigned handle_events(ucp_worker_t *worker)
 {
     struct ucp_listener listener = {0};
     unsigned count = 0;
 
+    if (!ucp_cm(worker)->has_events)
+        return 0;
     for (ucp_cm_request_t *request; (request = take_event(worker, &listener)) != NULL; count++) {
         if (request->ep != NULL)
             ucp_cm_finish_connecting(request);
@@ -120,10 +120,30 @@ unsigned ucp_cm_progress(ucp_worker_t *worker)
 
 void ucp_cm_cleanup(ucp_worker_t *worker)
 {
-    ucs_list_for_each_safe (listener, &worker->listeners, struct ucp_listener, link)
+    ucs_list_for_each_safe (listener, &ucp_cm(worker)->listeners, struct ucp_listener, link)
         ucp_listener_destroy(listener);
     ucs_async_lock();
-    ucs_list_for_each_safe (request, &worker->cm_requests, ucp_cm_request_t, in_worker)
+    ucs_list_for_each_safe (request, &ucp_cm(worker)->requests, ucp_cm_request_t, in_worker)
         ucp_cm_request_destroy(request);
     ucs_async_unlock();
 }
+
+static void init_worker(ucp_worker_t *worker)
+{
+    ucp_cm_t *cm = ucp_cm(worker);
+
+    ucs_list_init_all((ucs_list_t *[]){&cm->listeners, &cm->requests, &cm->events, NULL});
+}
+
+static void stop_awaiting_server(ucp_ep_t *ep)
+{
+    if (*ucp_cm_request_of(ep) != NULL)
+        ucp_cm_request_end(*ucp_cm_request_of(ep));
+}
+
+const ucp_part_t ucp_cm_part = {
+    .state_size = {[UCP_IN_WORKER] = sizeof(ucp_cm_t), [UCP_IN_EP] = sizeof(ucp_cm_request_t *)},
+    .worker_init = init_worker,
+    .do_deferred_work = handle_events,
+    .ep_cleanup = stop_awaiting_server,
+};

@@ -17,17 +17,13 @@
 
 #include <ucp/base/worker.h>
 
+extern const ucp_part_t ucp_cm_part;
+
 /* ucp_ep_create at the client, given a socket address. */
 ucs_status_t ucp_cm_connect(ucp_worker_t *worker, const ucp_ep_params_t *params, ucp_ep_t **ep);
 
 /* ucp_ep_create at the server, given a connection request. */
 ucs_status_t ucp_cm_accept(ucp_worker_t *worker, const ucp_ep_params_t *params, ucp_ep_t **ep);
-
-/* Stops waiting for the server's answer, if an endpoint that is being freed still does. */
-void ucp_cm_abandon(ucp_ep_t *ep);
-
-/* Calls listeners back, and connects clients that have their answer. Returns how many. */
-unsigned ucp_cm_progress(ucp_worker_t *worker);
 
 /* Destroys the listeners and connection requests of a worker that is being destroyed. */
 void ucp_cm_cleanup(ucp_worker_t *worker);

@@ -10,6 +10,9 @@ static void end_with(ucp_cm_request_t *request, ucs_status_t status, const char 
     request->status = status;
     snprintf(request->why, sizeof(request->why), "%s: %s", ucs_inet_text(&request->remote).text,
              cause);
+    /* The socket goes now, since progress may be long in coming. */
+    request->connected_from = ucs_socket_local_address(request->watch.fd);
+    ucs_watch_close(&request->watch);
     ucp_cm_notify_worker(request);
 }
 
@@ -63,7 +66,7 @@ static ucs_status_t dial(ucp_cm_request_t *request, const ucs_inet_t *local)
         .addresses = &request->remote,
         .address_count = 1,
         .local = local,
-        .hello = ucs_hello_make(UCP_CM_MAGIC, 0, worker->identity.id, 0),
+        .hello = ucs_hello_make(UCP_CM_MAGIC, 0, ucp_conns(worker)->lanes.identity.id, 0),
         .body = body,
         .body_length = sizeof(request->client) + ucp_packed_length(address),
         .done = dial_done,
@@ -124,7 +127,7 @@ ucs_status_t ucp_cm_connect(ucp_worker_t *worker, const ucp_ep_params_t *params,
         return UCS_ERR_NO_MEMORY;
     }
     ucp_ep_bind(ep, conn);
-    ep->cm_request = request;
+    *ucp_cm_request_of(ep) = request;
     request->ep = ep;
     *result = ep;
     return UCS_OK;
@@ -137,8 +140,7 @@ void ucp_cm_finish_connecting(ucp_cm_request_t *request)
     char why[UCT_MAX_WHY];
 
     if (status == UCS_OK) {
-        /* Dialling again changes the port. */
-        ep->local_socket = ucs_socket_local_address(request->watch.fd);
+        ep->local_socket = request->connected_from;
         status = ucp_cm_learn_peer(ep, request);
     }
     memcpy(why, request->why, sizeof(why));
@@ -156,14 +158,8 @@ void ucp_cm_finish_connecting(ucp_cm_request_t *request)
     if (shared == NULL) {
         ucp_conn_connect(ep->conn, ep->peer, ep->address);
     } else {
-        ucp_conn_take_over(shared, ep->conn);
+        ucp_conn_merge(shared, ep->conn);
         ucp_ep_unbind(ep);
         ucp_ep_bind(ep, shared);
     }
-}
-
-void ucp_cm_abandon(ucp_ep_t *ep)
-{
-    if (ep->cm_request != NULL)
-        ucp_cm_request_end(ep->cm_request);
 }

@@ -84,7 +84,7 @@ static ucs_status_t start_listening(struct ucp_listener *listener)
     ucs_async_lock();
     ucs_status_t status = ucs_acceptor_start(&listener->acceptor, fd, UCP_CM_MAGIC, accept_client);
     if (status == UCS_OK)
-        ucs_list_append(&listener->worker->listeners, &listener->link);
+        ucs_list_append(&ucp_cm(listener->worker)->listeners, &listener->link);
     ucs_async_unlock();
     return status;
 }
@@ -127,7 +127,7 @@ void ucp_listener_destroy(ucp_listener_h listener)
     ucp_worker_t *worker = listener->worker;
     ucp_worker_enter(worker);
     ucs_async_lock();
-    ucs_list_for_each_safe (request, &worker->cm_events, ucp_cm_request_t, in_events) {
+    ucs_list_for_each_safe (request, &ucp_cm(worker)->events, ucp_cm_request_t, in_events) {
         if (request->listener == listener) {
             answer(request, NULL, UCS_ERR_REJECTED);
             ucp_cm_request_destroy(request);
@@ -175,7 +175,7 @@ ucs_status_t ucp_cm_accept(ucp_worker_t *worker, const ucp_ep_params_t *params, 
 
     uint64_t their_pair_id = request->client.pair_id;
     uint64_t pair_id = ucp_pair_mate(their_pair_id);
-    bool is_taken = ucs_map_get(&worker->pairs, 0, pair_id) != NULL;
+    bool is_taken = ucp_ep_find(worker, NULL, pair_id) != NULL;
     ucp_ep_t *ep = is_taken ? NULL : ucp_cm_new_ep(worker, request, pair_id, params);
     ucs_status_t status = is_taken ? UCS_ERR_ALREADY_EXISTS : UCS_ERR_NO_MEMORY;
 

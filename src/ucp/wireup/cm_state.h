@@ -3,6 +3,7 @@
 #define UCP_WIREUP_CM_STATE_H
 
 #include <ucp/conn/ep.h>
+#include <ucp/wireup/address.h>
 #include <ucp/wireup/cm.h>
 #include <ucs/net/acceptor.h>
 #include <ucs/net/dialer.h>
@@ -48,9 +49,29 @@ typedef struct ucp_conn_request {
     /* At the client */
     ucp_ep_t *ep;
     ucs_dialer_t *dialer;
+    ucs_inet_t connected_from; /* dialling again changes the port of `local` */
     ucs_status_t status;
     char why[UCT_MAX_WHY]; /* it failed */
 } ucp_cm_request_t;
+
+/* A worker's. The lists are under the async lock. */
+typedef struct {
+    ucs_list_t listeners;
+    ucs_list_t requests;
+    ucs_list_t events; /* requests that the async thread has handed over */
+    atomic_bool has_events;
+} ucp_cm_t;
+
+static inline ucp_cm_t *ucp_cm(const ucp_worker_t *worker)
+{
+    return worker->parts[UCP_PART_CM];
+}
+
+/* Where a client's endpoint keeps its request, while it awaits the server's answer. */
+static inline ucp_cm_request_t **ucp_cm_request_of(const ucp_ep_t *ep)
+{
+    return ep->parts[UCP_PART_CM];
+}
 
 /* cm.c. The first four need the async lock. */
 

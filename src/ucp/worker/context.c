@@ -5,38 +5,13 @@
 #include <ucp/base/memory.h>
 #include <ucp/base/request.h>
 #include <ucp/gpu/gpu.h>
+#include <ucp/worker/worker.h>
 #include <ucs/sys/fd.h>
 
-#include <stdarg.h>
 #include <stdlib.h>
 
 #define KNOWN_FEATURES (UCP_FEATURE_DEVICE * 2 - 1)
 #define MAX_REQUEST_SIZE UCS_MIB
-
-ucs_status_t ucp_invalid(const char *format, ...)
-{
-    char text[512];
-    va_list arguments;
-
-    va_start(arguments, format);
-    vsnprintf(text, sizeof(text), format, arguments);
-    va_end(arguments);
-    ucs_log(UCS_LOG_LEVEL_ERROR, "%s", text);
-    return UCS_ERR_INVALID_PARAM;
-}
-
-void ucp_set_name(char name[UCP_ENTITY_NAME_MAX], const char *given, const void *object)
-{
-    if (given != NULL)
-        snprintf(name, UCP_ENTITY_NAME_MAX, "%s", given);
-    else
-        snprintf(name, UCP_ENTITY_NAME_MAX, "%p", object);
-}
-
-bool ucp_context_is_inherited(const ucp_context_t *context)
-{
-    return context->fork_generation != ucs_fork_generation();
-}
 
 /* The version of the interface, which clients test. Laneway's own is in ucx_info -v. */
 void ucp_get_version(unsigned *major_version, unsigned *minor_version, unsigned *release_number)
@@ -140,6 +115,7 @@ ucs_status_t ucp_init_version(unsigned api_major_version, unsigned api_minor_ver
     context->fork_generation = ucs_fork_generation();
     pthread_mutex_init(&context->lock, NULL);
     ucs_list_init(&context->mappings);
+    ucp_parts_install(context);
 
     ucs_status_t status = UCS_OK;
     if (config != NULL)
@@ -151,7 +127,7 @@ ucs_status_t ucp_init_version(unsigned api_major_version, unsigned api_minor_ver
         status = take_params(context, params);
     }
     if (status == UCS_OK)
-        status = ucp_devices_open(context);
+        status = ucp_gpu_open(context);
     if (status == UCS_OK)
         status = open_transports(context);
     if (status != UCS_OK) {
@@ -175,27 +151,15 @@ void ucp_cleanup(ucp_context_h context)
         if (transport != NULL)
             transport->ops.close(transport);
     }
-    ucp_devices_close(context);
+    ucp_gpu_close(context);
     pthread_mutex_destroy(&context->lock);
     free(context);
-}
-
-bool ucp_context_has_rdma(const ucp_context_t *context)
-{
-    for (unsigned i = 0; i < context->resource_count; i++) {
-        const uct_transport_t *transport = context->resources[i].transport;
-
-        if (transport != NULL && (transport->ops.caps & UCT_CAP_NETWORK) &&
-            transport->bulk_name != NULL)
-            return true;
-    }
-    return false;
 }
 
 ucs_status_t ucp_context_query(ucp_context_h context, ucp_context_attr_t *attr)
 {
     if (attr->field_mask & UCP_ATTR_FIELD_REQUEST_SIZE)
-        attr->request_size = sizeof(ucp_request_t);
+        attr->request_size = UCP_REQUEST_SIZE;
     if (attr->field_mask & UCP_ATTR_FIELD_THREAD_MODE)
         attr->thread_mode = context->is_shared ? UCS_THREAD_MODE_MULTI : UCS_THREAD_MODE_SINGLE;
     /* NIXL takes a missing RDMA bit to mean that the adapters go unused, and warns. */
@@ -224,6 +188,6 @@ void ucp_context_print_info(ucp_context_h context, FILE *stream)
             number++;
         }
     }
-    ucp_devices_print(context, number, stream);
+    ucp_gpu_print(context, number, stream);
     fputs("#\n", stream);
 }

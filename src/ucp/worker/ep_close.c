@@ -4,139 +4,141 @@
  * A graceful close is a flush, and waits for the endpoint's other operations too. Those that only
  * the peer's application can finish are waited for until that has closed as well; then they stay on
  * the connection, and the endpoint goes.
+ *
+ *   ATTACH   word: the receiver's pair id. A server has accepted it. Answered by BYE if it is gone
+ *   BYE      word: the receiver's pair id, whose other end has closed. body: 1 if gracefully
+ *   CLOSED   word: 1 when the sender's last endpoint to the receiver has closed; 0 when it has a
+ * new
  */
-#include <ucp/conn/ep.h>
-
-#include <ucp/proto/transfer.h>
 #include <ucp/rma/rma.h>
 #include <ucp/stream/stream.h>
+#include <ucp/worker/worker.h>
 
 /* A peer that has closed may still be receiving. */
 #define CLOSE_PATIENCE_NS UCS_NS_PER_S
 
-static void go_on_closing(ucp_event_t *event);
+/* An endpoint's. */
+typedef struct {
+    ucp_ep_t *ep;
+    ucp_request_t *request; /* of a close that has to wait */
+    ucs_list_t link;        /* meanwhile, in closing_on() or patient_in() */
+    uint64_t quiet_since_ns;
+    uint64_t seen_activity;
+    bool has_flushed;
+    bool was_reported; /* its error handler has run */
+    bool peer_said_bye;
+} ending_t;
 
-static void queue_event(ucp_ep_t *ep, void (*run)(ucp_event_t *event))
+typedef struct {
+    ucp_op_t op;
+    uint64_t pair_id;
+} bye_to_send_t;
+
+/* A BYE that waits behind what came before it. */
+typedef struct {
+    ucp_op_t op;
+    ucp_event_t turn;
+    uint32_t ep_id;
+} bye_heard_t;
+
+static ending_t *ending_of(const ucp_ep_t *ep)
 {
-    ucs_list_remove(&ep->event.link);
-    ucp_event_queue(ep->worker, &ep->event, run);
+    return ep->parts[UCP_PART_CLOSE];
 }
 
-void ucp_ep_set_handler(ucp_ep_t *ep, ucp_err_handler_t handler)
+static ucs_list_t *closing_on(const ucp_conn_t *conn)
 {
-    if (ep->peer != NULL)
-        ep->peer->handled_eps += (size_t)(handler.cb != NULL) - (ep->on_error.cb != NULL);
-    ep->on_error = handler;
+    return conn->parts[UCP_PART_CLOSE];
 }
 
-void ucp_ep_disown(ucp_request_t *request)
+/* Closing endpoints whose peer has closed too, by when their patience ends. */
+static ucs_list_t *patient_in(const ucp_worker_t *worker)
 {
-    ucp_ep_t *ep = request->ep;
-
-    request->ep = NULL;
-    ucs_list_remove(&request->in_owner);
-    if (request->flags & UCP_REQUEST_RMA)
-        ucp_rma_untrack(ep, request);
-    if (--ep->pending == 0 && ep->close_request != NULL)
-        queue_event(ep, go_on_closing);
+    return worker->parts[UCP_PART_CLOSE];
 }
 
-static void disown_early(ucp_request_t *request)
+static ucp_ep_t *ep_of(ucp_event_t *event)
 {
-    ucp_ep_t *ep = request->ep;
-
-    ucp_ep_disown(request);
-    ucp_rma_release_flushes(ep);
+    return ucs_container_of(event, ucp_ep_t, event);
 }
 
-/* With UCS_OK, the requests go on without their endpoint. */
-static void let_go_of_requests(ucp_ep_t *ep, ucs_status_t status)
+/* With UCS_OK, the operations go on without their endpoint. */
+static void let_go_of_ops(ucp_ep_t *ep, ucs_status_t status)
 {
-    ucp_request_t *request;
+    ucp_op_t *op;
 
-    if (ep->pending == 0)
+    if (ucs_list_is_empty(&ep->ops))
         return;
     if (ep->conn->link != NULL)
         ucp_conn_settle_departures(ep->conn);
     if (status == UCS_OK)
-        ucp_conn_queue_first(ep->conn, &ep->stream.parked);
-    while ((request = ucs_list_first(&ep->requests, ucp_request_t, in_owner)) != NULL) {
-        if (status == UCS_OK ||
-            (request->flags & (UCP_REQUEST_WITHDRAWN | UCP_REQUEST_IN_TRANSPORT)))
-            disown_early(request);
-        else
-            ucp_transfer_abort(request, ep->lost_nothing && (request->flags & UCP_REQUEST_NO_DATA)
-                                            ? UCS_OK
-                                            : status);
+        ucp_stream_unpark(ep);
+    while ((op = ucs_list_first(&ep->ops, ucp_op_t, in_owner)) != NULL) {
+        if (status == UCS_OK || op->is_stopped || op->is_in_transport) {
+            ucp_op_leave_ep(op);
+            ucp_rma_release_flushes(ep);
+        } else {
+            ucp_op_abort(op,
+                         ep->lost_nothing && op->class->role == UCP_ROLE_ORDER ? UCS_OK : status);
+        }
     }
 }
 
+/* Failing */
+
 static void free_if_unwanted(ucp_ep_t *ep)
 {
-    if (ep->is_users || !ucs_list_is_empty(&ep->stream.data) || ep->close_request != NULL)
+    if (ep->is_users || ucp_stream_has_data(ep) || ucp_ep_is_closing(ep))
         return;
-    if (!ep->was_lent) {
+    if (ep->was_lent)
+        ucp_ep_make_spare(ep);
+    else
         ucp_ep_free(ep);
-    } else if (ucs_list_is_empty(&ep->in_spare)) {
-        ucp_ep_leave_pair(ep);
-        ucs_list_append(&ep->peer->spare_eps, &ep->in_spare);
-    }
 }
 
 /* The handler may close the endpoint. */
 static void report_failure(ucp_event_t *event)
 {
-    ucp_ep_t *ep = ucs_container_of(event, ucp_ep_t, event);
+    ucp_ep_t *ep = ep_of(event);
 
-    ep->was_reported = ep->on_error.cb != NULL;
-    if (ep->was_reported)
+    ending_of(ep)->was_reported = ep->on_error.cb != NULL;
+    if (ep->on_error.cb != NULL)
         ep->on_error.cb(ep->user_data, ep, ep->status);
     else
         free_if_unwanted(ep);
 }
 
-void ucp_ep_count_losses(ucp_ep_t *ep, ucs_status_t status, bool in_good_order)
+/* For an endpoint that is about to fail. */
+static void count_losses(ucp_ep_t *ep, ucs_status_t status, bool in_good_order)
 {
     ep->lost_nothing = !ucp_rma_lose_unconfirmed(ep, status) && in_good_order;
-    ucs_list_for_each (request, &ep->requests, ucp_request_t, in_owner)
-        ep->lost_nothing &= (request->flags & UCP_REQUEST_NO_DATA) != 0;
+    ucs_list_for_each (op, &ep->ops, ucp_op_t, in_owner)
+        ep->lost_nothing &= op->class->role == UCP_ROLE_ORDER;
 }
 
-void ucp_ep_fail(ucp_ep_t *ep, ucs_status_t status)
+static void fail(ucp_ep_t *ep, ucs_status_t status)
 {
     ep->status = status;
-    ucs_list_detach(&ep->in_ending);
-    let_go_of_requests(ep, status);
+    ucs_list_detach(&ending_of(ep)->link);
+    let_go_of_ops(ep, status);
     ucp_ep_unbind(ep);
     ucp_stream_end(ep, status);
-    queue_event(ep, ep->close_request != NULL ? go_on_closing : report_failure);
+    ucp_event_queue(ep->worker, &ep->event, ucp_ep_is_closing(ep) ? ep->when_idle : report_failure);
 }
 
-void ucp_ep_part(ucp_ep_t *ep)
+static void count_losses_on(ucp_conn_t *conn)
 {
-    ucs_list_detach(&ep->in_ending);
-    if (ep->conn->link != NULL)
-        ucp_conn_settle_departures(ep->conn);
-    ucp_ep_count_losses(ep, UCS_ERR_CONNECTION_RESET, ep->peer_said_bye);
-    ucp_ep_fail(ep, UCS_ERR_CONNECTION_RESET);
+    ucs_list_for_each (ep, &conn->eps, ucp_ep_t, in_conn)
+        count_losses(ep, conn->status, conn->peer != NULL && conn->peer->has_closed);
 }
 
-static void part_now(ucp_event_t *event)
+static void fail_all_on(ucp_conn_t *conn)
 {
-    ucp_ep_part(ucs_container_of(event, ucp_ep_t, event));
+    while (!ucs_list_is_empty(&conn->eps))
+        fail(ucs_list_first(&conn->eps, ucp_ep_t, in_conn), conn->status);
 }
 
-void ucp_eps_part(ucp_conn_t *conn)
-{
-    const ucp_request_t *oldest = ucs_list_first(&conn->receives, ucp_request_t, in_owner);
-    ucp_ep_t *ep;
-
-    while ((ep = ucs_list_first(&conn->parting_eps, ucp_ep_t, in_ending)) != NULL &&
-           ep->parting_conn == NULL && (oldest == NULL || oldest->mark > ep->last_receive)) {
-        ucs_list_detach(&ep->in_ending);
-        queue_event(ep, part_now);
-    }
-}
+/* The closing of the other end */
 
 /* Where the client's data goes, so that the answer comes behind it. */
 static ucp_conn_t *conn_in_use(ucp_conn_t *arrival)
@@ -148,9 +150,10 @@ static ucp_conn_t *conn_in_use(ucp_conn_t *arrival)
     return arrival;
 }
 
-ucs_status_t ucp_attach_handler(void *conn, uint64_t pair_id, const void *body, size_t length)
+static ucs_status_t attach_handler(void *arg, uint64_t pair_id, const void *body, size_t length)
 {
-    const ucp_ep_t *ep = ucp_ep_find(conn, pair_id);
+    ucp_conn_t *conn = arg;
+    const ucp_ep_t *ep = ucp_ep_find(conn->worker, conn->peer, pair_id);
 
     if (ep == NULL || !ep->is_users)
         ucp_conn_send_control(conn_in_use(conn), UCP_WIRE_BYE, ucp_pair_mate(pair_id),
@@ -158,109 +161,134 @@ ucs_status_t ucp_attach_handler(void *conn, uint64_t pair_id, const void *body, 
     return UCS_OK;
 }
 
+static void fail_after_bye(ucp_event_t *event)
+{
+    ucp_ep_t *ep = ep_of(event);
+
+    if (ep->conn->link != NULL)
+        ucp_conn_settle_departures(ep->conn);
+    count_losses(ep, UCS_ERR_CONNECTION_RESET, ending_of(ep)->peer_said_bye);
+    fail(ep, UCS_ERR_CONNECTION_RESET);
+}
+
+static void pass_bye_on(ucp_op_t *op, ucs_status_t status)
+{
+    bye_heard_t *bye = (bye_heard_t *)op;
+    ucp_ep_t *ep = ucp_ep_by_id(op->request.worker, bye->ep_id);
+
+    ucs_list_remove(&bye->turn.link);
+    if (ep != NULL && ep->status == UCS_OK && !ucp_ep_is_closing(ep))
+        ucp_event_queue(ep->worker, &ep->event, fail_after_bye);
+}
+
 /* The handlers of earlier active messages have run, and may have begun receives too. */
 static void await_receives(ucp_event_t *event)
 {
-    ucp_ep_t *ep = ucs_container_of(event, ucp_ep_t, event);
-    ucp_conn_t *conn = ep->parting_conn;
-
-    ep->parting_conn = NULL;
-    ep->last_receive = conn->receives_begun;
-    ucp_eps_part(conn);
+    ucp_op_await_receives(&ucs_container_of(event, bye_heard_t, turn)->op);
 }
 
 /* The failure comes after all that the peer sent before, and so after receives that have begun. */
-static void hear_bye_in_turn(ucp_ep_t *ep, ucp_conn_t *conn)
+static ucs_status_t hear_bye_in_turn(const ucp_ep_t *ep, ucp_conn_t *conn)
 {
-    ep->parting_conn = conn;
-    ucs_list_append(&conn->parting_eps, &ep->in_ending);
-    queue_event(ep, await_receives);
+    static const ucp_op_class_t class = {
+        .name = "internal", .role = UCP_ROLE_ORDER, .stop = pass_bye_on};
+    bye_heard_t *bye = (bye_heard_t *)ucp_op_new_internal(&class, conn, NULL, NULL);
+
+    if (bye == NULL)
+        return UCS_ERR_NO_MEMORY;
+    bye->ep_id = ep->id;
+    ucs_list_init(&bye->turn.link);
+    ucp_event_queue(conn->worker, &bye->turn, await_receives);
+    return UCS_OK;
 }
 
-ucs_status_t ucp_bye_handler(void *conn, uint64_t pair_id, const void *body, size_t length)
+static ucs_status_t bye_handler(void *arg, uint64_t pair_id, const void *body, size_t length)
 {
-    ucp_ep_t *ep = ucp_ep_find(conn, pair_id);
+    ucp_conn_t *conn = arg;
+    ucp_ep_t *ep = ucp_ep_find(conn->worker, conn->peer, pair_id);
     uint8_t in_good_order;
 
     if (!ucp_wire_read(&in_good_order, sizeof(in_good_order), body, length))
         return UCS_ERR_INVALID_PARAM;
-    if (ep == NULL || ep->stream.end != UCS_OK)
+    if (ep == NULL || ep->pair_status != UCS_OK)
         return UCS_OK;
     ucp_stream_end(ep, UCS_ERR_CONNECTION_RESET);
-    ep->peer_said_bye = in_good_order;
+    ending_of(ep)->peer_said_bye = in_good_order;
     /* An endpoint made from a worker's address leads to that worker for as long as it lives. */
     if (ep->is_users && (pair_id & UCP_PAIR_SOCKET))
-        hear_bye_in_turn(ep, conn);
-    else
-        free_if_unwanted(ep);
+        return hear_bye_in_turn(ep, conn);
+    free_if_unwanted(ep);
     return UCS_OK;
 }
 
-/* Behind the endpoint's data, also where that is parked. */
-static bool say_bye(ucp_request_t *request)
-{
-    ucp_conn_t *conn = request->conn;
+/* Closing */
 
-    if (ucp_stream_park(request))
+/* Behind the endpoint's data, also where that is parked. */
+static bool say_bye(ucp_op_t *op)
+{
+    ucp_conn_t *conn = op->conn;
+
+    if (ucp_stream_park(op))
         return true;
-    if (!conn->send(conn->link, UCP_WIRE_BYE, request->word, &(uint8_t){request->ep != NULL}, 1))
+    if (!conn->send(conn->link, UCP_WIRE_BYE, ((bye_to_send_t *)op)->pair_id,
+                    &(uint8_t){op->ep != NULL}, 1))
         return false;
-    ucp_request_complete(request, UCS_OK);
+    ucp_op_complete(op, UCS_OK);
     return true;
 }
 
 static void post_last_step(ucp_ep_t *ep, ucp_ep_t *owner, ucp_step_t step)
 {
-    ucp_request_t *request = ucp_request_new_internal(ep->worker, NULL);
+    ucp_op_t *op = ucp_op_new_internal(&ucp_order_class, ep->conn, owner, NULL);
 
-    if (request == NULL)
+    if (op == NULL)
         return;
-    ucp_conn_tie(ep->conn, owner, request);
-    request->flags |= UCP_REQUEST_NO_DATA;
-    request->word = ucp_pair_mate(ep->pair_id);
-    ucp_conn_post(request, step);
+    ((bye_to_send_t *)op)->pair_id = ucp_pair_mate(ep->pair_id);
+    ucp_op_post(op, step);
 }
 
-/* Whether anything sent could still be in this process. */
-static bool has_carried_anything(const ucp_ep_t *ep)
+static bool has_sound_conn(const ucp_ep_t *ep)
 {
-    return ep->conn != &ucp_no_conn && ep->conn->status == UCS_OK &&
-           (ep->conn->was_used || ep->pending > 0);
+    return ep->conn != &ucp_no_conn && ep->conn->status == UCS_OK;
 }
 
 static void stop_using(ucp_ep_t *ep, bool force)
 {
-    bool owes_bye = ep->uses_pair && ep->conn != &ucp_no_conn && ep->conn->status == UCS_OK &&
-                    (ep->cm_request == NULL || ep->pending > 0);
+    /* A client that still awaits its server says so only behind data; else it answers ATTACH. */
+    bool owes_bye = ep->uses_pair && has_sound_conn(ep) &&
+                    (ep->peer != NULL || (!force && !ucs_list_is_empty(&ep->ops)));
 
     ucp_ep_set_handler(ep, (ucp_err_handler_t){0});
-    ucs_list_detach(&ep->in_ending);
     ucs_list_detach(&ep->event.link);
     ucp_stream_end(ep, UCS_ERR_CANCELED);
-    ucp_stream_cleanup(ep);
+    ucp_stream_drop_data(ep);
     if (force)
-        let_go_of_requests(ep, UCS_ERR_CANCELED);
+        let_go_of_ops(ep, UCS_ERR_CANCELED);
     else
         ucp_rma_ask_acknowledgement(ep);
-    if (owes_bye && ep->peer != NULL) {
-        ucs_list_for_each (conn, &ep->peer->conns, ucp_conn_t, in_peer)
-            ucp_send_served(conn);
-    }
-    if (owes_bye && (!force || ep->cm_request == NULL))
+    if (owes_bye && ep->peer != NULL)
+        ucp_rma_tell_served(ep->peer);
+    if (owes_bye)
         post_last_step(ep, force ? NULL : ep, say_bye);
-    if (ep->is_users && ep->peer != NULL && --ep->peer->open_eps == 0)
+    if (ep->is_users && ep->peer != NULL && --ep->peer->open_eps == 0) {
+        ucp_rma_tell_served(ep->peer);
         ucp_peer_tell_closed(ep->peer, true);
+    }
 }
 
 /* True when the endpoint can be freed. */
 static bool has_closed(ucp_ep_t *ep)
 {
+    ending_t *ending = ending_of(ep);
+
     ucp_rma_ask_acknowledgement(ep);
-    if (ep->pending == 0 && !ep->has_flushed && has_carried_anything(ep)) {
-        ep->has_flushed = true;
-        post_last_step(ep, ep, ucp_conn_await_flushed);
+    /* What was sent may still be in this process. */
+    if (ucs_list_is_empty(&ep->ops) && !ending->has_flushed && has_sound_conn(ep) &&
+        ep->conn->was_used) {
+        ending->has_flushed = true;
+        post_last_step(ep, ep, ucp_op_await_flushed);
     }
-    return ep->pending == 0;
+    return ucs_list_is_empty(&ep->ops);
 }
 
 /*
@@ -269,56 +297,94 @@ static bool has_closed(ucp_ep_t *ep)
  */
 static void finish_closing(ucp_ep_t *ep, ucp_request_t *request, bool force)
 {
-    ucs_status_t status = force || ep->was_reported ? UCS_OK : ep->rma.error;
+    ucs_status_t status = force || ending_of(ep)->was_reported ? UCS_OK : ucp_rma_ep(ep)->error;
 
     ucp_ep_free(ep);
-    ucp_request_complete(request, status);
+    ucp_request_end_part(request, status);
 }
 
 static void go_on_closing(ucp_event_t *event)
 {
-    ucp_ep_t *ep = ucs_container_of(event, ucp_ep_t, event);
+    ucp_ep_t *ep = ep_of(event);
 
     if (has_closed(ep))
-        finish_closing(ep, ep->close_request, false);
+        finish_closing(ep, ending_of(ep)->request, false);
 }
 
-static void be_patient(ucp_ep_t *ep, uint64_t now)
+static void be_patient(ending_t *ending, uint64_t now)
 {
-    ep->quiet_since_ns = now;
-    ep->seen_activity = ep->conn->activity;
-    ucs_list_remove(&ep->in_ending);
-    ucs_list_append(&ep->worker->patient_eps, &ep->in_ending);
-    ucp_worker_defer_work(ep->worker);
+    ending->quiet_since_ns = now;
+    ending->seen_activity = ending->ep->conn->activity;
+    ucs_list_remove(&ending->link);
+    ucs_list_append(patient_in(ending->ep->worker), &ending->link);
+    ucp_worker_defer_work(ending->ep->worker);
 }
 
-void ucp_eps_start_patience(ucp_peer_t *peer)
+static void start_patience_if_peer_closed(ucp_conn_t *conn)
 {
-    ucs_list_for_each_safe (ep, &peer->closing_eps, ucp_ep_t, in_ending)
-        be_patient(ep, ucs_now_ns());
+    if (conn->peer == NULL || !conn->peer->has_closed)
+        return;
+    ucs_list_for_each_safe (ending, closing_on(conn), ending_t, link)
+        be_patient(ending, ucs_now_ns());
+}
+
+static ucs_status_t closed_handler(void *arg, uint64_t word, const void *body, size_t length)
+{
+    ucp_peer_t *peer = ((ucp_conn_t *)arg)->peer;
+
+    peer->has_closed = word != 0;
+    ucs_list_for_each (conn, &peer->conns, ucp_conn_t, in_peer)
+        start_patience_if_peer_closed(conn);
+    return UCS_OK;
+}
+
+static unsigned lose_patience(ucp_worker_t *worker)
+{
+    unsigned count = 0;
+    ending_t *ending;
+
+    while ((ending = ucs_list_first(patient_in(worker), ending_t, link)) != NULL) {
+        ucp_ep_t *ep = ending->ep;
+        uint64_t now = ucs_now_ns();
+
+        if (now - ending->quiet_since_ns < CLOSE_PATIENCE_NS) {
+            ucp_worker_defer_work(worker);
+            break;
+        }
+        ucs_list_detach(&ending->link);
+        ucp_rma_ask_acknowledgement(ep);
+        if (!ep->peer->has_closed) {
+            ucs_list_append(closing_on(ep->conn), &ending->link);
+        } else if (ep->conn->activity != ending->seen_activity ||
+                   !ucs_list_is_empty(&ucp_rma_ep(ep)->tracked)) {
+            be_patient(ending, now);
+        } else {
+            ending->has_flushed = true;
+            let_go_of_ops(ep, UCS_OK);
+            count++;
+        }
+    }
+    return count;
 }
 
 static ucs_status_ptr_t close_ep(ucp_ep_t *ep, const ucp_request_param_t *param)
 {
-    ucp_worker_t *worker = ep->worker;
     bool force = ucp_param_flags(param) & UCP_EP_CLOSE_FLAG_FORCE;
 
-    if (ep->close_request != NULL)
+    if (ucp_ep_is_closing(ep))
         return UCS_STATUS_PTR(ucp_invalid("the endpoint is being closed already"));
 
-    ucp_request_t *request = ucp_request_new_bare(worker, param);
+    ucp_request_t *request = ucp_request_new_bare(ep->worker, param, UCP_REQUEST_ORDERED);
     if (request == NULL)
         return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
-    request->flags |= UCP_REQUEST_NO_DATA;
     stop_using(ep, force);
     if (force || has_closed(ep)) {
         finish_closing(ep, request, force);
     } else {
-        ep->close_request = request;
-        if (ep->peer != NULL)
-            ucs_list_append(&ep->peer->closing_eps, &ep->in_ending);
-        if (ep->peer != NULL && ep->peer->has_closed)
-            ucp_eps_start_patience(ep->peer);
+        ending_of(ep)->request = request;
+        ep->when_idle = go_on_closing;
+        ucs_list_append(closing_on(ep->conn), &ending_of(ep)->link);
+        start_patience_if_peer_closed(ep->conn);
     }
     return ucp_request_return(request, param, UCP_RETURN_ANY);
 }
@@ -337,40 +403,46 @@ ucs_status_ptr_t ucp_ep_close_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
     return result;
 }
 
-unsigned ucp_eps_progress(ucp_worker_t *worker)
+static void init_worker(ucp_worker_t *worker)
 {
-    unsigned count = 0;
-    ucp_ep_t *ep;
-
-    while ((ep = ucs_list_first(&worker->patient_eps, ucp_ep_t, in_ending)) != NULL) {
-        uint64_t now = ucs_now_ns();
-
-        if (now - ep->quiet_since_ns < CLOSE_PATIENCE_NS) {
-            ucp_worker_defer_work(worker);
-            break;
-        }
-        ucs_list_detach(&ep->in_ending);
-        ucp_rma_ask_acknowledgement(ep);
-        if (!ep->peer->has_closed) {
-            ucs_list_append(&ep->peer->closing_eps, &ep->in_ending);
-        } else if (ep->conn->activity != ep->seen_activity ||
-                   !ucs_list_is_empty(&ep->rma.operations)) {
-            be_patient(ep, now);
-        } else {
-            ep->has_flushed = true;
-            let_go_of_requests(ep, UCS_OK);
-            count++;
-        }
-    }
-    return count;
+    ucs_list_init(patient_in(worker));
 }
 
-void ucp_eps_cleanup(ucp_worker_t *worker)
+static void init_conn(ucp_conn_t *conn)
 {
-    ucs_list_for_each_safe (ep, &worker->eps, ucp_ep_t, in_worker) {
-        ucp_stream_end(ep, UCS_ERR_CANCELED);
-        ucp_ep_free(ep);
-    }
-    ucs_map_clear(&worker->pairs);
-    ucs_map_clear(&worker->eps_by_id);
+    ucs_list_init(closing_on(conn));
 }
+
+static void merge_conn(ucp_conn_t *conn, ucp_conn_t *from)
+{
+    ucs_list_move_all(closing_on(conn), closing_on(from));
+    start_patience_if_peer_closed(conn);
+}
+
+static void init_ep(ucp_ep_t *ep)
+{
+    ending_of(ep)->ep = ep;
+    ucs_list_init(&ending_of(ep)->link);
+}
+
+static void clean_up_ep(ucp_ep_t *ep)
+{
+    ucs_list_remove(&ending_of(ep)->link);
+}
+
+const ucp_part_t ucp_close_part = {
+    .state_size = {[UCP_IN_WORKER] = sizeof(ucs_list_t),
+                   [UCP_IN_CONN] = sizeof(ucs_list_t),
+                   [UCP_IN_EP] = sizeof(ending_t)},
+    .handlers = {[UCP_WIRE_ATTACH] = attach_handler,
+                 [UCP_WIRE_BYE] = bye_handler,
+                 [UCP_WIRE_CLOSED] = closed_handler},
+    .worker_init = init_worker,
+    .do_deferred_work = lose_patience,
+    .conn_init = init_conn,
+    .conn_merged = merge_conn,
+    .conn_ending = count_losses_on,
+    .conn_ended = fail_all_on,
+    .ep_init = init_ep,
+    .ep_cleanup = clean_up_ep,
+};

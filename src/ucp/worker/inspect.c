@@ -1,4 +1,4 @@
-#include <ucp/base/worker.h>
+#include <ucp/worker/inspect.h>
 
 #include <ucs/net/acceptor.h>
 #include <ucs/stats/inspect_wire.h>
@@ -9,8 +9,6 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
-
-_Atomic uint32_t ucp_coarse_clock;
 
 /* All under the async lock. */
 static struct {
@@ -27,9 +25,9 @@ __attribute__((no_sanitize("thread"))) void ucp_inspect_look(ucp_worker_t *worke
 {
     unsigned count = *(volatile unsigned *)&worker->progress_count;
 
-    if (count != worker->inspected.progress_count)
-        worker->inspected.progress_seconds = ucp_coarse_seconds();
-    worker->inspected.progress_count = count;
+    if (count != ucp_worker_top(worker)->inspected.progress_count)
+        ucp_worker_top(worker)->inspected.progress_seconds = ucp_coarse_seconds();
+    ucp_worker_top(worker)->inspected.progress_count = count;
 }
 
 static void on_tick(ucs_timer_t *timer)
@@ -37,7 +35,7 @@ static void on_tick(ucs_timer_t *timer)
     /* From the real clock, since a stopped process misses ticks. */
     ucp_coarse_clock = (uint32_t)((ucs_now_ns() - inspector.epoch_ns) / UCS_NS_PER_S);
     for (ucs_list_t *at = inspector.workers.next; at != &inspector.workers; at = at->next)
-        ucp_inspect_look(ucs_container_of(at, ucp_worker_t, inspected.link));
+        ucp_inspect_look(&ucs_container_of(at, ucp_worker_top_t, inspected.link)->base);
     ucs_timer_start(timer, UCS_NS_PER_S);
 }
 
@@ -94,8 +92,8 @@ void ucp_inspect_add(ucp_worker_t *worker)
     if (!inspector.is_open || inspector.fork_generation != ucs_fork_generation())
         inspector.is_open = start_listening();
     if (inspector.is_open) {
-        worker->inspected.progress_seconds = ucp_coarse_seconds();
-        ucs_list_append(&inspector.workers, &worker->inspected.link);
+        ucp_worker_top(worker)->inspected.progress_seconds = ucp_coarse_seconds();
+        ucs_list_append(&inspector.workers, &ucp_worker_top(worker)->inspected.link);
     }
     ucs_async_unlock();
 }
@@ -103,8 +101,8 @@ void ucp_inspect_add(ucp_worker_t *worker)
 void ucp_inspect_remove(ucp_worker_t *worker)
 {
     ucs_async_lock();
-    if (worker->inspected.link.next != NULL) {
-        ucs_list_remove(&worker->inspected.link);
+    if (ucp_worker_top(worker)->inspected.link.next != NULL) {
+        ucs_list_remove(&ucp_worker_top(worker)->inspected.link);
         if (ucs_list_is_empty(&inspector.workers)) {
             ucs_timer_stop(&inspector.tick);
             ucs_acceptor_stop(&inspector.acceptor);

@@ -1,54 +1,47 @@
-/* Who hears each message. */
+/* The one list of the parts, and of the ways of a rendezvous. */
 #include <ucp/am/am.h>
-#include <ucp/conn/ep.h>
 #include <ucp/gpu/gpu.h>
-#include <ucp/proto/transfer.h>
+#include <ucp/proto/proto.h>
 #include <ucp/rma/rma.h>
 #include <ucp/stream/stream.h>
 #include <ucp/tag/tag.h>
+#include <ucp/wireup/cm.h>
+#include <ucp/worker/worker.h>
 
-static ucs_status_t hear_unknown(void *conn, uint64_t word, const void *body, size_t length)
+static const ucp_part_t *const parts[UCP_PART_COUNT] = {
+    [UCP_PART_CONN] = &ucp_conn_part,     [UCP_PART_PROTO] = &ucp_proto_part,
+    [UCP_PART_TAG] = &ucp_tag_part,       [UCP_PART_AM] = &ucp_am_part,
+    [UCP_PART_STREAM] = &ucp_stream_part, [UCP_PART_RMA] = &ucp_rma_part,
+    [UCP_PART_GPU] = &ucp_gpu_part,       [UCP_PART_CM] = &ucp_cm_part,
+    [UCP_PART_CLOSE] = &ucp_close_part};
+
+/* Best first. */
+static const ucp_rndv_way_t *const ways[] = {&ucp_gpu_ipc_way, &ucp_gpu_relay_way, &ucp_bulk_way,
+                                             NULL};
+
+void ucp_parts_install(ucp_context_t *context)
+{
+    context->parts = parts;
+    context->ways = ways;
+}
+
+static ucs_status_t unknown_handler(void *conn, uint64_t word, const void *body, size_t length)
 {
     return UCS_ERR_INVALID_PARAM;
 }
 
-const uct_events_t ucp_events = {
-    .receive =
-        {
-            [UCP_WIRE_DATA] = ucp_data_handler,
-            [UCP_WIRE_TAG] = ucp_tag_handler,
-            [UCP_WIRE_TAG_FIRST] = ucp_tag_first_handler,
-            [UCP_WIRE_AM] = ucp_am_handler,
-            [UCP_WIRE_AM_FIRST] = ucp_am_first_handler,
-            [UCP_WIRE_PUT] = ucp_put_handler,
-            [UCP_WIRE_PUT_FIRST] = ucp_put_first_handler,
-            [UCP_WIRE_RTR] = ucp_rtr_handler,
-            [UCP_WIRE_ATS] = ucp_ats_handler,
-            [UCP_WIRE_ABORT] = ucp_abort_handler,
-            [UCP_WIRE_GET] = ucp_get_handler,
-            [UCP_WIRE_ATOMIC] = ucp_atomic_handler,
-            [UCP_WIRE_FETCHED] = ucp_fetched_handler,
-            [UCP_WIRE_FLUSH] = ucp_flush_handler,
-            [UCP_WIRE_REFUSED] = ucp_refused_handler,
-            [UCP_WIRE_SERVED] = ucp_served_handler,
-            [UCP_WIRE_PING] = ucp_ping_handler,
-            [UCP_WIRE_PONG] = ucp_pong_handler,
-            [UCP_WIRE_STREAM] = ucp_stream_handler,
-            [UCP_WIRE_PAUSE] = ucp_pause_handler,
-            [UCP_WIRE_ATTACH] = ucp_attach_handler,
-            [UCP_WIRE_BYE] = ucp_bye_handler,
-            [UCP_WIRE_THROTTLE] = ucp_throttle_handler,
-            [UCP_WIRE_CLOSED] = ucp_closed_handler,
-            [UCP_WIRE_RETIRE] = ucp_retire_handler,
-            [UCP_WIRE_DEVICE_ASK] = ucp_device_ask_handler,
-            [UCP_WIRE_DEVICE_OFFER] = ucp_device_offer_handler,
-            [UCP_WIRE_RELAY_FILL] = ucp_relay_fill_handler,
-            [UCP_WIRE_RELAY_FILLED] = ucp_relay_filled_handler,
-            [(UCP_WIRE_TYPES)... UCT_MESSAGE_TYPES - 1] = hear_unknown,
-        },
-    .place = ucp_place_data,
-    .accepted = ucp_conn_accept,
-    .departed = ucp_conn_settle_departures,
-    .failed = ucp_conn_fail,
-    .wake = ucp_worker_wake,
-};
+void ucp_parts_fill_events(const ucp_context_t *context, uct_events_t *events)
+{
+    *events = (uct_events_t){.place = ucp_place_data,
+                             .accepted = ucp_conn_accept,
+                             .departed = ucp_conn_settle_departures,
+                             .failed = ucp_conn_fail,
+                             .wake = ucp_worker_wake};
+    for (unsigned type = 0; type < UCT_MESSAGE_TYPES; type++) {
+        events->receive[type] = unknown_handler;
+        for (unsigned id = 0; id < UCP_PART_COUNT; id++) {
+            if (context->parts[id]->handlers[type] != NULL)
+                events->receive[type] = context->parts[id]->handlers[type];
+        }
+    }
+}

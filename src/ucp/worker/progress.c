@@ -1,9 +1,6 @@
 /* Progress: receive, send what was waiting, and then call the user back. */
-#include <ucp/am/am.h>
-#include <ucp/conn/ep.h>
-#include <ucp/gpu/gpu.h>
-#include <ucp/tag/tag.h>
-#include <ucp/wireup/cm.h>
+#include <ucp/conn/conn.h>
+#include <ucp/worker/worker.h>
 
 #include <sched.h>
 #include <sys/resource.h>
@@ -15,6 +12,7 @@
  */
 #define POLLS_PER_CHECK 32
 #define TIGHT_POLL_NS (2 * UCS_NS_PER_US)
+#define TIGHT_LOOP_POLL_NS (100 * UCS_NS_PER_US) /* an event loop, as Dask's, spins more slowly */
 #define MIN_PATIENCE_NS (2 * UCS_NS_PER_US)
 #define MAX_PATIENCE_NS (100 * UCS_NS_PER_US)
 #define YIELD_COST_SHARE 16
@@ -24,10 +22,11 @@
 /* Whether to yield now. */
 static UCS_F_NOINLINE bool has_spun_enough(ucp_worker_t *worker)
 {
-    ucp_idle_t *idle = &worker->idle;
+    ucp_idle_t *idle = &ucp_worker_top(worker)->idle;
     uint64_t now = ucs_now_ns();
+    uint64_t tight = worker->features & UCP_FEATURE_WAKEUP ? TIGHT_LOOP_POLL_NS : TIGHT_POLL_NS;
 
-    if (idle->polls == POLLS_PER_CHECK || now - idle->checked_ns > POLLS_PER_CHECK * TIGHT_POLL_NS)
+    if (idle->polls == POLLS_PER_CHECK || now - idle->checked_ns > POLLS_PER_CHECK * tight)
         idle->since_ns = now;
     idle->checked_ns = now;
     return now - idle->since_ns >= ucs_size_max(idle->patience_ns, MIN_PATIENCE_NS) &&
@@ -47,7 +46,7 @@ static bool has_shared_its_core(ucp_idle_t *idle)
 
 static UCS_F_NOINLINE void give_way(ucp_worker_t *worker)
 {
-    ucp_idle_t *idle = &worker->idle;
+    ucp_idle_t *idle = &ucp_worker_top(worker)->idle;
     uint64_t before = idle->checked_ns;
 
     ucp_worker_leave(worker);
@@ -62,33 +61,35 @@ static UCS_F_NOINLINE void give_way(ucp_worker_t *worker)
     idle->since_ns = idle->checked_ns = now;
 }
 
-/* These call the user, who may add chores or call progress again. */
+/* These may call the application, which may defer more work or call progress again. */
 static UCS_F_NOINLINE unsigned do_deferred_work(ucp_worker_t *worker)
 {
     unsigned count = 0;
 
     atomic_exchange(&worker->has_deferred_work, false);
-    if (worker->has_cm_events)
-        count += ucp_cm_progress(worker);
-    count += ucp_devices_progress(worker);
-    if (worker->budget.is_due)
-        count += ucp_backlog_look(worker);
-    return count + ucp_eps_progress(worker);
+    for (unsigned id = 0; id < UCP_PART_COUNT; id++) {
+        const ucp_part_t *part = worker->context->parts[id];
+
+        if (part->do_deferred_work != NULL)
+            count += part->do_deferred_work(worker);
+    }
+    return count;
 }
 
 static UCS_F_ALWAYS_INLINE unsigned poll_lanes(ucp_worker_t *worker)
 {
+    const ucp_conns_t *conns = ucp_conns(worker);
     unsigned count = 0;
 
     worker->progress_count++;
     worker->is_polling = true;
     /* The network first, whose sends may have left meanwhile and been answered on another lane. */
-    for (unsigned i = worker->iface_count; i-- > 0;) {
-        uct_iface_t *iface = worker->ifaces[i];
+    for (unsigned i = conns->lanes.iface_count; i-- > 0;) {
+        uct_iface_t *iface = conns->lanes.ifaces[i];
         if (uct_iface_is_active(iface))
             count += iface->poll(iface);
     }
-    if (!ucs_list_is_empty(&worker->busy_conns))
+    if (!ucs_list_is_empty(&conns->busy))
         count += ucp_conns_progress(worker);
     worker->is_polling = false;
     return count;
@@ -100,7 +101,7 @@ static UCS_F_ALWAYS_INLINE unsigned poll_lanes(ucp_worker_t *worker)
  */
 static UCS_F_ALWAYS_INLINE bool is_behind(ucp_worker_t *worker)
 {
-    return ucp_events_are_due(worker) && ++worker->polls_put_off % MAX_PUT_OFF != 0;
+    return ucp_events_are_due(worker) && ++ucp_worker_top(worker)->polls_put_off % MAX_PUT_OFF != 0;
 }
 
 static UCS_F_ALWAYS_INLINE unsigned progress(ucp_worker_t *worker)
@@ -131,12 +132,13 @@ unsigned ucp_worker_progress(ucp_worker_h worker)
     ucp_worker_enter(worker);
     /* An active message's handler runs inside a transport, which cannot be polled again. */
     if (ucs_likely(!worker->is_polling)) {
-        count = ucs_unlikely(worker->sleepers.count > 0)
+        count = ucs_unlikely(ucp_worker_top(worker)->sleepers.count > 0)
                     ? ucp_wakeup_progress(worker, progress_apart)
                     : progress(worker);
         if (count > 0)
-            worker->idle.polls = 0;
-        else if (++worker->idle.polls % POLLS_PER_CHECK == 0 && has_spun_enough(worker))
+            ucp_worker_top(worker)->idle.polls = 0;
+        else if (++ucp_worker_top(worker)->idle.polls % POLLS_PER_CHECK == 0 &&
+                 has_spun_enough(worker))
             give_way(worker);
     }
     ucp_worker_leave(worker);

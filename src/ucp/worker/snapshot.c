@@ -4,7 +4,9 @@
  * So every object is copied through a pipe, which turns a stale pointer into an error and not a
  * fault, and every walk is bounded. What a busy worker shows may be torn; a stuck one is exact.
  */
-#include <ucp/proto/message.h>
+#include <ucp/proto/proto.h>
+#include <ucp/tag/match.h>
+#include <ucp/worker/inspect.h>
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -98,67 +100,54 @@ static uint64_t peer_id(snapshot_t *snapshot, const ucp_conn_t *address)
                : 0;
 }
 
-static const char *operation_name(const ucp_request_t *request)
+static void describe_op(snapshot_t *snapshot, const void *address)
 {
-    if (request->flags & UCP_REQUEST_RMA)
-        return request->flags & UCP_REQUEST_FLUSH ? "flush" : "rma";
-    if (request->flags & UCP_REQUEST_INTERNAL)
-        return "internal";
-    if (request->kind != UCP_REQUEST_SEND)
-        return request->kind == UCP_REQUEST_TAG_RECEIVE ? "tag" : "am";
-    return request->type == UCP_WIRE_TAG      ? "tag"
-           : request->type == UCP_WIRE_AM     ? "am"
-           : request->type == UCP_WIRE_STREAM ? "stream"
-                                              : "internal";
-}
-
-static const char *send_state(const ucp_request_t *request)
-{
-    if (!(request->flags & UCP_REQUEST_RMA) && (request->flags & UCP_REQUEST_BEGUN) &&
-        (request->flags & (UCP_REQUEST_RENDEZVOUS | UCP_REQUEST_SYNC)) && request->remote_id == 0)
-        return "the peer's receive";
-    return "progress";
-}
-
-static void describe_tied(snapshot_t *snapshot, const void *address)
-{
-    ucp_request_t request;
+    ucp_op_class_t class;
+    ucp_send_t send; /* only its `op`, unless that is what it is */
+    const ucp_request_t *request = &send.op.request;
+    char name[16];
     char tag[32] = "";
 
-    if (!copy(snapshot, &request, address, sizeof(request)) || !(request.flags & UCP_REQUEST_TIED))
+    if (!copy(snapshot, &send, address, sizeof(send)) || !ucp_request_is_op(request) ||
+        !copy(snapshot, &class, send.op.class, sizeof(class)))
         return;
+    copy(snapshot, name, class.name, sizeof(name));
 
-    bool is_send = request.kind == UCP_REQUEST_SEND;
-    const char *operation = operation_name(&request);
-    if (strcmp(operation, "tag") == 0)
+    bool is_send = request->kind == UCP_REQUEST_SEND;
+    bool awaits_receive = class.role == UCP_ROLE_SEND && send.may_be_buffered &&
+                          send.state >= UCP_SEND_AWAITING_RTR && send.receive_id == 0;
+    if (strcmp(as_field(name, sizeof(name)), "tag") == 0)
         snprintf(tag, sizeof(tag), "\ttag=0x%" PRIx64,
-                 is_send ? request.word : request.info.sender_tag);
+                 is_send ? send.word : request->info.sender_tag);
     say(snapshot,
         "%s\toperation=%s%s\tbytes#%zu\tpeer=%016" PRIx64 "\tage_s#%" PRIu32 "\twaits_for=%s\n",
-        is_send ? "send" : "receive", operation, tag, request.buffer.length,
-        peer_id(snapshot, request.conn), age(snapshot, request.since),
-        is_send ? send_state(&request) : "the data");
+        is_send ? "send" : "receive", name, tag, request->buffer.length,
+        peer_id(snapshot, send.op.conn), age(snapshot, request->since),
+        !is_send         ? "the data"
+        : awaits_receive ? "the peer's receive"
+                         : "progress");
 }
 
 static void describe_posted(snapshot_t *snapshot, const void *address)
 {
-    ucp_request_t request;
+    ucp_posted_t posted;
 
-    if (copy(snapshot, &request, address, sizeof(request)))
+    if (copy(snapshot, &posted, address, sizeof(posted)))
         say(snapshot,
             "receive\toperation=tag\ttag=0x%" PRIx64 "\tmask=0x%" PRIx64 "\tbytes#%zu"
             "\tage_s#%" PRIu32 "\twaits_for=a message\n",
-            request.wanted.tag, request.wanted.mask, request.buffer.length,
-            age(snapshot, request.since));
+            posted.tag, posted.mask, posted.request.buffer.length,
+            age(snapshot, posted.request.since));
 }
 
 static void describe_unexpected(snapshot_t *snapshot, const void *address)
 {
-    ucp_message_t message;
+    ucp_unexpected_t unexpected;
 
-    if (copy(snapshot, &message, address, sizeof(message)))
+    if (copy(snapshot, &unexpected, address, sizeof(unexpected)))
         say(snapshot, "unexpected\ttag=0x%" PRIx64 "\tbytes#%" PRIu64 "\tage_s#%" PRIu32 "\n",
-            message.word, message.envelope.length, age(snapshot, message.since));
+            unexpected.message.word, unexpected.message.first.length,
+            age(snapshot, unexpected.since));
 }
 
 static void describe_conn(snapshot_t *snapshot, const void *address)
@@ -167,10 +156,12 @@ static void describe_conn(snapshot_t *snapshot, const void *address)
     uct_transport_ops_t ops;
     char name[16] = "none";
     ucp_conn_t conn;
+    ucp_proto_conn_t proto;
     ucp_lane_t lane;
 
     if (!copy(snapshot, &conn, original, sizeof(conn)))
         return;
+    copy(snapshot, &proto, ucp_proto_conn(&conn), sizeof(proto));
     if (copy(snapshot, &lane, conn.lane, sizeof(lane)) &&
         copy(snapshot, &ops, lane.ops, sizeof(ops)))
         copy(snapshot, name, ops.name, sizeof(name));
@@ -181,30 +172,30 @@ static void describe_conn(snapshot_t *snapshot, const void *address)
         : conn.is_throttled   ? "throttled by the peer"
                               : "open",
         conn.first_lane != NULL && conn.first_lane != conn.lane ? "the first lane failed"
-        : conn.refuses_bulk                                     ? "the bulk lane refused"
+        : proto.refuses_bulk                                    ? "the bulk lane refused"
                                                                 : "none");
-    walk(snapshot, "operations with one peer", &original->requests,
-         offsetof(ucp_request_t, in_conn), MAX_SHOWN, describe_tied);
+    walk(snapshot, "operations with one peer", &original->ops, offsetof(ucp_op_t, in_conn),
+         MAX_SHOWN, describe_op);
 }
 
 static void describe_worker(snapshot_t *snapshot, ucp_worker_t *worker)
 {
-    const ucp_match_t *match = &worker->match;
+    const ucp_match_t *match = worker->parts[UCP_PART_TAG];
     char name[sizeof(worker->name)];
 
     ucp_inspect_look(worker);
     memcpy(name, worker->name, sizeof(name));
     say(snapshot, "worker\tid=%016" PRIx64 "\tname=%s\tsince_progress_s#%" PRIu32 "\n",
-        worker->identity.id, as_field(name, sizeof(name)),
-        age(snapshot, worker->inspected.progress_seconds));
+        ucp_conns(worker)->lanes.identity.id, as_field(name, sizeof(name)),
+        age(snapshot, ucp_worker_top(worker)->inspected.progress_seconds));
     walk(snapshot, "receives", &match->indexed, offsetof(ucp_request_t, link), MAX_SHOWN,
          describe_posted);
     walk(snapshot, "receives", &match->fresh, offsetof(ucp_request_t, link), MAX_SHOWN,
          describe_posted);
     walk(snapshot, "unexpected messages", &match->unexpected, offsetof(ucp_message_t, link),
          MAX_SHOWN, describe_unexpected);
-    walk(snapshot, "peers", &worker->conns, offsetof(ucp_conn_t, in_worker), MAX_SHOWN_PEERS,
-         describe_conn);
+    walk(snapshot, "peers", &ucp_conns(worker)->all, offsetof(ucp_conn_t, in_worker),
+         MAX_SHOWN_PEERS, describe_conn);
 }
 
 size_t ucp_snapshot_take(ucs_list_t *workers, char *text, size_t size)
@@ -219,7 +210,7 @@ size_t ucp_snapshot_take(ucs_list_t *workers, char *text, size_t size)
         say(&snapshot, "counter\tname=%s\tvalue#%" PRIu64 "\n", ucs_counter_names[i],
             ucs_counter_read(ucs_counter_names[i]));
     for (ucs_list_t *at = workers->next; at != workers && !snapshot.is_cut; at = at->next)
-        describe_worker(&snapshot, ucs_container_of(at, ucp_worker_t, inspected.link));
+        describe_worker(&snapshot, &ucs_container_of(at, ucp_worker_top_t, inspected.link)->base);
     close(snapshot.pipe[0]);
     close(snapshot.pipe[1]);
 

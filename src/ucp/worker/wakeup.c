@@ -6,7 +6,7 @@
  * descriptor until every sleeper has called again, or a thread that arms could take it from them.
  */
 #include <ucp/conn/conn.h>
-
+#include <ucp/worker/worker.h>
 #include <ucs/sys/fd.h>
 
 #include <errno.h>
@@ -34,38 +34,32 @@ ucs_status_t ucp_wakeup_init(ucp_worker_t *worker, const ucp_worker_params_t *pa
     if (!(worker->features & UCP_FEATURE_WAKEUP))
         return UCS_OK;
     worker->wake_fd = ucs_fd_keep(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
-    worker->epoll_fd = ucs_fd_keep(epoll_create1(EPOLL_CLOEXEC));
+    ucp_worker_top(worker)->epoll_fd = ucs_fd_keep(epoll_create1(EPOLL_CLOEXEC));
 
-    bool ready = worker->wake_fd >= 0 && worker->epoll_fd >= 0 &&
-                 add_to_epoll(worker->epoll_fd, worker->wake_fd, EPOLLIN, NULL);
-    for (unsigned i = 0; ready && i < worker->iface_count; i++)
-        ready = add_to_epoll(worker->epoll_fd, worker->ifaces[i]->event_fd, EPOLLIN, NULL);
+    bool ready = worker->wake_fd >= 0 && ucp_worker_top(worker)->epoll_fd >= 0 &&
+                 add_to_epoll(ucp_worker_top(worker)->epoll_fd, worker->wake_fd, EPOLLIN, NULL);
+    for (unsigned i = 0; ready && i < ucp_conns(worker)->lanes.iface_count; i++)
+        ready = add_to_epoll(ucp_worker_top(worker)->epoll_fd,
+                             ucp_conns(worker)->lanes.ifaces[i]->event_fd, EPOLLIN, NULL);
     if (!ready)
         return ucs_report_errno("create a worker's event descriptor");
     if (!(given & UCP_WORKER_PARAM_FIELD_EVENT_FD))
         return UCS_OK;
 
-    if (!add_to_epoll(params->event_fd, worker->epoll_fd, EPOLLIN | (edge ? EPOLLET : 0),
+    if (!add_to_epoll(params->event_fd, ucp_worker_top(worker)->epoll_fd,
+                      EPOLLIN | (edge ? EPOLLET : 0),
                       given & UCP_WORKER_PARAM_FIELD_USER_DATA ? params->user_data : NULL))
         return ucp_invalid("ucp_worker_create: event_fd must be an epoll descriptor: %s",
                            ucs_errno_text(errno));
-    worker->user_epoll_fd = params->event_fd;
+    ucp_worker_top(worker)->user_epoll_fd = params->event_fd;
     return UCS_OK;
 }
 
 /* Closing also takes the descriptor out of the user's epoll set. */
 void ucp_wakeup_cleanup(ucp_worker_t *worker)
 {
-    ucs_fd_close(&worker->epoll_fd);
+    ucs_fd_close(&ucp_worker_top(worker)->epoll_fd);
     ucs_fd_close(&worker->wake_fd);
-}
-
-void ucp_worker_wake(void *worker)
-{
-    int fd = ((const ucp_worker_t *)worker)->wake_fd;
-
-    if (fd >= 0)
-        eventfd_write(fd, 1);
 }
 
 ucs_status_t ucp_worker_signal(ucp_worker_h worker)
@@ -80,9 +74,9 @@ ucs_status_t ucp_worker_get_efd(ucp_worker_h worker, int *fd)
 {
     if (!ucp_call_is_valid(worker, fd, UCP_FEATURE_WAKEUP))
         return ucp_refuse_call(worker, fd, UCP_FEATURE_WAKEUP);
-    if (worker->user_epoll_fd >= 0)
+    if (ucp_worker_top(worker)->user_epoll_fd >= 0)
         return UCS_ERR_UNSUPPORTED;
-    *fd = worker->epoll_fd;
+    *fd = ucp_worker_top(worker)->epoll_fd;
     return UCS_OK;
 }
 
@@ -96,7 +90,7 @@ static void add_sleeper(ucp_sleepers_t *sleepers)
 /* Returns whether the calling thread was one. */
 static bool remove_sleeper(ucp_worker_t *worker)
 {
-    ucp_sleepers_t *sleepers = &worker->sleepers;
+    ucp_sleepers_t *sleepers = &ucp_worker_top(worker)->sleepers;
 
     for (unsigned i = 0; i < sleepers->count && sleepers->count <= UCP_MAX_SLEEPERS; i++) {
         if (pthread_equal(sleepers->threads[i], pthread_self())) {
@@ -111,8 +105,9 @@ static ucs_status_t arm_lanes(ucp_worker_t *worker)
 {
     if (!ucp_conns_are_waiting(worker) || ucp_events_are_due(worker) || worker->has_deferred_work)
         return UCS_ERR_BUSY;
-    for (unsigned i = 0; i < worker->iface_count; i++) {
-        ucs_status_t status = worker->ifaces[i]->transport->ops.arm(worker->ifaces[i]);
+    for (unsigned i = 0; i < ucp_conns(worker)->lanes.iface_count; i++) {
+        ucs_status_t status = ucp_conns(worker)->lanes.ifaces[i]->transport->ops.arm(
+            ucp_conns(worker)->lanes.ifaces[i]);
         if (status != UCS_OK)
             return status;
     }
@@ -133,8 +128,8 @@ unsigned ucp_wakeup_progress(ucp_worker_t *worker, unsigned (*progress)(ucp_work
     if (count == 0 && arm_lanes(worker) == UCS_OK) {
         worker->is_armed = true;
         if (was_sleeper)
-            add_sleeper(&worker->sleepers);
-    } else if (count == 0 || worker->sleepers.count > 0) {
+            add_sleeper(&ucp_worker_top(worker)->sleepers);
+    } else if (count == 0 || ucp_worker_top(worker)->sleepers.count > 0) {
         ucp_worker_wake(worker);
     }
     return count;
@@ -143,7 +138,7 @@ unsigned ucp_wakeup_progress(ucp_worker_t *worker, unsigned (*progress)(ucp_work
 /* Whether a wake-up is in the descriptor for another thread, which has yet to come back. */
 static bool is_kept_for_others(ucp_worker_t *worker)
 {
-    ucp_sleepers_t *sleepers = &worker->sleepers;
+    ucp_sleepers_t *sleepers = &ucp_worker_top(worker)->sleepers;
 
     if (sleepers->count > 0 &&
         poll(&(struct pollfd){.fd = worker->wake_fd, .events = POLLIN}, 1, 0) > 0) {
@@ -164,7 +159,7 @@ static ucs_status_t arm(ucp_worker_t *worker)
     remove_sleeper(worker);
     if (is_kept_for_others(worker))
         return UCS_ERR_BUSY;
-    if (worker->sleepers.count == 0) {
+    if (ucp_worker_top(worker)->sleepers.count == 0) {
         worker->is_armed = false;
         if (eventfd_read(worker->wake_fd, &signals) == 0)
             return UCS_ERR_BUSY;
@@ -173,7 +168,7 @@ static ucs_status_t arm(ucp_worker_t *worker)
     ucs_status_t status = worker->is_polling ? UCS_ERR_BUSY : arm_lanes(worker);
     if (status == UCS_OK) {
         worker->is_armed = true;
-        add_sleeper(&worker->sleepers);
+        add_sleeper(&ucp_worker_top(worker)->sleepers);
     } else {
         ucp_worker_note_work(worker);
     }
@@ -199,13 +194,14 @@ ucs_status_t ucp_worker_wait(ucp_worker_h worker)
         sched_yield(); /* to a sleeper whose wake-up is being kept */
     if (status != UCS_OK)
         return status == UCS_ERR_BUSY ? UCS_OK : status;
-    worker->sleepers.in_wait++;
+    ucp_worker_top(worker)->sleepers.in_wait++;
     while (status == UCS_OK &&
-           poll(&(struct pollfd){.fd = worker->epoll_fd, .events = POLLIN}, 1, -1) < 0) {
+           poll(&(struct pollfd){.fd = ucp_worker_top(worker)->epoll_fd, .events = POLLIN}, 1, -1) <
+               0) {
         if (errno != EINTR)
             status = ucs_report_errno("wait for an event");
     }
-    worker->sleepers.in_wait--;
+    ucp_worker_top(worker)->sleepers.in_wait--;
     if (worker->is_shared) {
         ucp_worker_enter(worker);
         remove_sleeper(worker);

@@ -1,14 +1,13 @@
 /* Creating, describing and destroying workers. */
-#include <ucp/base/worker.h>
+#include <ucp/worker/worker.h>
 
 #include <ucp/am/am.h>
-#include <ucp/conn/ep.h>
 #include <ucp/gpu/gpu.h>
-#include <ucp/proto/message.h>
-#include <ucp/tag/tag.h>
+#include <ucp/rma/rma.h>
+#include <ucp/wireup/address.h>
 #include <ucp/wireup/cm.h>
+#include <ucp/worker/inspect.h>
 #include <ucs/sys/fd.h>
-#include <ucs/sys/topology.h>
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -18,16 +17,6 @@
 
 #define MAX_AM_ALIGNMENT (2 * UCS_MIB)
 #define MAX_DEBUG_STRING 128
-
-ucs_status_t ucp_refuse_call(const ucp_worker_t *worker, const void *param, uint32_t feature)
-{
-    static const char *const names[] = {"TAG", "RMA", "AMO32", "AMO64", "WAKEUP", "STREAM", "AM"};
-
-    if (worker == NULL || param == NULL)
-        return ucp_invalid("a worker, endpoint or parameter argument is NULL");
-    return ucp_invalid("this call needs UCP_FEATURE_%s; add it to the features given to ucp_init",
-                       names[__builtin_ctz(feature)]);
-}
 
 static ucs_status_t take_params(ucp_worker_t *worker, const ucp_worker_params_t *params)
 {
@@ -52,71 +41,22 @@ static ucs_status_t take_params(ucp_worker_t *worker, const ucp_worker_params_t 
     return UCS_OK;
 }
 
-static void init_parts(ucp_worker_t *worker, ucp_context_t *context)
+static void init(ucp_worker_t *worker, ucp_context_t *context)
 {
-    ucs_list_t *lists[] = {&worker->busy_conns,
-                           &worker->probed,
-                           &worker->conns,
-                           &worker->idle_conns,
-                           &worker->eps,
-                           &worker->patient_eps,
-                           &worker->dirty_eps,
-                           &worker->stream_eps,
-                           &worker->listeners,
-                           &worker->relays,
-                           &worker->cm_events,
-                           &worker->cm_requests,
-                           NULL};
+    ucp_worker_top_t *top = ucp_worker_top(worker);
     pthread_mutexattr_t recursive;
 
     worker->context = context;
     worker->features = (uint32_t)context->features;
-    worker->wake_fd = worker->epoll_fd = worker->user_epoll_fd = -1;
-    worker->identity = (ucp_identity_t){.id = ucs_random_id(),
-                                        .secret = ucs_random_id(),
-                                        .host = ucs_host_id(),
-                                        .network = (uint32_t)ucs_network_namespace_id(),
-                                        .features = ucs_wire_supported.features,
-                                        .may_sleep = (context->features & UCP_FEATURE_WAKEUP) != 0};
-    ucs_list_init_all(lists);
+    worker->wake_fd = top->epoll_fd = top->user_epoll_fd = -1;
     pthread_mutexattr_init(&recursive);
     pthread_mutexattr_settype(&recursive, PTHREAD_MUTEX_RECURSIVE);
     pthread_mutex_init(&worker->lock, &recursive);
     pthread_mutexattr_destroy(&recursive);
     ucs_counters_open(&worker->counters);
-    ucp_copy_engine_init(&worker->engine, &context->settings, &worker->counters);
     ucp_requests_init(worker);
-    ucp_match_init(&worker->match);
-    worker->budget.limit = ucp_budget_at_rest(worker);
-}
-
-static ucs_status_t open_lanes(ucp_worker_t *worker)
-{
-    const uct_worker_t self = {.worker = worker,
-                               .events = &ucp_events,
-                               .counters = &worker->counters,
-                               .id = worker->identity.id,
-                               .secret = worker->identity.secret,
-                               .may_sleep = worker->identity.may_sleep,
-                               .numa_node = ucs_topology_current_node()};
-
-    for (unsigned i = 0; i < worker->context->resource_count; i++) {
-        uct_transport_t *transport = worker->context->resources[i].transport;
-        uct_iface_t *iface;
-
-        if (transport == NULL)
-            continue;
-
-        /* UCS_ERR_NO_DEVICE is a transport that has said why it bows out. */
-        ucs_status_t status = transport->ops.create_iface(transport, &self, &iface);
-        if (status == UCS_OK) {
-            ucp_lane_init(&worker->lanes[i], iface);
-            worker->ifaces[worker->iface_count++] = iface;
-        } else if (status != UCS_ERR_NO_DEVICE) {
-            return status;
-        }
-    }
-    return worker->iface_count > 0 ? UCS_OK : UCS_ERR_NO_DEVICE;
+    ucp_parts_fill_events(context, &top->events);
+    UCP_PARTS_CALL(context, worker_init, worker);
 }
 
 ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t *params,
@@ -127,17 +67,15 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
     if (ucp_context_is_inherited(context))
         return ucp_invalid("a forked child cannot use its parent's context; call ucp_init");
 
-    /* Whole lines, so that workers on different threads share none. */
-    size_t size = ucs_round_up(sizeof(ucp_worker_t), 2 * UCS_CACHE_LINE);
-    ucp_worker_t *worker = aligned_alloc(2 * UCS_CACHE_LINE, size);
+    ucp_worker_t *worker = ucp_parts_alloc(context, UCP_IN_WORKER, sizeof(ucp_worker_top_t),
+                                           offsetof(ucp_worker_t, parts));
     if (worker == NULL)
         return ucs_report_errno("create a worker");
-    memset(worker, 0, size);
-    init_parts(worker, context);
+    init(worker, context);
 
     ucs_status_t status = take_params(worker, params);
     if (status == UCS_OK)
-        status = open_lanes(worker);
+        status = ucp_lanes_open(&ucp_conns(worker)->lanes, worker, &ucp_worker_top(worker)->events);
     if (status == UCS_OK)
         status = ucp_wakeup_init(worker, params);
     if (status != UCS_OK) {
@@ -149,6 +87,17 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
     return UCS_OK;
 }
 
+/* So that peers can tell this from a crash, and know which of their puts have landed. */
+static void take_leave(ucp_worker_t *worker)
+{
+    ucs_list_for_each (conn, &ucp_conns(worker)->all, ucp_conn_t, in_worker) {
+        if (conn->peer != NULL && conn->was_used) {
+            ucp_rma_tell_served(conn->peer);
+            ucp_peer_tell_closed(conn->peer, true);
+        }
+    }
+}
+
 /* Whatever is still open or pending ends quietly, and no callback runs. */
 void ucp_worker_destroy(ucp_worker_h worker)
 {
@@ -158,16 +107,15 @@ void ucp_worker_destroy(ucp_worker_h worker)
     ucp_inspect_remove(worker);
     ucp_worker_enter(worker);
     ucp_cm_cleanup(worker);
+    take_leave(worker);
     ucp_conns_end_all(worker);
-    ucp_devices_drain(worker);
-    ucp_eps_cleanup(worker);
-    ucp_tag_cleanup(worker);
-    ucp_am_cleanup(worker);
-    ucp_copy_engine_cleanup(&worker->engine);
-    ucp_messages_cleanup(worker);
-    ucp_conns_cleanup(worker);
-    for (unsigned i = 0; i < worker->iface_count; i++)
-        worker->ifaces[i]->transport->ops.destroy_iface(worker->ifaces[i]);
+    ucp_gpu_drain(worker);
+    ucs_list_for_each_safe (ep, &ucp_conns(worker)->eps, ucp_ep_t, in_worker)
+        ucp_ep_free(ep);
+    for (unsigned id = UCP_PART_COUNT; id-- > 0;) {
+        if (worker->context->parts[id]->worker_cleanup != NULL)
+            worker->context->parts[id]->worker_cleanup(worker);
+    }
     ucp_wakeup_cleanup(worker);
     ucp_requests_cleanup(worker);
     ucs_counters_close(&worker->counters);
@@ -205,27 +153,17 @@ void ucp_worker_release_address(ucp_worker_h worker, ucp_address_t *address)
     free(address);
 }
 
-ucs_status_t ucp_worker_address_query(ucp_address_t *address, ucp_worker_address_attr_t *attr)
-{
-    ucp_identity_t identity;
-    ucs_status_t status =
-        ucp_packed_open(address, SIZE_MAX, UCP_PACKED_ADDRESS, &identity, sizeof(identity));
-
-    if (status == UCS_OK && (attr->field_mask & UCP_WORKER_ADDRESS_ATTR_FIELD_UID))
-        attr->worker_uid = identity.id;
-    return status;
-}
-
 void ucp_worker_print_info(ucp_worker_h worker, FILE *stream)
 {
     char address[UCP_PACKED_MAX];
 
     ucp_address_pack(worker, false, address);
     fprintf(stream, "#\n# UCP worker '%s'\n#\n", worker->name);
-    fprintf(stream, "#                      id: %016" PRIx64 "\n", worker->identity.id);
+    fprintf(stream, "#                      id: %016" PRIx64 "\n",
+            ucp_conns(worker)->lanes.identity.id);
     fprintf(stream, "#                 address: %zu bytes\n", ucp_packed_length(address));
     fputs("#              transports:", stream);
-    for (unsigned i = 0; i < worker->iface_count; i++)
-        fprintf(stream, " %s", worker->ifaces[i]->transport->ops.name);
+    for (unsigned i = 0; i < ucp_conns(worker)->lanes.iface_count; i++)
+        fprintf(stream, " %s", ucp_conns(worker)->lanes.ifaces[i]->transport->ops.name);
     fputs("\n#\n", stream);
 }

@@ -1,8 +1,8 @@
 /* Tables of segments, for sends that take parts of files as they lie. */
 #include "binding.h"
 
-#include <ucp/conn/ep.h>
 #include <ucp/base/segments.h>
+#include <ucp/conn/ep.h>
 #include <ucs/sys/system.h>
 
 #include <fcntl.h>

@@ -1,9 +1,7 @@
 /* The memory domains as a context and its workers see them. */
-#include <ucp/gpu/gpu.h>
+#include <ucp/gpu/state.h>
 
-uint32_t ucp_detects_devices;
-
-ucs_status_t ucp_devices_open(ucp_context_t *context)
+ucs_status_t ucp_gpu_open(ucp_context_t *context)
 {
     ucs_status_t status = uct_queue_check_settings(&context->settings);
 
@@ -14,19 +12,21 @@ ucs_status_t ucp_devices_open(ucp_context_t *context)
     /* It changes only for a process's one context, so no call that reads it is running. */
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&lock);
+    if (ucp_device_ops == NULL)
+        ucp_device_ops = &ucp_gpu_buffer_ops;
     if (status == UCS_OK && ucp_detects_devices != uct_domains_any_active())
         ucp_detects_devices = uct_domains_any_active();
     pthread_mutex_unlock(&lock);
     return status;
 }
 
-void ucp_devices_close(ucp_context_t *context)
+void ucp_gpu_close(ucp_context_t *context)
 {
     if (context->has_domains)
         uct_domains_close();
 }
 
-void ucp_devices_print(const ucp_context_t *context, unsigned first_number, FILE *stream)
+void ucp_gpu_print(const ucp_context_t *context, unsigned first_number, FILE *stream)
 {
     static const char *const lanes[] = {"copy", "ipc"};
     const uct_domain_t *domain;
@@ -46,35 +46,11 @@ typedef struct {
     ucs_memory_type_t type;
 } end_t;
 
-typedef struct {
-    const ucp_lane_t *lane;
-    void (*print)(const char *line, void *arg);
-    void *arg;
-    end_t from;
-    end_t to;
-} pair_t;
-
-static void explain_range(const pair_t *pair, const char *operations, size_t from, size_t end,
-                          const char *protocol, const char *way)
+static void explain_pair(const ucp_lane_t *lane, const ucp_printer_t *printer, end_t source,
+                         end_t target)
 {
-    char last[24] = "inf";
-    char line[256];
-
-    if (from >= end)
-        return;
-    if (end != SIZE_MAX)
-        snprintf(last, sizeof(last), "%zu", end - 1);
-    snprintf(line, sizeof(line), "%-8s | %-8s | %s to %s | %7zu..%-7s | %s, %s",
-             pair->lane->ops->name, operations, ucs_memory_type_names[pair->from.type],
-             ucs_memory_type_names[pair->to.type], from, last, protocol, way);
-    pair->print(line, pair->arg);
-}
-
-static void explain_pair(const pair_t *pair)
-{
-    const ucp_lane_t *lane = pair->lane;
-    const uct_domain_t *from = pair->from.domain;
-    const uct_domain_t *to = pair->to.domain;
+    const uct_domain_t *from = source.domain;
+    const uct_domain_t *to = target.domain;
     size_t rendezvous =
         from != NULL ? lane->thresholds.device_rendezvous : lane->thresholds.rendezvous;
     char staged[80];
@@ -100,15 +76,17 @@ static void explain_pair(const pair_t *pair)
     size_t large_rma = strcmp(large, staged) == 0 ? SIZE_MAX
                        : is_direct                ? rendezvous
                                                   : lane->thresholds.bulk_rma;
-    explain_range(pair, "tag, am", 0, rendezvous, "eager", staged);
-    explain_range(pair, "tag, am", rendezvous, SIZE_MAX, "rendezvous", large);
-    explain_range(pair, "stream", 0, SIZE_MAX, "eager", staged);
-    explain_range(pair, "put, get", 0, large_rma, "by message", staged);
-    explain_range(pair, "put, get", large_rma, SIZE_MAX, "in bulk", large);
+    const ucp_lane_row_t rows[] = {{"tag, am", 0, rendezvous, "eager", ", ", staged},
+                                   {"tag, am", rendezvous, SIZE_MAX, "rendezvous", ", ", large},
+                                   {"stream", 0, SIZE_MAX, "eager", ", ", staged},
+                                   {"put, get", 0, large_rma, "by message", ", ", staged},
+                                   {"put, get", large_rma, SIZE_MAX, "in bulk", ", ", large}};
+
+    for (size_t i = 0; i < ucs_static_array_size(rows); i++)
+        ucp_lane_print_row(lane, printer, source.type, target.type, rows[i]);
 }
 
-void ucp_devices_explain(const ucp_lane_t *lane, void (*print)(const char *line, void *arg),
-                         void *arg)
+static void explain(const ucp_lane_t *lane, const ucp_printer_t *to)
 {
     end_t ends[UCS_MEMORY_TYPE_LAST] = {{NULL, UCS_MEMORY_TYPE_HOST}};
     const uct_domain_t *domain;
@@ -121,22 +99,57 @@ void ucp_devices_explain(const ucp_lane_t *lane, void (*print)(const char *line,
             ends[count++] = (end_t){domain, (ucs_memory_type_t)__builtin_ctzll(copied)};
     }
     for (unsigned i = 1; i < count * count; i++)
-        explain_pair(&(pair_t){lane, print, arg, ends[i / count], ends[i % count]});
+        explain_pair(lane, to, ends[i / count], ends[i % count]);
 }
 
-unsigned ucp_devices_progress(ucp_worker_t *worker)
+void ucp_gpu_drain(ucp_worker_t *worker)
 {
-    unsigned count = ucp_copy_engine_progress(&worker->engine);
+    while (ucp_copy_engine_is_busy(&ucp_gpu_worker(worker)->engine))
+        ucp_copy_engine_progress(&ucp_gpu_worker(worker)->engine);
+    ucp_relays_progress(worker);
+}
+
+/* It asks for itself again while copies run. */
+static unsigned do_deferred_work(ucp_worker_t *worker)
+{
+    ucp_copy_engine_t *engine = &ucp_gpu_worker(worker)->engine;
+    unsigned count = ucp_copy_engine_progress(engine);
 
     count += ucp_relays_progress(worker);
-    if (ucp_copy_engine_is_busy(&worker->engine))
+    if (ucp_copy_engine_is_busy(engine))
         ucp_worker_defer_work(worker);
     return count;
 }
 
-void ucp_devices_drain(ucp_worker_t *worker)
+static void init_worker(ucp_worker_t *worker)
 {
-    while (ucp_copy_engine_is_busy(&worker->engine))
-        ucp_copy_engine_progress(&worker->engine);
-    ucp_relays_progress(worker);
+    ucp_copy_engine_init(&ucp_gpu_worker(worker)->engine, &worker->context->settings,
+                         &worker->counters);
+    ucs_list_init(&ucp_gpu_worker(worker)->relays);
 }
+
+static void clean_up_worker(ucp_worker_t *worker)
+{
+    ucp_copy_engine_cleanup(&ucp_gpu_worker(worker)->engine);
+}
+
+static void end_conn(ucp_conn_t *conn)
+{
+    ucp_relays_close(conn);
+    if (ucp_gpu_conn(conn)->imports_from != 0)
+        uct_import_peer_release(ucp_gpu_conn(conn)->imports_from);
+}
+
+const ucp_part_t ucp_gpu_part = {
+    .state_size =
+        {[UCP_IN_WORKER] = sizeof(ucp_gpu_worker_t), [UCP_IN_CONN] = sizeof(ucp_gpu_conn_t)},
+    .handlers = {[UCP_WIRE_IPC_ASK] = ucp_ipc_ask_handler,
+                 [UCP_WIRE_IPC_OFFER] = ucp_ipc_offer_handler,
+                 [UCP_WIRE_RELAY_FILL] = ucp_relay_fill_handler,
+                 [UCP_WIRE_RELAY_FILLED] = ucp_relay_filled_handler},
+    .worker_init = init_worker,
+    .worker_cleanup = clean_up_worker,
+    .do_deferred_work = do_deferred_work,
+    .conn_ended = end_conn,
+    .explain = explain,
+};

@@ -1,0 +1,44 @@
+#include <ucp/proto/proto.h>
+
+/* Buffers have to be invalidated while there is a link. */
+static void end_conn(ucp_conn_t *conn)
+{
+    ucs_list_for_each (op, &conn->ops, ucp_op_t, in_conn) {
+        if (op->class->role == UCP_ROLE_SEND)
+            ucp_send_invalidate((ucp_send_t *)op, true);
+    }
+    ucp_abort_filling(conn, conn->status);
+}
+
+static void clean_up_worker(ucp_worker_t *worker)
+{
+    ucp_budget_cleanup(worker);
+    ucp_messages_cleanup(worker);
+}
+
+static void explain(const ucp_lane_t *lane, const ucp_printer_t *to)
+{
+    const ucp_thresholds_t *at = &lane->thresholds;
+    const ucp_lane_row_t rows[] = {
+        {"tag, am", 0, at->whole, "eager, one message", NULL, NULL},
+        {"tag, am", at->whole, at->rendezvous, "eager, in fragments", NULL, NULL},
+        {"tag, am", at->rendezvous, SIZE_MAX, "rendezvous, in fragments", ", or by ",
+         lane->iface->transport->bulk_name}};
+
+    for (size_t i = 0; i < ucs_static_array_size(rows); i++)
+        ucp_lane_print_host_row(lane, to, rows[i]);
+}
+
+const ucp_part_t ucp_proto_part = {
+    .state_size =
+        {[UCP_IN_WORKER] = sizeof(ucp_proto_worker_t), [UCP_IN_CONN] = sizeof(ucp_proto_conn_t)},
+    .handlers = {[UCP_WIRE_DATA] = ucp_data_handler,
+                 [UCP_WIRE_RTR] = ucp_rtr_handler,
+                 [UCP_WIRE_ATS] = ucp_ats_handler,
+                 [UCP_WIRE_ABORT] = ucp_abort_handler},
+    .worker_init = ucp_budget_init,
+    .worker_cleanup = clean_up_worker,
+    .do_deferred_work = ucp_budget_progress,
+    .conn_ending = end_conn,
+    .explain = explain,
+};

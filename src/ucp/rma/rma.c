@@ -1,0 +1,68 @@
+#include <ucp/rma/rma.h>
+
+static void init_worker(ucp_worker_t *worker)
+{
+    ucs_list_init(&ucp_rma_worker(worker)->dirty);
+}
+
+static void init_conn(ucp_conn_t *conn)
+{
+    ucp_rma_conn_t *rma = ucp_rma_conn(conn);
+
+    rma->conn = conn;
+    rma->answer.run = ucp_rma_answer;
+    ucs_list_init(&rma->answer.link);
+    ucs_list_init(&rma->asking);
+}
+
+static void merge_conn(ucp_conn_t *conn, ucp_conn_t *from)
+{
+    ucp_rma_conn(conn)->sent += ucp_rma_conn(from)->sent;
+}
+
+static void init_ep(ucp_ep_t *ep)
+{
+    ucp_rma_ep_t *rma = ucp_rma_ep(ep);
+
+    rma->ep = ep;
+    ucs_list_init_all((ucs_list_t *[]){&rma->tracked, &rma->flushes, &rma->in_dirty, NULL});
+}
+
+static void clean_up_ep(ucp_ep_t *ep)
+{
+    ucs_list_remove(&ucp_rma_ep(ep)->in_dirty);
+}
+
+static void explain(const ucp_lane_t *lane, const ucp_printer_t *to)
+{
+    const char *bulk = lane->iface->transport->bulk_name;
+    size_t in_bulk = bulk != NULL ? lane->thresholds.bulk_rma : SIZE_MAX;
+    const ucp_lane_row_t rows[] = {{"put, get", 0, in_bulk, "by message", NULL, NULL},
+                                   {"put, get", in_bulk, SIZE_MAX, bulk, ", or by ", "message"},
+                                   {"put, get", 0, lane->ops->mappings != NULL ? SIZE_MAX : 0,
+                                    "direct, to memory from ucp_mem_map", NULL, NULL}};
+
+    for (size_t i = 0; i < ucs_static_array_size(rows); i++)
+        ucp_lane_print_host_row(lane, to, rows[i]);
+}
+
+const ucp_part_t ucp_rma_part = {
+    .state_size = {[UCP_IN_WORKER] = sizeof(ucp_rma_worker_t),
+                   [UCP_IN_CONN] = sizeof(ucp_rma_conn_t),
+                   [UCP_IN_EP] = sizeof(ucp_rma_ep_t)},
+    .handlers = {[UCP_WIRE_PUT] = ucp_put_handler,
+                 [UCP_WIRE_PUT_FIRST] = ucp_put_first_handler,
+                 [UCP_WIRE_GET] = ucp_get_handler,
+                 [UCP_WIRE_ATOMIC] = ucp_atomic_handler,
+                 [UCP_WIRE_FETCHED] = ucp_fetched_handler,
+                 [UCP_WIRE_REFUSED] = ucp_refused_handler,
+                 [UCP_WIRE_FLUSH] = ucp_flush_handler,
+                 [UCP_WIRE_FLUSHED] = ucp_flushed_handler,
+                 [UCP_WIRE_SERVED] = ucp_served_handler},
+    .worker_init = init_worker,
+    .conn_init = init_conn,
+    .conn_merged = merge_conn,
+    .ep_init = init_ep,
+    .ep_cleanup = clean_up_ep,
+    .explain = explain,
+};
