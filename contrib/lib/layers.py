@@ -9,7 +9,8 @@ Files that lie directly in FOLDER are lower than all. With --files, there must a
 among the modules, where a module is a .c file together with the header of the same name.
 
 A file uses another if it includes it or calls a function that it defines. Calls count because a
-header that declares the functions of several files would otherwise hide a circle.
+header that declares the functions of several files would otherwise hide a circle. The inline
+functions of public headers, in a folder named api, run in the application and are left out.
 """
 
 import os
@@ -32,7 +33,8 @@ def find_uses(folder: Path) -> dict[tuple[Path, Path], str]:
     homes = {name: path for path in code for name in DEFINITION.findall(code[path])}
     uses = {}
     for path, text in texts.items():
-        for name in re.findall(r"(?<![.>])\b\w+", "".join(BODY.findall(code[path]))):
+        bodies = "" if "api" in path.parts else "".join(BODY.findall(code[path]))
+        for name in re.findall(r"(?<![.>])\b\w+", bodies):
             if name in homes and name != "main":
                 uses[path, homes[name]] = f"calls {name} in"
         for bracket, name in INCLUDE.findall(text):

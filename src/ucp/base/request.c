@@ -233,23 +233,17 @@ ucs_status_t ucp_stream_recv_request_test(void *handle, size_t *length_p)
     return status;
 }
 
-static UCS_F_NOINLINE void pass_on_unseen_error(ucp_request_t *request, bool keep_callback)
+static UCS_F_NOINLINE void let_go(ucp_request_t *request, bool keep_callback)
 {
-    request->flags &= ~(uint32_t)UCP_REQUEST_UNCLAIMED;
-    if (!request->was_seen && !(keep_callback && request->callback.send != NULL))
-        request->report_elsewhere(request);
-}
-
-static UCS_F_ALWAYS_INLINE void let_go(ucp_request_t *request, bool keep_callback)
-{
-    if (ucs_unlikely(request->flags &
-                     (UCP_REQUEST_USER_OWNED | UCP_REQUEST_RELEASED | UCP_REQUEST_UNCLAIMED))) {
-        if (!(request->flags & UCP_REQUEST_UNCLAIMED))
-            return; /* not the library's to free, or freed already */
-        pass_on_unseen_error(request, keep_callback);
+    if (request->flags & (UCP_REQUEST_USER_OWNED | UCP_REQUEST_RELEASED))
+        return; /* not the library's to free, or freed already */
+    if (request->flags & UCP_REQUEST_UNCLAIMED) {
+        request->flags &= ~(uint32_t)UCP_REQUEST_UNCLAIMED;
+        if (!request->was_seen && !(keep_callback && request->callback.send != NULL))
+            request->report_elsewhere(request);
     }
-    if (ucs_likely(atomic_load_explicit(&request->status, memory_order_relaxed) != UCS_INPROGRESS &&
-                   !(request->flags & UCP_REQUEST_IN_CALLBACK))) {
+    if (atomic_load_explicit(&request->status, memory_order_relaxed) != UCS_INPROGRESS &&
+        !(request->flags & UCP_REQUEST_IN_CALLBACK)) {
         request->flags = UCP_REQUEST_RELEASED;
         ucs_pool_put(&request->worker->requests, request);
         return;
@@ -268,14 +262,24 @@ static UCS_F_NOINLINE void let_go_locked(ucp_request_t *request, bool keep_callb
     ucp_worker_leave(worker);
 }
 
+/* The common case has succeeded and has no flags, and then this calls nothing. */
 static UCS_F_ALWAYS_INLINE void release(void *handle, bool keep_callback)
 {
     if (ucs_unlikely(!UCS_PTR_IS_PTR(handle)))
         return;
-    if (ucs_unlikely(ucp_request_of(handle)->worker->is_shared))
-        let_go_locked(ucp_request_of(handle), keep_callback);
-    else
-        let_go(ucp_request_of(handle), keep_callback);
+
+    ucp_request_t *request = ucp_request_of(handle);
+    ucp_worker_t *worker = request->worker;
+    if (ucs_unlikely(worker->is_shared)) {
+        let_go_locked(request, keep_callback);
+    } else if (ucs_unlikely(request->flags != 0 ||
+                            atomic_load_explicit(&request->status, memory_order_relaxed) !=
+                                UCS_OK)) {
+        let_go(request, keep_callback);
+    } else {
+        request->flags = UCP_REQUEST_RELEASED;
+        ucs_pool_put(&worker->requests, request);
+    }
 }
 
 void ucp_request_free(void *handle)

@@ -12,6 +12,8 @@ typedef struct {
     ucp_wire_atomic_t wire; /* kept only while it is queued */
 } atomic_t;
 
+_Static_assert(sizeof(atomic_t) <= UCP_REQUEST_SIZE, "it is a type of request");
+
 static const ucp_access_class_t atomic_class = {{.name = "rma", UCP_ACCESS_CLASS},
                                                 offsetof(atomic_t, access)};
 

@@ -14,6 +14,8 @@ typedef struct {
     bool awaits_ats; /* its initiator does, and so hears of an error by that */
 } incoming_put_t;
 
+_Static_assert(sizeof(incoming_put_t) <= UCP_REQUEST_SIZE, "it is a type of request");
+
 _Static_assert(sizeof(ucp_wire_first_t) + UCT_MAX_KEY + sizeof(ucp_wire_put_t) <= UCT_MIN_BODY,
                "the header of a put always comes in its first message");
 
