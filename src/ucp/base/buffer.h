@@ -53,7 +53,8 @@ typedef struct {
     ucs_status_t (*unpack)(ucp_buffer_t *buffer, const void *from, size_t length);
     void (*finish)(ucp_buffer_t *buffer);
 
-    /* For the send at the head of its queue: whether its first bytes have yet to leave the device.
+    /*
+     * For the send at the head of its queue: whether its first bytes have yet to leave the device.
      */
     bool (*is_fetching)(ucp_request_t *send);
 

@@ -1,5 +1,7 @@
 #include <ucp/base/context.h>
 
+#include <ucs/sys/fd.h>
+
 #include <stdarg.h>
 #include <stdlib.h>
 

@@ -40,7 +40,8 @@ typedef struct UCS_S_PACKED {
 void ucp_packed_start(void *packed, ucp_packed_kind_t kind, const void *fixed, size_t fixed_size);
 void ucp_packed_add_section(void *packed, uint8_t id, const void *bytes, size_t length);
 
-/* Checks what a user gave, of which at most `limit` bytes may be read. Copies out its fixed part.
+/*
+ * Checks what a user gave, of which at most `limit` bytes may be read. Copies out its fixed part.
  */
 ucs_status_t ucp_packed_open(const void *packed, size_t limit, ucp_packed_kind_t kind, void *fixed,
                              size_t fixed_size);

@@ -60,7 +60,6 @@ void ucp_request_watch_error(ucp_request_t *request,
         (request->flags & (UCP_REQUEST_USER_OWNED | UCP_REQUEST_INTERNAL | UCP_REQUEST_POSTING)))
         return;
     if (!(request->flags & UCP_REQUEST_RELEASED)) {
-        atomic_store_explicit(&request->was_seen, false, memory_order_relaxed);
         request->flags |= UCP_REQUEST_UNCLAIMED;
         request->report_elsewhere = report_elsewhere;
     } else if (request->callback.send == NULL) {
@@ -77,7 +76,7 @@ void ucp_request_announce(ucp_request_t *request)
             ucp_request_end_part(request->user_data, (ucs_status_t)request->result);
         ucs_pool_put(&worker->internal_requests, request);
     } else if (!(request->flags & UCP_REQUEST_POSTING)) {
-        ucp_request_publish(request, worker);
+        ucp_request_publish(request, worker, request->result);
         ucp_worker_note_work(worker);
     }
 }
@@ -167,7 +166,7 @@ ucs_status_ptr_t ucp_request_return_ended(ucp_request_t *request, const ucp_requ
          ucp_param_has(param, UCP_OP_ATTR_CALL_BACK_AT_ONCE))) {
         ucp_request_call_back(&request->event);
     } else {
-        ucp_request_publish(request, request->worker);
+        ucp_request_publish(request, request->worker, request->result);
         ucp_worker_note_work(request->worker);
     }
     return ucp_request_handle(request);
@@ -272,9 +271,8 @@ static UCS_F_ALWAYS_INLINE void release(void *handle, bool keep_callback)
     ucp_worker_t *worker = request->worker;
     if (ucs_unlikely(worker->is_shared)) {
         let_go_locked(request, keep_callback);
-    } else if (ucs_unlikely(request->flags != 0 ||
-                            atomic_load_explicit(&request->status, memory_order_relaxed) !=
-                                UCS_OK)) {
+    } else if (ucs_unlikely(request->flags | (uint8_t)atomic_load_explicit(&request->status,
+                                                                           memory_order_relaxed))) {
         let_go(request, keep_callback);
     } else {
         request->flags = UCP_REQUEST_RELEASED;

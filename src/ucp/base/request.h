@@ -109,11 +109,15 @@ void ucp_requests_cleanup(ucp_worker_t *worker);
 static UCS_F_ALWAYS_INLINE void ucp_request_init(ucp_request_t *request, ucp_worker_t *worker,
                                                  ucp_request_kind_t kind, uint32_t flags)
 {
-    request->flags = flags;
-    request->result = UCS_OK;
-    request->kind = kind;
-    atomic_store_explicit(&request->status, UCS_INPROGRESS, memory_order_relaxed);
+    /* status, result, kind and was_seen, in one store: no other thread knows of the request yet. */
+    const int8_t start[] = {UCS_INPROGRESS, UCS_OK, (int8_t)kind, false};
+
+    _Static_assert(offsetof(ucp_request_t, parts) - offsetof(ucp_request_t, status) ==
+                       sizeof(start),
+                   "`start` repeats those members");
+    memcpy((char *)request + offsetof(ucp_request_t, status), start, sizeof(start));
     request->parts = 1;
+    request->flags = flags;
     request->worker = worker;
 }
 
@@ -176,8 +180,9 @@ void ucp_request_announce(ucp_request_t *request);
 /* Makes the status of a request that is on no list final, and runs its callback. */
 void ucp_request_call_back(ucp_event_t *event);
 
-/* What ucp_request_announce does for the application, for use inside progress. */
-static UCS_F_ALWAYS_INLINE void ucp_request_publish(ucp_request_t *request, ucp_worker_t *worker)
+/* What ucp_request_announce does for the application, inside progress. `result` is its own. */
+static UCS_F_ALWAYS_INLINE void ucp_request_publish(ucp_request_t *request, ucp_worker_t *worker,
+                                                    int8_t result)
 {
     if (request->callback.send != NULL || ucs_unlikely(ucp_events_are_due(worker))) {
         request->event.run = ucp_request_call_back;
@@ -185,7 +190,7 @@ static UCS_F_ALWAYS_INLINE void ucp_request_publish(ucp_request_t *request, ucp_
     } else if (ucs_unlikely(request->flags & UCP_REQUEST_RELEASED)) {
         ucs_pool_put(&worker->requests, request);
     } else {
-        atomic_store_explicit(&request->status, request->result, memory_order_release);
+        atomic_store_explicit(&request->status, result, memory_order_release);
     }
 }
 
@@ -225,7 +230,8 @@ ucs_status_ptr_t ucp_request_refuse(ucp_request_t *request, ucs_status_t status)
 /* For a call that succeeded without a request: NULL, unless the application insists on one. */
 ucs_status_ptr_t ucp_request_return_done(ucp_worker_t *worker, const ucp_request_param_t *param);
 
-/* For a flush that had nothing to wait for. It is a request also while earlier callbacks are due.
+/*
+ * For a flush that had nothing to wait for. It is a request also while earlier callbacks are due.
  */
 ucs_status_ptr_t ucp_request_return_flushed(ucp_worker_t *worker, const ucp_request_param_t *param);
 

@@ -57,7 +57,9 @@ static UCS_F_ALWAYS_INLINE bool ucp_call_is_valid(const ucp_worker_t *worker, co
 /* Logs why ucp_call_is_valid was false, and returns UCS_ERR_INVALID_PARAM. */
 ucs_status_t ucp_refuse_call(const ucp_worker_t *worker, const void *param, uint32_t feature);
 
-/* Makes the worker's descriptor readable. Safe on any thread, and shaped to be a transport's event.
+/*
+ * Makes the worker's descriptor readable. Safe on any thread, and shaped to be a transport's
+ * event.
  */
 void ucp_worker_wake(void *worker);
 
@@ -70,7 +72,8 @@ static inline void ucp_worker_note_work(ucp_worker_t *worker)
     }
 }
 
-/* Has the next progress call each part's do_deferred_work, and keeps the worker awake until then.
+/*
+ * Has the next progress call each part's do_deferred_work, and keeps the worker awake until then.
  */
 static inline void ucp_worker_defer_work(ucp_worker_t *worker)
 {

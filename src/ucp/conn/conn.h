@@ -159,7 +159,9 @@ static UCS_F_ALWAYS_INLINE bool ucp_conn_send_words(ucp_conn_t *conn, ucp_wire_t
     return true;
 }
 
-/* Sends an answer or a notice, ahead of all that is queued. On a failed connection it does nothing.
+/*
+ * Sends an answer or a notice, ahead of all that is queued. On a failed connection it does
+ * nothing.
  */
 void ucp_conn_send_control(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word, const void *body,
                            size_t length);

@@ -94,7 +94,8 @@ ucp_ep_t *ucp_ep_new(ucp_worker_t *worker, ucp_peer_t *peer, uint64_t pair_id);
 /* Makes one for a pair id that the peer has used first. NULL for want of memory. */
 ucp_ep_t *ucp_ep_create_for_peer(ucp_conn_t *conn, uint64_t pair_id);
 
-/* Counts an endpoint as one of the application's to a peer, at a checked address, which it copies.
+/*
+ * Counts an endpoint as one of the application's to a peer, at a checked address, which it copies.
  */
 ucs_status_t ucp_ep_open(ucp_ep_t *ep, ucp_peer_t *peer, const void *address);
 

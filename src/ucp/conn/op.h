@@ -116,7 +116,8 @@ void ucp_ops_queue_first(ucp_conn_t *conn, ucs_list_t *ops);
 /* The step that completes its operation once all that was sent would outlive this process. */
 bool ucp_op_await_flushed(ucp_op_t *op);
 
-/* Completes an operation of UCP_ROLE_ORDER with no endpoint, once the present receives have ended.
+/*
+ * Completes an operation of UCP_ROLE_ORDER with no endpoint, once the present receives have ended.
  */
 void ucp_op_await_receives(ucp_op_t *op);
 

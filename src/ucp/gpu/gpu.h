@@ -23,7 +23,8 @@ void ucp_gpu_print(const ucp_context_t *context, unsigned first_number, FILE *st
 /* Waits for the copies of a worker that is being destroyed, which ends their requests. */
 void ucp_gpu_drain(ucp_worker_t *worker);
 
-/* Finds what memory an address is in. It asks the drivers, unless `param` says. Errors are logged.
+/*
+ * Finds what memory an address is in. It asks the drivers, unless `param` says. Errors are logged.
  */
 ucs_status_t ucp_gpu_classify(const void *address, const ucp_request_param_t *param,
                               uct_memory_t *memory);

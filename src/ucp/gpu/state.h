@@ -80,7 +80,8 @@ static inline ucp_device_buffer_t *ucp_device_of(const ucp_op_t *op)
 
 extern const ucp_device_ops_t ucp_gpu_buffer_ops;
 
-/* The staging of a request with a device buffer. The first call starts it, at the buffer's offset.
+/*
+ * The staging of a request with a device buffer. The first call starts it, at the buffer's offset.
  */
 ucp_staging_t *ucp_gpu_staging(ucp_request_t *request);
 
@@ -89,7 +90,8 @@ ucp_staging_t *ucp_gpu_staging(ucp_request_t *request);
 /* Whether a peer may ask for this range of a send. */
 bool ucp_ipc_is_on_offer(const ucp_send_t *send, uint64_t offset, uint64_t length);
 
-/* For a receive among the pulls: once its copies have ended, it ends or gets the rest another way.
+/*
+ * For a receive among the pulls: once its copies have ended, it ends or gets the rest another way.
  */
 void ucp_ipc_stop_pulling(ucp_recv_t *recv);
 

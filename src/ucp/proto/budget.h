@@ -23,7 +23,9 @@ static inline size_t ucp_budget_at_rest(const ucp_worker_t *worker)
 /* Counts a message as unexpected until it is freed. True if its sender should now be held. */
 bool ucp_budget_charge(ucp_worker_t *worker, ucp_message_t *message);
 
-/* For a sender that its protocol has paused: `resume` runs if the budget grows, and unlinks itself.
+/*
+ * For a sender that its protocol has paused: `resume` runs if the budget grows, and unlinks
+ * itself.
  */
 void ucp_budget_note_pause(ucp_worker_t *worker, ucp_event_t *resume);
 

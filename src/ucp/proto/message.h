@@ -97,7 +97,8 @@ bool ucp_message_fetch(ucp_worker_t *worker, ucp_message_t *message, size_t alig
 
 void ucp_message_free(ucp_worker_t *worker, ucp_message_t *message);
 
-/* Records that the application holds a message by a pointer to its data. False for want of memory.
+/*
+ * Records that the application holds a message by a pointer to its data. False for want of memory.
  */
 bool ucp_message_lend(ucp_worker_t *worker, ucp_message_t *message, const void *data);
 

@@ -71,7 +71,8 @@ void ucp_send_invalidate(ucp_send_t *send, bool abandoned);
 ucs_status_t ucp_data_handler(void *conn, uint64_t id, const void *body, size_t length);
 ucs_status_t ucp_abort_handler(void *conn, uint64_t id, const void *body, size_t length);
 
-/* Where the body of a DATA belongs, so that it can be read in place; or NULL. A transport's event.
+/*
+ * Where the body of a DATA belongs, so that it can be read in place; or NULL. A transport's event.
  */
 void *ucp_place_data(void *conn, uint64_t id, size_t length);
 
@@ -88,7 +89,8 @@ void ucp_budget_cleanup(ucp_worker_t *worker);
 /* Takes back the charge of a message that is being freed. */
 void ucp_budget_refund(ucp_worker_t *worker, size_t charge);
 
-/* Looks at the backlog if that is due, and fetches held messages. Returns how many things it did.
+/*
+ * Looks at the backlog if that is due, and fetches held messages. Returns how many things it did.
  */
 unsigned ucp_budget_progress(ucp_worker_t *worker);
 

@@ -23,7 +23,8 @@ static void unpack(ucp_request_t *request, const void *data, size_t length)
 
 /* The end */
 
-/* Our answer to the message may take another connection to that peer, and must not overtake this.
+/*
+ * Our answer to the message may take another connection to that peer, and must not overtake this.
  */
 void ucp_send_ats(ucp_conn_t *conn, uint64_t send_id, ucs_status_t status)
 {
@@ -165,7 +166,9 @@ static bool read_all(ucp_op_t *op)
     return true;
 }
 
-/* Reads from the end backward. Only for lanes that rank reading as slower, whose reads end at once.
+/*
+ * Reads from the end backward. Only for lanes that rank reading as slower, whose reads end at
+ * once.
  */
 static bool read_while_stalled(ucp_op_t *op)
 {

@@ -79,7 +79,8 @@ bool ucp_send_step(ucp_op_t *op);
 /* Sends the next piece of the buffer. UCS_ERR_NO_RESOURCE if the link takes nothing now. */
 ucs_status_t ucp_send_fragment(ucp_send_t *send, ucp_wire_type_t type, uint64_t word);
 
-/* Whether some way would move this put quicker than fragments, so that it should be a rendezvous.
+/*
+ * Whether some way would move this put quicker than fragments, so that it should be a rendezvous.
  */
 bool ucp_send_has_quicker_way(const ucp_send_t *send);
 

@@ -204,7 +204,8 @@ ucs_status_t ucp_refused_handler(void *conn, uint64_t id, const void *body, size
 
 /* target.c */
 
-/* Sends SERVED on each connection to a peer where it has changed, since we may not answer a flush.
+/*
+ * Sends SERVED on each connection to a peer where it has changed, since we may not answer a flush.
  */
 void ucp_rma_tell_served(ucp_peer_t *peer);
 

@@ -101,8 +101,7 @@ static UCS_F_NOINLINE ucs_status_t arrive(ucp_conn_t *conn, const ucp_arrival_t 
         ucp_receive_arrival(&posted->request, &receive_class, conn, arrival);
         return UCS_OK;
     }
-    /* The caller has events to see, and may answer them with the very receive that spares a copy.
-     */
+    /* The caller has events to see, and may then post the very receive that spares a copy. */
     if (conn->link->may_defer && ucs_list_is_empty(&match->unexpected))
         return UCS_ERR_NO_RESOURCE;
 
@@ -133,7 +132,7 @@ static UCS_F_ALWAYS_INLINE ucs_status_t fill(ucp_worker_t *worker, ucp_request_t
                                              const void *body, size_t length)
 {
     ucs_copy(request->buffer.base, body, length);
-    ucp_request_publish(request, worker);
+    ucp_request_publish(request, worker, UCS_OK);
     return UCS_OK;
 }
 

@@ -210,7 +210,8 @@ ucs_status_t ucp_worker_wait(ucp_worker_h worker)
     return status;
 }
 
-/* A peer's plain store raises no event, so this can only pause. The caller looks and calls again.
+/*
+ * A peer's plain store raises no event, so this can only pause. The caller looks and calls again.
  */
 void ucp_worker_wait_mem(ucp_worker_h worker, void *address)
 {
