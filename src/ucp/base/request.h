@@ -48,8 +48,8 @@ struct ucp_request {
     int8_t result;         /* the first error so far */
     uint8_t kind;
     atomic_bool was_seen; /* the application has read its error */
-    uint32_t parts;       /* it ends when the last of these does; its protocol is the first */
     uint32_t since;       /* when it began to wait, by ucp_coarse_seconds */
+    uint32_t parts;       /* it ends when the last of these does; its protocol is the first */
     ucp_worker_t *worker;
     union {
         ucp_send_nbx_callback_t send;
@@ -112,7 +112,7 @@ static UCS_F_ALWAYS_INLINE void ucp_request_init(ucp_request_t *request, ucp_wor
     /* status, result, kind and was_seen, in one store: no other thread knows of the request yet. */
     const int8_t start[] = {UCS_INPROGRESS, UCS_OK, (int8_t)kind, false};
 
-    _Static_assert(offsetof(ucp_request_t, parts) - offsetof(ucp_request_t, status) ==
+    _Static_assert(offsetof(ucp_request_t, since) - offsetof(ucp_request_t, status) ==
                        sizeof(start),
                    "`start` repeats those members");
     memcpy((char *)request + offsetof(ucp_request_t, status), start, sizeof(start));
