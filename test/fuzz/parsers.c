@@ -1,7 +1,7 @@
 /* What is parsed before any message flows: addresses, keys, hellos and settings. */
 #include "fuzz.h"
 
-#include <ucp/base/memory.h>
+#include <ucp/rma/rkey.h>
 #include <ucp/wireup/address.h>
 #include <ucs/config/table.h>
 #include <ucs/net/hello.h>

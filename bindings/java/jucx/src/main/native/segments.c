@@ -100,6 +100,6 @@ JNIEXPORT jboolean JNICALL Java_org_laneway_jni_Native_endpointTakesFiles(JNIEnv
 
     /* A local peer reads files only where it may use the bulk lane. */
     return lane != NULL &&
-           (lane->ops->send_file != NULL ||
-            (lane->ops->expose_segments != NULL && lane->iface->transport->bulk_name != NULL));
+           (lane->ops->files != NULL ||
+            (lane->ops->segments != NULL && lane->iface->transport->bulk_name != NULL));
 }
