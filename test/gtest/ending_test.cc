@@ -223,6 +223,40 @@ TEST_P(Ending, IdleEndpointFlushesCleanlyOnlyAfterAPeerThatLeftInGoodOrder)
     }
 }
 
+TEST_P(Ending, CloseKeepsItsErrorFromALaterFlushOfTheWorker)
+{
+    static int failures = 0;
+    job.ep_params = with_handler(count_failure, &failures);
+    run([](Rank &rank) {
+        static ucp_worker_h worker = rank.worker;
+        static ucs_status_ptr_t later_flush = nullptr;
+        static int calls = 0;
+        Window window(rank, Memory::heap, 8);
+        rank.expect_traffic();
+        rank.barrier();
+        rank.barrier_without_progress();
+        if (rank.id == 1) {
+            usleep(200000);
+            rank.kill(1);
+        }
+
+        /* Its callback runs between the failure and the end of the close. */
+        ucp_request_param_t param = {};
+        param.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK;
+        param.cb.send = [](void *request, ucs_status_t, void *) {
+            later_flush = ucp_worker_flush_nbx(worker, &NO_PARAM);
+            calls++;
+            ucp_request_free(request);
+        };
+        ASSERT_TRUE(UCS_PTR_IS_PTR(ucp_tag_send_sync_nbx(rank.ep(), "x", 1, 1, &param)));
+        EXPECT_OK(rank.wait(ucp_put_nbx(rank.ep(), "x", 1, window.remote, window.rkey, &NO_PARAM)));
+        EXPECT_EQ(close_ep(rank, rank.eps[1]), UCS_ERR_CONNECTION_RESET);
+        EXPECT_EQ(calls, 1);
+        EXPECT_OK(rank.wait(later_flush));
+        rank.take_output();
+    });
+}
+
 TEST_P(Ending, PutThatALeavingPeerNeverSawFailsTheFlush)
 {
     run([](Rank &rank) {

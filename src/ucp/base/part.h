@@ -52,9 +52,10 @@ typedef struct {
     /* All that was queued on `from`, which never had a link, has moved to `conn`. */
     void (*conn_merged)(ucp_conn_t *conn, ucp_conn_t *from);
 
-    /* Just before a connection's link is closed and its operations fail; and just after. */
-    void (*conn_ending)(ucp_conn_t *conn);
-    void (*conn_ended)(ucp_conn_t *conn);
+    /* The steps of a connection's end. */
+    void (*conn_ending)(ucp_conn_t *conn); /* it still has its link, if it had one */
+    void (*conn_closed)(ucp_conn_t *conn); /* the link has gone, and ended its reads and writes */
+    void (*conn_ended)(ucp_conn_t *conn);  /* its operations have failed */
 
     void (*ep_init)(ucp_ep_t *ep);
     void (*ep_cleanup)(ucp_ep_t *ep);

@@ -343,6 +343,7 @@ static void end(ucp_conn_t *conn)
     UCP_PARTS_CALL(conn->worker->context, conn_ending, conn);
     close_link(conn);
     conn->has_ended = true;
+    UCP_PARTS_CALL(conn->worker->context, conn_closed, conn);
     fail_ops(conn);
     UCP_PARTS_CALL(conn->worker->context, conn_ended, conn);
 

@@ -307,7 +307,9 @@ static void flush_dirty_eps(ucp_worker_t *worker, ucp_request_t *whole)
         ucp_request_t *part;
 
         if (rma->ep->conn == &ucp_no_conn || is_clean(rma)) {
-            ucp_request_note(whole, take_error(&rma->error));
+            /* The error of an endpoint that is closing is for its close to report. */
+            if (!ucp_ep_is_closing(rma->ep))
+                ucp_request_note(whole, take_error(&rma->error));
             ucs_list_detach(&rma->in_dirty);
         } else if ((part = new_part(whole)) != NULL) {
             start_flush(rma->ep, part, true);

@@ -188,18 +188,18 @@ static void await_receives(ucp_event_t *event)
 }
 
 /* The failure comes after all that the peer sent before, and so after receives that have begun. */
-static ucs_status_t hear_bye_in_turn(const ucp_ep_t *ep, ucp_conn_t *conn)
+static bool hear_bye_in_turn(const ucp_ep_t *ep, ucp_conn_t *conn)
 {
     static const ucp_op_class_t class = {
         .name = "internal", .role = UCP_ROLE_ORDER, .stop = pass_bye_on};
     bye_heard_t *bye = (bye_heard_t *)ucp_op_new_internal(&class, conn, NULL, NULL);
 
     if (bye == NULL)
-        return UCS_ERR_NO_MEMORY;
+        return false;
     bye->ep_id = ep->id;
     ucs_list_init(&bye->turn.link);
     ucp_event_queue(conn->worker, &bye->turn, await_receives);
-    return UCS_OK;
+    return true;
 }
 
 static ucs_status_t bye_handler(void *arg, uint64_t pair_id, const void *body, size_t length)
@@ -212,11 +212,11 @@ static ucs_status_t bye_handler(void *arg, uint64_t pair_id, const void *body, s
         return UCS_ERR_INVALID_PARAM;
     if (ep == NULL || ep->pair_status != UCS_OK)
         return UCS_OK;
+    /* An endpoint made from a worker's address leads to that worker for as long as it lives. */
+    if (ep->is_users && (pair_id & UCP_PAIR_SOCKET) && !hear_bye_in_turn(ep, conn))
+        return UCS_ERR_NO_MEMORY; /* with nothing changed, since the message will come again */
     ucp_stream_end(ep, UCS_ERR_CONNECTION_RESET);
     ending_of(ep)->peer_said_bye = in_good_order;
-    /* An endpoint made from a worker's address leads to that worker for as long as it lives. */
-    if (ep->is_users && (pair_id & UCP_PAIR_SOCKET))
-        return hear_bye_in_turn(ep, conn);
     free_if_unwanted(ep);
     return UCS_OK;
 }
@@ -441,7 +441,7 @@ const ucp_part_t ucp_close_part = {
     .do_deferred_work = lose_patience,
     .conn_init = init_conn,
     .conn_merged = merge_conn,
-    .conn_ending = count_losses_on,
+    .conn_closed = count_losses_on,
     .conn_ended = fail_all_on,
     .ep_init = init_ep,
     .ep_cleanup = clean_up_ep,
