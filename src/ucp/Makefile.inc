@@ -73,6 +73,8 @@ libucp_la_SOURCES = \
     src/ucp/worker/deprecated.c \
     src/ucp/worker/ep.c \
     src/ucp/worker/ep_close.c \
+    src/ucp/worker/idle.c \
+    src/ucp/worker/idle.h \
     src/ucp/worker/inspect.c \
     src/ucp/worker/inspect.h \
     src/ucp/worker/parts.c \

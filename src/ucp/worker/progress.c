@@ -2,64 +2,7 @@
 #include <ucp/conn/conn.h>
 #include <ucp/worker/worker.h>
 
-#include <sched.h>
-#include <sys/resource.h>
-
-/*
- * A worker that spins in vain may be keeping its peer off the processor. It yields after a time in
- * proportion to what yielding last cost it, so a peer on the same core soon runs, while one on
- * another core usually answers first. A caller that computes between polls is never made to yield.
- */
-#define POLLS_PER_CHECK 32
-#define TIGHT_POLL_NS (2 * UCS_NS_PER_US)
-#define TIGHT_LOOP_POLL_NS (100 * UCS_NS_PER_US) /* an event loop, as Dask's, spins more slowly */
-#define MIN_PATIENCE_NS (2 * UCS_NS_PER_US)
-#define MAX_PATIENCE_NS (100 * UCS_NS_PER_US)
-#define YIELD_COST_SHARE 16
-
 #define MAX_PUT_OFF 4
-
-/* Whether to yield now. */
-static UCS_F_NOINLINE bool has_spun_enough(ucp_worker_t *worker)
-{
-    ucp_idle_t *idle = &ucp_worker_top(worker)->idle;
-    uint64_t now = ucs_now_ns();
-    uint64_t tight = worker->features & UCP_FEATURE_WAKEUP ? TIGHT_LOOP_POLL_NS : TIGHT_POLL_NS;
-
-    if (idle->polls == POLLS_PER_CHECK || now - idle->checked_ns > POLLS_PER_CHECK * tight)
-        idle->since_ns = now;
-    idle->checked_ns = now;
-    return now - idle->since_ns >= ucs_size_max(idle->patience_ns, MIN_PATIENCE_NS) &&
-           worker->context->settings.yield;
-}
-
-/* The kernel's count tells. Time would not: a yield in vain takes from 0.1 to over 1 us. */
-static bool has_shared_its_core(ucp_idle_t *idle)
-{
-    struct rusage usage = {0};
-    long before = idle->switches;
-
-    getrusage(RUSAGE_THREAD, &usage);
-    idle->switches = usage.ru_nivcsw;
-    return idle->switches != before;
-}
-
-static UCS_F_NOINLINE void give_way(ucp_worker_t *worker)
-{
-    ucp_idle_t *idle = &ucp_worker_top(worker)->idle;
-    uint64_t before = idle->checked_ns;
-
-    ucp_worker_leave(worker);
-    sched_yield();
-    ucp_worker_enter(worker);
-
-    uint64_t now = ucs_now_ns();
-    uint64_t cost = now - before;
-    idle->patience_ns =
-        ucs_size_clamp(has_shared_its_core(idle) ? cost / YIELD_COST_SHARE : idle->patience_ns * 2,
-                       MIN_PATIENCE_NS, MAX_PATIENCE_NS);
-    idle->since_ns = idle->checked_ns = now;
-}
 
 /* These may call the application, which may defer more work or call progress again. */
 static UCS_F_NOINLINE unsigned do_deferred_work(ucp_worker_t *worker)
@@ -137,9 +80,8 @@ unsigned ucp_worker_progress(ucp_worker_h worker)
                     : progress(worker);
         if (count > 0)
             ucp_worker_top(worker)->idle.polls = 0;
-        else if (++ucp_worker_top(worker)->idle.polls % POLLS_PER_CHECK == 0 &&
-                 has_spun_enough(worker))
-            give_way(worker);
+        else
+            ucp_idle_poll(worker, &ucp_worker_top(worker)->idle);
     }
     ucp_worker_leave(worker);
     return count;

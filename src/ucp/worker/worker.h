@@ -2,18 +2,9 @@
 #ifndef UCP_WORKER_WORKER_H
 #define UCP_WORKER_WORKER_H
 
-#include <ucp/base/worker.h>
+#include <ucp/worker/idle.h>
 
 #define UCP_MAX_SLEEPERS 32
-
-/* A run of polls in vain (progress.c). */
-typedef struct {
-    unsigned polls;
-    uint64_t since_ns;
-    uint64_t checked_ns;
-    uint64_t patience_ns;
-    long switches;
-} ucp_idle_t;
 
 /* The threads that have armed the worker, and may be asleep (wakeup.c). */
 typedef struct {

@@ -1,0 +1,28 @@
+/* What a worker does while its polls find nothing. */
+#ifndef UCP_WORKER_IDLE_H
+#define UCP_WORKER_IDLE_H
+
+#include <ucp/base/worker.h>
+
+#define UCP_POLLS_PER_CHECK 32
+
+/* A run of polls in vain. Progress clears `polls` when it finds something. */
+typedef struct {
+    unsigned polls;
+    uint64_t since_ns;
+    uint64_t checked_ns;
+    uint64_t patience_ns;
+    long switches;
+} ucp_idle_t;
+
+/* Gives the processor away if the run has lasted. The worker's lock is let go meanwhile. */
+void ucp_idle_check(ucp_worker_t *worker, ucp_idle_t *idle);
+
+/* For each poll that has found nothing. */
+static inline void ucp_idle_poll(ucp_worker_t *worker, ucp_idle_t *idle)
+{
+    if (++idle->polls % UCP_POLLS_PER_CHECK == 0)
+        ucp_idle_check(worker, idle);
+}
+
+#endif
