@@ -7,6 +7,10 @@ libucp_la_SOURCES = \
     src/ucp/base/config.c \
     src/ucp/base/context.c \
     src/ucp/base/context.h \
+    src/ucp/base/generic.c \
+    src/ucp/base/generic.h \
+    src/ucp/base/lock.c \
+    src/ucp/base/lock.h \
     src/ucp/base/memory.c \
     src/ucp/base/memory.h \
     src/ucp/base/packed.c \
@@ -79,6 +83,8 @@ libucp_la_SOURCES = \
     src/ucp/worker/inspect.h \
     src/ucp/worker/parts.c \
     src/ucp/worker/progress.c \
+    src/ucp/worker/progress_thread.c \
+    src/ucp/worker/progress_thread.h \
     src/ucp/worker/request.c \
     src/ucp/worker/snapshot.c \
     src/ucp/worker/wakeup.c \

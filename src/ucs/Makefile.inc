@@ -40,6 +40,8 @@ libucs_la_SOURCES = \
     src/ucs/sys/module.c \
     src/ucs/sys/socket.c \
     src/ucs/sys/system.c \
+    src/ucs/sys/thread.c \
+    src/ucs/sys/thread.h \
     src/ucs/sys/topology.c \
     src/ucs/type/status.c
 libucs_la_LIBADD = libcompat_ucs.la $(NUMA_LIBS) -ldl

@@ -33,6 +33,7 @@ laneway_gtest_SOURCES = \
     test/gtest/matching_test.cc \
     test/gtest/memory_test.cc \
     test/gtest/order_test.cc \
+    test/gtest/progress_thread_test.cc \
     test/gtest/request_test.cc \
     test/gtest/rma_test.cc \
     test/gtest/segments_test.cc \

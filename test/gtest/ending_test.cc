@@ -226,6 +226,7 @@ TEST_P(Ending, IdleEndpointFlushesCleanlyOnlyAfterAPeerThatLeftInGoodOrder)
 TEST_P(Ending, CloseKeepsItsErrorFromALaterFlushOfTheWorker)
 {
     static int failures = 0;
+    job.settings["UCX_PROGRESS_THREAD"] = "n"; /* so that the put is never seen */
     job.ep_params = with_handler(count_failure, &failures);
     run([](Rank &rank) {
         static ucp_worker_h worker = rank.worker;
@@ -259,6 +260,7 @@ TEST_P(Ending, CloseKeepsItsErrorFromALaterFlushOfTheWorker)
 
 TEST_P(Ending, PutThatALeavingPeerNeverSawFailsTheFlush)
 {
+    job.settings["UCX_PROGRESS_THREAD"] = "n";
     run([](Rank &rank) {
         uint64_t word = 0;
         ucp_mem_map_params_t params = map_params(&word, 8);

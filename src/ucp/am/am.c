@@ -186,12 +186,13 @@ static UCS_F_NOINLINE ucs_status_ptr_t send_any(ucp_ep_t *ep, unsigned id, const
 ucs_status_ptr_t ucp_am_send_nbx(ucp_ep_h ep, unsigned id, const void *header, size_t header_length,
                                  const void *buffer, size_t count, const ucp_request_param_t *param)
 {
+    ucp_worker_t *worker = ucp_ep_worker(ep);
     size_t length;
 
     if (header_length == 0 && id <= UINT16_MAX &&
-        ucp_call_is_quick(ucp_ep_worker(ep), UCP_FEATURE_AM, buffer, count, param,
-                          UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_FLAGS, &length) &&
-        ucp_conn_send_direct(ep->conn, UCP_WIRE_AM, id, buffer, length))
+        ucp_quick_call_begin(worker, UCP_FEATURE_AM, buffer, count, param,
+                             UCP_OP_ATTR_FLAG_NO_IMM_CMPL | UCP_OP_ATTR_FIELD_FLAGS, &length) &&
+        ucp_quick_call_end(worker, ucp_conn_send_direct(ep->conn, UCP_WIRE_AM, id, buffer, length)))
         return NULL;
     return send_any(ep, id, header, header_length, buffer, count, param);
 }
@@ -234,6 +235,7 @@ static UCS_F_ALWAYS_INLINE ucs_status_t call_handler(ucp_conn_t *conn, const han
 {
     ucp_am_recv_param_t param = {.recv_attr = attributes};
 
+    uct_region_release(&conn->worker->guard); /* the handler may wait for a thread that unmaps */
     if (word & WANTS_REPLY) {
         param.reply_ep = reply_endpoint(conn, header);
         param.recv_attr |= param.reply_ep != NULL ? UCP_AM_RECV_ATTR_FIELD_REPLY_EP : 0;
@@ -364,6 +366,8 @@ static UCS_F_NOINLINE ucs_status_t keep(ucp_conn_t *conn, const ucp_arrival_t *a
     ucs_list_init(&am->turn.link);
     am->conn = conn;
     am->is_fetching = am->in_handler = am->was_taken = false;
+    if (conn->worker->on_progress_thread)
+        conn->worker->kept_for_application += message->length + UCP_MESSAGE_OVERHEAD;
     if (message->filled == message->length)
         deliver(conn, message);
     return UCS_OK;

@@ -1,42 +1,10 @@
 #include <ucp/base/buffer.h>
 
+#include <ucp/base/generic.h>
 #include <ucp/base/memory.h>
-#include <ucs/sys/fd.h>
-
-#include <stdlib.h>
 
 const ucp_device_ops_t *ucp_device_ops;
 uint32_t ucp_detects_devices;
-
-typedef struct ucp_generic_type {
-    ucp_generic_dt_ops_t ops;
-    void *context;
-} generic_type_t;
-
-static generic_type_t *generic_type_of(ucp_datatype_t datatype)
-{
-    return (generic_type_t *)(uintptr_t)(datatype & ~(ucp_datatype_t)UCP_DATATYPE_CLASS_MASK);
-}
-
-ucs_status_t ucp_dt_create_generic(const ucp_generic_dt_ops_t *ops, void *context,
-                                   ucp_datatype_t *datatype_p)
-{
-    if (ops == NULL || datatype_p == NULL)
-        return ucp_invalid("ucp_dt_create_generic: ops and the result must not be NULL");
-
-    generic_type_t *type = malloc(sizeof(*type));
-    if (type == NULL)
-        return ucs_report_errno("create a datatype");
-    *type = (generic_type_t){*ops, context};
-    *datatype_p = (uintptr_t)type | UCP_DATATYPE_GENERIC;
-    return UCS_OK;
-}
-
-void ucp_dt_destroy(ucp_datatype_t datatype)
-{
-    if ((datatype & UCP_DATATYPE_CLASS_MASK) == UCP_DATATYPE_GENERIC)
-        free(generic_type_of(datatype));
-}
 
 ucs_status_t ucp_dt_query(ucp_datatype_t datatype, ucp_datatype_attr_t *attr)
 {
@@ -116,22 +84,6 @@ static ucs_status_t init_iov(ucp_buffer_t *buffer, const ucp_dt_iov_t *entries, 
     return UCS_OK;
 }
 
-static ucs_status_t init_generic(ucp_buffer_t *buffer, const generic_type_t *type,
-                                 const void *address, size_t count, bool for_sending)
-{
-    if (type == NULL || type->ops.packed_size == NULL ||
-        (for_sending ? type->ops.start_pack == NULL || type->ops.pack == NULL
-                     : type->ops.start_unpack == NULL || type->ops.unpack == NULL))
-        return ucp_invalid("the generic datatype lacks an operation that this call needs");
-    buffer->kind = UCP_BUFFER_GENERIC;
-    buffer->generic.type = type;
-    buffer->generic.state = for_sending
-                                ? type->ops.start_pack(type->context, address, count)
-                                : type->ops.start_unpack(type->context, (void *)address, count);
-    buffer->length = type->ops.packed_size(buffer->generic.state);
-    return UCS_OK;
-}
-
 /* The address is the exporter's. */
 static ucs_status_t init_imported(ucp_buffer_t *buffer, uct_mapping_t *mapping, const void *address,
                                   size_t length, bool for_sending)
@@ -181,7 +133,7 @@ ucs_status_t ucp_buffer_init_any(ucp_buffer_t *buffer, const void *address, size
                    : status;
     }
     if ((datatype & UCP_DATATYPE_CLASS_MASK) == UCP_DATATYPE_GENERIC)
-        return init_generic(buffer, generic_type_of(datatype), address, count, for_sending);
+        return ucp_generic_init(buffer, datatype, address, count, for_sending);
     if (datatype == UCP_DATATYPE_SEGMENTS && for_sending)
         return ucp_segments_init(buffer, address, count, ucp_param_memh(param));
     return ucp_invalid("this call takes contiguous, IOV and generic datatypes, not class %u",
@@ -192,8 +144,8 @@ void ucp_buffer_finish(ucp_buffer_t *buffer)
 {
     if (buffer->kind == UCP_BUFFER_DEVICE)
         ucp_device_ops->finish(buffer);
-    if (buffer->kind == UCP_BUFFER_GENERIC && buffer->generic.type->ops.finish != NULL)
-        buffer->generic.type->ops.finish(buffer->generic.state);
+    if (buffer->kind == UCP_BUFFER_GENERIC)
+        ucp_generic_finish(buffer);
     buffer->kind = UCP_BUFFER_CONTIGUOUS;
 }
 
@@ -250,30 +202,16 @@ ucs_status_t ucp_buffer_pack(ucp_buffer_t *buffer, void *to, size_t *length)
         return ucp_device_ops->pack(buffer, to, length);
     if (ucs_unlikely(buffer->kind == UCP_BUFFER_SEGMENTS))
         return ucp_segments_pack(buffer, to, length);
-    if (buffer->kind != UCP_BUFFER_GENERIC)
-        return copy_spans(buffer, to, *length, false);
-    if (*length == 0)
-        return UCS_OK;
-
-    size_t packed =
-        buffer->generic.type->ops.pack(buffer->generic.state, buffer->offset, to, *length);
-    if (packed > *length)
-        return ucp_invalid("a generic datatype packed more than it was offered");
-    buffer->offset += packed;
-    *length = packed;
-    return UCS_OK;
+    if (ucs_unlikely(buffer->kind == UCP_BUFFER_GENERIC))
+        return ucp_generic_pack(buffer, to, length);
+    return copy_spans(buffer, to, *length, false);
 }
 
 ucs_status_t ucp_buffer_unpack(ucp_buffer_t *buffer, const void *from, size_t length)
 {
     if (ucs_unlikely(buffer->kind == UCP_BUFFER_DEVICE))
         return ucp_device_ops->unpack(buffer, from, length);
-    if (buffer->kind != UCP_BUFFER_GENERIC)
-        return copy_spans(buffer, (char *)from, length, true);
-    if (length == 0)
-        return UCS_OK;
-
-    size_t offset = buffer->offset;
-    buffer->offset += length;
-    return buffer->generic.type->ops.unpack(buffer->generic.state, offset, from, length);
+    if (ucs_unlikely(buffer->kind == UCP_BUFFER_GENERIC))
+        return ucp_generic_unpack(buffer, from, length);
+    return copy_spans(buffer, (char *)from, length, true);
 }

@@ -28,6 +28,7 @@ struct ucp_context {
     char name[UCP_ENTITY_NAME_MAX];
     const ucp_part_t *const *parts;         /* by id */
     const struct ucp_rndv_way *const *ways; /* see proto/rndv.h; the last is NULL */
+    void (*expect_rma)(void);               /* called whenever a key is packed or unpacked */
     unsigned resource_count;
     ucp_resource_t resources[UCP_MAX_LANES]; /* best first */
     pthread_mutex_t lock;                    /* for `mappings` */
@@ -37,6 +38,13 @@ struct ucp_context {
 
 /* In a forked child, the objects of the parent's context must be left alone. */
 bool ucp_context_is_inherited(const ucp_context_t *context);
+
+/* Whether worker/progress_thread.h serves the context's workers. */
+static inline bool ucp_context_has_progress_thread(const ucp_context_t *context)
+{
+    return context->settings.progress_thread &&
+           (context->features & (UCP_FEATURE_RMA | UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64));
+}
 
 /* Whether a network transport is open that reads and writes remote memory. */
 bool ucp_context_has_rdma(const ucp_context_t *context);

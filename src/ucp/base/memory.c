@@ -281,6 +281,8 @@ ucs_status_t ucp_memh_pack(ucp_mem_h memh, const ucp_memh_pack_params_t *params,
                      (params->flags & UCP_MEMH_PACK_FLAG_EXPORT);
     char packed[UCP_PACKED_MAX];
 
+    if (!is_export)
+        memh->context->expect_rma();
     ucp_packed_start(packed, is_export ? UCP_PACKED_EXPORT : UCP_PACKED_RKEY, &header,
                      sizeof(header));
     for (unsigned i = 0; i < memh->context->resource_count && !is_export; i++) {

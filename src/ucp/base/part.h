@@ -46,6 +46,7 @@ typedef struct {
 
     /* Runs from progress after ucp_worker_defer_work. Returns how many things happened. */
     unsigned (*do_deferred_work)(ucp_worker_t *worker);
+    bool defers_to_any_thread; /* that work calls no callback, and remote accesses need it */
 
     void (*conn_init)(ucp_conn_t *conn);
 

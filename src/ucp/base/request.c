@@ -1,5 +1,7 @@
 #include <ucp/base/request.h>
 
+#include <ucp/base/generic.h>
+
 static void prepare_request(void *request, void *context)
 {
     ((const ucp_context_t *)context)->request_init(ucp_request_handle(request));
@@ -88,6 +90,8 @@ void ucp_request_end_part(ucp_request_t *request, ucs_status_t status)
         return;
     if (request->buffer.kind != UCP_BUFFER_CONTIGUOUS) {
         if (ucp_buffer_is_on_device(&request->buffer) && ucp_device_ops->wait(request, NULL))
+            return;
+        if (request->buffer.kind == UCP_BUFFER_GENERIC && !ucp_generic_may_end(request))
             return;
         ucp_buffer_finish(&request->buffer);
     }
@@ -232,7 +236,7 @@ ucs_status_t ucp_stream_recv_request_test(void *handle, size_t *length_p)
     return status;
 }
 
-static UCS_F_NOINLINE void let_go(ucp_request_t *request, bool keep_callback)
+static void let_go(ucp_request_t *request, bool keep_callback)
 {
     if (request->flags & (UCP_REQUEST_USER_OWNED | UCP_REQUEST_RELEASED))
         return; /* not the library's to free, or freed already */
@@ -261,7 +265,18 @@ static UCS_F_NOINLINE void let_go_locked(ucp_request_t *request, bool keep_callb
     ucp_worker_leave(worker);
 }
 
-/* The common case has succeeded and has no flags, and then this calls nothing. */
+/* The flags of a request that is in progress may be changing, but then they do not matter. */
+__attribute__((no_sanitize("thread"))) static inline bool
+has_simply_succeeded(const ucp_request_t *request)
+{
+    return (request->flags |
+            (uint8_t)atomic_load_explicit(&request->status, memory_order_relaxed)) == 0;
+}
+
+/*
+ * In the common case this calls nothing. That needs no lock against the progress thread, which
+ * touches neither a request that has ended nor their pool.
+ */
 static UCS_F_ALWAYS_INLINE void release(void *handle, bool keep_callback)
 {
     if (ucs_unlikely(!UCS_PTR_IS_PTR(handle)))
@@ -269,11 +284,8 @@ static UCS_F_ALWAYS_INLINE void release(void *handle, bool keep_callback)
 
     ucp_request_t *request = ucp_request_of(handle);
     ucp_worker_t *worker = request->worker;
-    if (ucs_unlikely(worker->is_shared)) {
+    if (ucs_unlikely(worker->lock.is_shared || !has_simply_succeeded(request))) {
         let_go_locked(request, keep_callback);
-    } else if (ucs_unlikely(request->flags | (uint8_t)atomic_load_explicit(&request->status,
-                                                                           memory_order_relaxed))) {
-        let_go(request, keep_callback);
     } else {
         request->flags = UCP_REQUEST_RELEASED;
         ucs_pool_put(&worker->requests, request);

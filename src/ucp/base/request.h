@@ -56,7 +56,7 @@ struct ucp_request {
         ucp_tag_recv_nbx_callback_t tag;
         ucp_stream_recv_nbx_callback_t data;
     } callback;
-    void *user_data;
+    void *user_data; /* for the callback, if there is one; or an internal request's parent */
     ucp_tag_recv_info_t info; /* what a receive has received */
     ucp_buffer_t buffer;
 
@@ -85,20 +85,31 @@ static inline uint32_t ucp_param_flags(const ucp_request_param_t *param)
     return ucp_param_has(param, UCP_OP_ATTR_FIELD_FLAGS) ? param->flags : 0;
 }
 
-/*
- * Whether a call needs no lock and no question to a driver, has none of the attributes `unless`,
- * and names contiguous memory; if so, sets its length. The commonest calls are then served by code
- * that calls nothing, and so saves no registers.
- */
-static UCS_F_ALWAYS_INLINE bool ucp_call_is_quick(const ucp_worker_t *worker, uint32_t feature,
-                                                  const void *address, size_t count,
-                                                  const ucp_request_param_t *param, uint32_t unless,
-                                                  size_t *length)
+/* Returns `has_succeeded`. */
+static UCS_F_ALWAYS_INLINE bool ucp_quick_call_end(ucp_worker_t *worker, bool has_succeeded)
 {
-    return ucs_likely(
-        worker != NULL && param != NULL && (worker->quick_features & feature) &&
-        !ucp_param_has(param, UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH | unless) &&
-        ucs_likely(address != NULL) && ucp_buffer_is_contiguous(address, count, param, length));
+    ucp_unlock_quick(&worker->lock);
+    return ucs_likely(has_succeeded);
+}
+
+/*
+ * Whether a call needs no mutex and no question to a driver, has none of the attributes `unless`,
+ * and names contiguous memory. If so, it sets the length and locks the worker, until
+ * ucp_quick_call_end. The commonest calls are then served by code that saves few registers.
+ */
+static UCS_F_ALWAYS_INLINE bool ucp_quick_call_begin(ucp_worker_t *worker, uint32_t feature,
+                                                     const void *address, size_t count,
+                                                     const ucp_request_param_t *param,
+                                                     uint32_t unless, size_t *length)
+{
+    if (ucs_unlikely(worker == NULL || param == NULL ||
+                     !ucp_lock_try_quick(&worker->lock, feature)))
+        return false;
+    return ucs_likely(!ucp_param_has(param, UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH |
+                                                unless) &&
+                      ucs_likely(address != NULL) &&
+                      ucp_buffer_is_contiguous(address, count, param, length)) ||
+           ucp_quick_call_end(worker, false);
 }
 
 void ucp_requests_init(ucp_worker_t *worker);
@@ -134,8 +145,12 @@ static UCS_F_ALWAYS_INLINE ucp_request_t *ucp_request_get(ucp_worker_t *worker,
     if (ucs_unlikely(request == NULL))
         return NULL;
     ucp_request_init(request, worker, kind, flags | (user_owned ? UCP_REQUEST_USER_OWNED : 0));
-    request->callback.send = given & UCP_OP_ATTR_FIELD_CALLBACK ? param->cb.send : NULL;
-    request->user_data = given & UCP_OP_ATTR_FIELD_USER_DATA ? param->user_data : NULL;
+    if (given & UCP_OP_ATTR_FIELD_CALLBACK) {
+        request->callback.send = param->cb.send;
+        request->user_data = given & UCP_OP_ATTR_FIELD_USER_DATA ? param->user_data : NULL;
+    } else {
+        request->callback.send = NULL;
+    }
     return request;
 }
 

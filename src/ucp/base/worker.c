@@ -14,10 +14,19 @@ ucs_status_t ucp_refuse_call(const ucp_worker_t *worker, const void *param, uint
                        names[__builtin_ctz(feature)]);
 }
 
-void ucp_worker_wake(void *worker)
+__attribute__((no_sanitize("thread"))) unsigned ucp_worker_peek_progress(const ucp_worker_t *worker)
 {
-    int fd = ((const ucp_worker_t *)worker)->wake_fd;
+    return *(const volatile unsigned *)&worker->progress_count;
+}
 
-    if (fd >= 0)
-        eventfd_write(fd, 1);
+void ucp_worker_wake(const ucp_worker_t *worker)
+{
+    if (worker->wake_fd >= 0)
+        eventfd_write(worker->wake_fd, 1);
+}
+
+void ucp_worker_wake_all(void *worker)
+{
+    ucp_worker_wake(worker);
+    ucp_lock_note_event(&((ucp_worker_t *)worker)->lock);
 }

@@ -3,18 +3,20 @@
 #define UCP_BASE_WORKER_H
 
 #include <ucp/base/context.h>
+#include <ucp/base/lock.h>
 
 struct ucp_worker {
     uint32_t features;
-    uint32_t quick_features; /* none if calls need the lock, or a question to a GPU driver */
-    bool is_shared;          /* between threads, so that every call takes the lock */
     bool is_polling;         /* so progress cannot run: the caller is a handler or a transport */
     bool is_armed;           /* a thread may be asleep, and has not been woken */
+    bool on_progress_thread; /* which must not call the application */
     atomic_bool has_deferred_work;
     unsigned progress_count; /* of calls that polled */
     ucs_list_t events;       /* for the application, in the order in which they happened */
     ucs_pool_t requests;     /* for the application's calls */
     void *parts[UCP_PART_COUNT];
+    uct_region_guard_t guard; /* released after each poll, and before a handler runs in one */
+    ucp_lock_t lock;
     ucs_counters_t counters;
     ucs_pool_t internal_requests;
 
@@ -24,7 +26,7 @@ struct ucp_worker {
     size_t am_alignment;
     ucs_thread_mode_t thread_mode;
     char name[UCP_ENTITY_NAME_MAX];
-    pthread_mutex_t lock; /* recursive, since callbacks call back in */
+    size_t kept_for_application; /* by the progress thread: the bytes of active messages */
 };
 
 /* Counts the seconds for which the process has had a worker. Reading it is one load. */
@@ -37,15 +39,16 @@ static inline uint32_t ucp_coarse_seconds(void)
 
 static UCS_F_ALWAYS_INLINE void ucp_worker_enter(ucp_worker_t *worker)
 {
-    if (ucs_unlikely(worker->is_shared))
-        pthread_mutex_lock(&worker->lock);
+    ucp_lock(&worker->lock);
 }
 
 static UCS_F_ALWAYS_INLINE void ucp_worker_leave(ucp_worker_t *worker)
 {
-    if (ucs_unlikely(worker->is_shared))
-        pthread_mutex_unlock(&worker->lock);
+    ucp_unlock(&worker->lock);
 }
+
+/* Reads `progress_count` from another thread, for which any value will do. */
+unsigned ucp_worker_peek_progress(const ucp_worker_t *worker);
 
 /* Whether a call has its worker and parameters, and the context was given `feature`. */
 static UCS_F_ALWAYS_INLINE bool ucp_call_is_valid(const ucp_worker_t *worker, const void *param,
@@ -57,11 +60,11 @@ static UCS_F_ALWAYS_INLINE bool ucp_call_is_valid(const ucp_worker_t *worker, co
 /* Logs why ucp_call_is_valid was false, and returns UCS_ERR_INVALID_PARAM. */
 ucs_status_t ucp_refuse_call(const ucp_worker_t *worker, const void *param, uint32_t feature);
 
-/*
- * Makes the worker's descriptor readable. Safe on any thread, and shaped to be a transport's
- * event.
- */
-void ucp_worker_wake(void *worker);
+/* Makes the descriptor readable that the application sleeps on. Safe on any thread. */
+void ucp_worker_wake(const ucp_worker_t *worker);
+
+/* Wakes the application, and the progress thread if that has the worker. A transport's event. */
+void ucp_worker_wake_all(void *worker);
 
 /* For a call that leaves work to progress, or ends a request: a thread may be asleep already. */
 static inline void ucp_worker_note_work(ucp_worker_t *worker)
@@ -85,7 +88,7 @@ static inline void ucp_worker_defer_work(ucp_worker_t *worker)
 static inline void ucp_worker_defer_work_async(ucp_worker_t *worker)
 {
     worker->has_deferred_work = true;
-    ucp_worker_wake(worker);
+    ucp_worker_wake_all(worker);
 }
 
 static inline bool ucp_events_are_due(const ucp_worker_t *worker)

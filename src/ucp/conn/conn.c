@@ -398,14 +398,27 @@ void ucp_conn_send_status(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word,
 
 /* Progress */
 
+/* The progress thread cannot pack a generic datatype. Only among pushes may it pass over one. */
+static ucp_op_t *next_in(ucp_conn_t *conn, ucs_list_t *queue)
+{
+    ucs_list_for_each (op, queue, ucp_op_t, request.link) {
+        if (ucs_likely(op->request.buffer.kind != UCP_BUFFER_GENERIC ||
+                       !conn->worker->on_progress_thread))
+            return op;
+        if (queue != &conn->pushes)
+            break;
+    }
+    return NULL;
+}
+
 /* Returns how many operations have left the queue. */
 static unsigned run_queue(ucp_conn_t *conn, ucs_list_t *queue)
 {
     unsigned count = 0;
+    ucp_op_t *op;
 
-    while (count < STEPS_PER_TURN && !ucs_list_is_empty(queue) && may_send(conn) &&
-           (queue != &conn->ordered || ucs_list_is_empty(&conn->control)) &&
-           run_step(conn, ucs_list_first(queue, ucp_op_t, request.link)))
+    while (count < STEPS_PER_TURN && (op = next_in(conn, queue)) != NULL && may_send(conn) &&
+           (queue != &conn->ordered || ucs_list_is_empty(&conn->control)) && run_step(conn, op))
         count++;
     return count;
 }
@@ -462,6 +475,7 @@ bool ucp_conns_are_waiting(ucp_worker_t *worker)
 {
     worker->is_polling = true;
     unsigned count = ucp_conns_progress(worker);
+    uct_region_release(&worker->guard);
     worker->is_polling = false;
 
     ucs_list_for_each (conn, &ucp_conns(worker)->busy, ucp_conn_t, in_busy) {

@@ -130,11 +130,11 @@ static UCS_F_ALWAYS_INLINE bool ucp_conn_send_on_credit(ucp_conn_t *conn, ucp_wi
                                                         uint64_t word, const void *body,
                                                         size_t length)
 {
-    if (ucs_unlikely(conn->credit <= 0 || conn->is_throttled) ||
-        !ucp_conn_send_direct(conn, type, word, body, length))
+    if (ucs_unlikely(conn->credit <= 0 || conn->is_throttled || length >= conn->direct_limit))
         return false;
+    /* Charged even if the link refuses, which only brings the next wait for progress nearer. */
     conn->credit -= (int64_t)(length + UCP_MESSAGE_OVERHEAD);
-    return true;
+    return conn->send(conn->link, type, word, body, length);
 }
 
 /*

@@ -49,6 +49,8 @@ struct ucp_ep {
 
 static inline ucp_worker_t *ucp_ep_worker(const ucp_ep_t *ep)
 {
+    if (ep != NULL && ep->worker == NULL)
+        __builtin_unreachable(); /* spares callers a second test */
     return ep == NULL ? NULL : ep->worker;
 }
 

@@ -41,7 +41,10 @@ ucs_status_t ucp_lanes_open(ucp_lanes_t *lanes, ucp_worker_t *worker, const uct_
                                .counters = &worker->counters,
                                .id = lanes->identity.id,
                                .secret = lanes->identity.secret,
-                               .may_sleep = lanes->identity.may_sleep,
+                               .may_sleep = lanes->identity.may_sleep ||
+                                            ucp_context_has_progress_thread(worker->context),
+                               .rechecks = !lanes->identity.may_sleep,
+                               .guard = &worker->guard,
                                .numa_node = ucs_topology_current_node()};
 
     for (unsigned i = 0; i < worker->context->resource_count; i++) {

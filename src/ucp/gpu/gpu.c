@@ -150,6 +150,7 @@ const ucp_part_t ucp_gpu_part = {
     .worker_init = init_worker,
     .worker_cleanup = clean_up_worker,
     .do_deferred_work = do_deferred_work,
+    .defers_to_any_thread = true,
     .conn_ended = end_conn,
     .explain = explain,
 };

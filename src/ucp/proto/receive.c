@@ -314,7 +314,7 @@ static ucp_recv_t *find_receiver(ucp_conn_t *conn, uint64_t id)
 
     if (recv == NULL || (id != 0 && recv->state != UCP_RECV_AWAITING_DATA))
         return NULL;
-    if (recv->region != 0 && !uct_region_find(recv->region, &region)) {
+    if (recv->region != 0 && !uct_region_hold(&conn->worker->guard, recv->region, &region)) {
         ucp_request_note(&recv->op.request, UCS_ERR_INVALID_ADDR);
         recv->op.request.buffer.length = recv->op.request.buffer.offset;
     }

@@ -451,12 +451,14 @@ static UCS_F_ALWAYS_INLINE bool access_quickly(ucp_ep_t *ep, void *buffer, size_
                                                uint64_t address, const struct ucp_rkey *rkey,
                                                const ucp_request_param_t *param, unsigned access)
 {
+    ucp_worker_t *worker = ucp_ep_worker(ep);
     size_t length;
 
-    return ucs_likely(
-        ucp_call_is_quick(ucp_ep_worker(ep), UCP_FEATURE_RMA, buffer, count, param, 0, &length) &&
-        length <= UCS_CACHE_LINE && is_simple(ep, length, address, rkey, access, param) &&
-        access_directly(ep, buffer, length, address, rkey, access));
+    return ucp_quick_call_begin(worker, UCP_FEATURE_RMA, buffer, count, param, 0, &length) &&
+           ucp_quick_call_end(worker,
+                              length <= UCS_CACHE_LINE &&
+                                  is_simple(ep, length, address, rkey, access, param) &&
+                                  access_directly(ep, buffer, length, address, rkey, access));
 }
 
 ucs_status_ptr_t ucp_put_nbx(ucp_ep_h ep, const void *buffer, size_t count, uint64_t remote_addr,

@@ -54,6 +54,7 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h
                               .memory_type = (ucs_memory_type_t)header.memory_type};
     memcpy(rkey->packed, rkey_buffer, ucp_packed_length(rkey_buffer));
 
+    ep->worker->context->expect_rma();
     ucp_worker_enter(ep->worker);
     try_to_attach(ep, rkey, header.is_allocated);
     ucp_worker_leave(ep->worker);

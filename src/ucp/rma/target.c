@@ -20,11 +20,13 @@ _Static_assert(sizeof(ucp_wire_first_t) + UCT_MAX_KEY + sizeof(ucp_wire_put_t) <
                "the header of a put always comes in its first message");
 
 /* Returns the type of the memory, or UCS_MEMORY_TYPE_UNKNOWN to refuse. */
-static ucs_memory_type_t check(uint64_t id, uint64_t address, uint64_t length, unsigned access)
+static ucs_memory_type_t check(const ucp_conn_t *conn, uint64_t id, uint64_t address,
+                               uint64_t length, unsigned access)
 {
     uct_region_t region;
 
-    if (ucs_likely(uct_region_find(id, &region) && (region.access & access) == access &&
+    if (ucs_likely(uct_region_hold(&conn->worker->guard, id, &region) &&
+                   (region.access & access) == access &&
                    ucs_range_contains(region.address, region.length, address, length)))
         return (ucs_memory_type_t)region.memory_type;
     ucs_log_once(UCS_LOG_LEVEL_WARN,
@@ -83,7 +85,8 @@ ucs_status_t ucp_put_handler(void *conn, uint64_t region, const void *body, size
     memcpy(&put, body, sizeof(put));
     length -= sizeof(put);
 
-    bool is_allowed = check(region, put.address, length, UCT_ACCESS_WRITE) == UCS_MEMORY_TYPE_HOST;
+    bool is_allowed =
+        check(conn, region, put.address, length, UCT_ACCESS_WRITE) == UCS_MEMORY_TYPE_HOST;
     if (is_allowed)
         ucs_copy((void *)put.address, (const char *)body + sizeof(put), length);
     note_served(conn, put.source, is_allowed ? UCS_OK : UCS_ERR_INVALID_ADDR);
@@ -119,7 +122,8 @@ ucs_status_t ucp_put_first_handler(void *conn, uint64_t region, const void *body
 
     /* A refused put is received into no room, so that it is answered only after its last byte. */
     ucp_request_t *request = &put->recv.op.request;
-    ucs_memory_type_t type = check(region, header.address, arrival.first.length, UCT_ACCESS_WRITE);
+    ucs_memory_type_t type =
+        check(conn, region, header.address, arrival.first.length, UCT_ACCESS_WRITE);
     ucp_request_note(request, ucp_gpu_init_in_region(&request->buffer, header.address,
                                                      arrival.first.length, type));
     ucp_recv_start(&put->recv, &arrival);
@@ -135,7 +139,7 @@ ucs_status_t ucp_get_handler(void *arg, uint64_t region, const void *body, size_
     if (!ucp_wire_read(&get, sizeof(get), body, length) || get.id == 0)
         return UCS_ERR_INVALID_PARAM;
 
-    ucs_memory_type_t type = check(region, get.address, get.length, UCT_ACCESS_READ);
+    ucs_memory_type_t type = check(conn, region, get.address, get.length, UCT_ACCESS_READ);
     if (type == UCS_MEMORY_TYPE_HOST && conn->status == UCS_OK &&
         get.length < conn->lane->thresholds.whole &&
         conn->send(conn->link, UCP_WIRE_DATA, get.id, (const void *)get.address, get.length))
@@ -185,7 +189,7 @@ ucs_status_t ucp_atomic_handler(void *arg, uint64_t region, const void *body, si
         return UCS_ERR_INVALID_PARAM;
 
     bool fetches = atomic.id & UCP_OP_ID_BIT;
-    ucs_memory_type_t type = check(region, atomic.address, atomic.size,
+    ucs_memory_type_t type = check(conn, region, atomic.address, atomic.size,
                                    UCT_ACCESS_WRITE | (fetches ? UCT_ACCESS_READ : 0));
     ucs_status_t status = UCS_OK;
     if (ucs_likely(type == UCS_MEMORY_TYPE_HOST))

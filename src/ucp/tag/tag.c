@@ -53,14 +53,15 @@ static UCS_F_NOINLINE ucs_status_ptr_t send_any(ucp_ep_t *ep, const void *buffer
 ucs_status_ptr_t ucp_tag_send_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,
                                   const ucp_request_param_t *param)
 {
+    ucp_worker_t *worker = ucp_ep_worker(ep);
     size_t length;
 
-    if (ucs_unlikely(!ucp_call_is_quick(ucp_ep_worker(ep), UCP_FEATURE_TAG, buffer, count, param,
-                                        UCP_OP_ATTR_FLAG_NO_IMM_CMPL, &length)))
-        return send_any(ep, buffer, count, tag, param);
-    return ucs_likely(ucp_conn_send_on_credit(ep->conn, UCP_WIRE_TAG, tag, buffer, length))
-               ? NULL
-               : post_send(ep, buffer, count, tag, param, false);
+    if (ucp_quick_call_begin(worker, UCP_FEATURE_TAG, buffer, count, param,
+                             UCP_OP_ATTR_FLAG_NO_IMM_CMPL, &length) &&
+        ucp_quick_call_end(worker,
+                           ucp_conn_send_on_credit(ep->conn, UCP_WIRE_TAG, tag, buffer, length)))
+        return NULL;
+    return send_any(ep, buffer, count, tag, param);
 }
 
 ucs_status_ptr_t ucp_tag_send_sync_nbx(ucp_ep_h ep, const void *buffer, size_t count, ucp_tag_t tag,
@@ -258,16 +259,24 @@ ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t coun
 {
     size_t length;
 
-    if (ucs_unlikely(!ucp_call_is_quick(worker, UCP_FEATURE_TAG, buffer, count, param,
-                                        UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL, &length) ||
-                     !ucs_list_is_empty(&ucp_match_of(worker)->unexpected) ||
-                     worker->requests.first_free == NULL))
+    if (!ucp_quick_call_begin(worker, UCP_FEATURE_TAG, buffer, count, param,
+                              UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL, &length))
         return receive_any(worker, buffer, count, tag, tag_mask, param);
+
+    ucp_match_t *match = ucp_match_of(worker);
+    if (ucs_unlikely(!ucs_list_is_empty(&match->unexpected) ||
+                     worker->requests.first_free == NULL)) {
+        ucp_quick_call_end(worker, false);
+        return receive_any(worker, buffer, count, tag, tag_mask, param);
+    }
 
     ucp_request_t *request =
         ucp_request_get(worker, param, UCP_REQUEST_TAG_RECEIVE, UCP_REQUEST_UNMATCHED);
     ucp_buffer_init_host(&request->buffer, buffer, length);
-    return await_message(request, ucp_match_of(worker), tag, tag_mask);
+
+    ucs_status_ptr_t handle = await_message(request, match, tag, tag_mask);
+    ucp_quick_call_end(worker, true);
+    return handle;
 }
 
 ucp_tag_message_h ucp_tag_probe_nb(ucp_worker_h worker, ucp_tag_t tag, ucp_tag_t tag_mask,

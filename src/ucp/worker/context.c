@@ -116,6 +116,7 @@ ucs_status_t ucp_init_version(unsigned api_major_version, unsigned api_minor_ver
     pthread_mutex_init(&context->lock, NULL);
     ucs_list_init(&context->mappings);
     ucp_parts_install(context);
+    ucs_fences_init();
 
     ucs_status_t status = UCS_OK;
     if (config != NULL)

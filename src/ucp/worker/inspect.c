@@ -20,10 +20,9 @@ static struct {
     uint64_t epoch_ns;
 } inspector;
 
-/* The worker's thread writes this counter with no lock, and any value will do. */
-__attribute__((no_sanitize("thread"))) void ucp_inspect_look(ucp_worker_t *worker)
+void ucp_inspect_look(ucp_worker_t *worker)
 {
-    unsigned count = *(volatile unsigned *)&worker->progress_count;
+    unsigned count = ucp_worker_peek_progress(worker);
 
     if (count != ucp_worker_top(worker)->inspected.progress_count)
         ucp_worker_top(worker)->inspected.progress_seconds = ucp_coarse_seconds();

@@ -23,6 +23,7 @@ void ucp_parts_install(ucp_context_t *context)
 {
     context->parts = parts;
     context->ways = ways;
+    context->expect_rma = ucp_progress_thread_start;
 }
 
 static ucs_status_t unknown_handler(void *conn, uint64_t word, const void *body, size_t length)
@@ -36,7 +37,7 @@ void ucp_parts_fill_events(const ucp_context_t *context, uct_events_t *events)
                              .accepted = ucp_conn_accept,
                              .departed = ucp_conn_settle_departures,
                              .failed = ucp_conn_fail,
-                             .wake = ucp_worker_wake};
+                             .wake = ucp_worker_wake_all};
     for (unsigned type = 0; type < UCT_MESSAGE_TYPES; type++) {
         events->receive[type] = unknown_handler;
         for (unsigned id = 0; id < UCP_PART_COUNT; id++) {

@@ -34,8 +34,14 @@ static UCS_F_ALWAYS_INLINE unsigned poll_lanes(ucp_worker_t *worker)
     }
     if (!ucs_list_is_empty(&conns->busy))
         count += ucp_conns_progress(worker);
+    uct_region_release(&worker->guard);
     worker->is_polling = false;
     return count;
+}
+
+unsigned ucp_worker_poll(ucp_worker_t *worker)
+{
+    return poll_lanes(worker);
 }
 
 /*

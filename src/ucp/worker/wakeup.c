@@ -101,10 +101,8 @@ static bool remove_sleeper(ucp_worker_t *worker)
     return false;
 }
 
-static ucs_status_t arm_lanes(ucp_worker_t *worker)
+ucs_status_t ucp_arm_lanes(ucp_worker_t *worker)
 {
-    if (!ucp_conns_are_waiting(worker) || ucp_events_are_due(worker) || worker->has_deferred_work)
-        return UCS_ERR_BUSY;
     for (unsigned i = 0; i < ucp_conns(worker)->lanes.iface_count; i++) {
         ucs_status_t status = ucp_conns(worker)->lanes.ifaces[i]->transport->ops.arm(
             ucp_conns(worker)->lanes.ifaces[i]);
@@ -112,6 +110,13 @@ static ucs_status_t arm_lanes(ucp_worker_t *worker)
             return status;
     }
     return UCS_OK;
+}
+
+static ucs_status_t arm_if_idle(ucp_worker_t *worker)
+{
+    if (!ucp_conns_are_waiting(worker) || ucp_events_are_due(worker) || worker->has_deferred_work)
+        return UCS_ERR_BUSY;
+    return ucp_arm_lanes(worker);
 }
 
 unsigned ucp_wakeup_progress(ucp_worker_t *worker, unsigned (*progress)(ucp_worker_t *worker))
@@ -125,7 +130,7 @@ unsigned ucp_wakeup_progress(ucp_worker_t *worker, unsigned (*progress)(ucp_work
         return count; /* they have been woken already */
 
     /* After a poll in vain, the caller may still sleep on what it armed before. */
-    if (count == 0 && arm_lanes(worker) == UCS_OK) {
+    if (count == 0 && arm_if_idle(worker) == UCS_OK) {
         worker->is_armed = true;
         if (was_sleeper)
             add_sleeper(&ucp_worker_top(worker)->sleepers);
@@ -165,7 +170,7 @@ static ucs_status_t arm(ucp_worker_t *worker)
             return UCS_ERR_BUSY;
     }
 
-    ucs_status_t status = worker->is_polling ? UCS_ERR_BUSY : arm_lanes(worker);
+    ucs_status_t status = worker->is_polling ? UCS_ERR_BUSY : arm_if_idle(worker);
     if (status == UCS_OK) {
         worker->is_armed = true;
         add_sleeper(&ucp_worker_top(worker)->sleepers);
@@ -190,7 +195,7 @@ ucs_status_t ucp_worker_wait(ucp_worker_h worker)
 {
     ucs_status_t status = ucp_worker_arm(worker);
 
-    if (status == UCS_ERR_BUSY && worker->is_shared)
+    if (status == UCS_ERR_BUSY && worker->lock.is_shared)
         sched_yield(); /* to a sleeper whose wake-up is being kept */
     if (status != UCS_OK)
         return status == UCS_ERR_BUSY ? UCS_OK : status;
@@ -202,7 +207,7 @@ ucs_status_t ucp_worker_wait(ucp_worker_h worker)
             status = ucs_report_errno("wait for an event");
     }
     ucp_worker_top(worker)->sleepers.in_wait--;
-    if (worker->is_shared) {
+    if (worker->lock.is_shared) {
         ucp_worker_enter(worker);
         remove_sleeper(worker);
         ucp_worker_leave(worker);

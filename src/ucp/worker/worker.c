@@ -2,6 +2,7 @@
 #include <ucp/worker/worker.h>
 
 #include <ucp/am/am.h>
+#include <ucp/base/generic.h>
 #include <ucp/gpu/gpu.h>
 #include <ucp/rma/rma.h>
 #include <ucp/wireup/address.h>
@@ -26,8 +27,8 @@ static ucs_status_t take_params(ucp_worker_t *worker, const ucp_worker_params_t 
         worker->thread_mode = params->thread_mode;
     if ((unsigned)worker->thread_mode > UCS_THREAD_MODE_MULTI)
         return ucp_invalid("ucp_worker_create: %d is no thread mode", (int)worker->thread_mode);
-    worker->is_shared = worker->thread_mode == UCS_THREAD_MODE_MULTI;
-    worker->quick_features = worker->is_shared || ucp_detects_devices ? 0 : worker->features;
+    ucp_lock_init(&worker->lock, worker->thread_mode == UCS_THREAD_MODE_MULTI,
+                  ucp_detects_devices ? 0 : worker->features);
 
     worker->am_alignment =
         given & UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT ? ucs_size_max(params->am_alignment, 1) : 1;
@@ -44,15 +45,10 @@ static ucs_status_t take_params(ucp_worker_t *worker, const ucp_worker_params_t 
 static void init(ucp_worker_t *worker, ucp_context_t *context)
 {
     ucp_worker_top_t *top = ucp_worker_top(worker);
-    pthread_mutexattr_t recursive;
 
     worker->context = context;
     worker->features = (uint32_t)context->features;
     worker->wake_fd = top->epoll_fd = top->user_epoll_fd = -1;
-    pthread_mutexattr_init(&recursive);
-    pthread_mutexattr_settype(&recursive, PTHREAD_MUTEX_RECURSIVE);
-    pthread_mutex_init(&worker->lock, &recursive);
-    pthread_mutexattr_destroy(&recursive);
     ucs_counters_open(&worker->counters);
     ucp_requests_init(worker);
     ucp_parts_fill_events(context, &top->events);
@@ -83,6 +79,7 @@ ucs_status_t ucp_worker_create(ucp_context_h context, const ucp_worker_params_t 
         return status;
     }
     ucp_inspect_add(worker);
+    ucp_progress_thread_add(&ucp_worker_top(worker)->served, worker);
     *worker_p = worker;
     return UCS_OK;
 }
@@ -105,7 +102,9 @@ void ucp_worker_destroy(ucp_worker_h worker)
         return;
 
     ucp_inspect_remove(worker);
+    ucp_progress_thread_remove(&ucp_worker_top(worker)->served);
     ucp_worker_enter(worker);
+    ucp_generic_end_all(worker);
     ucp_cm_cleanup(worker);
     take_leave(worker);
     ucp_conns_end_all(worker);
@@ -119,8 +118,10 @@ void ucp_worker_destroy(ucp_worker_h worker)
     ucp_wakeup_cleanup(worker);
     ucp_requests_cleanup(worker);
     ucs_counters_close(&worker->counters);
+    uct_region_guard_cleanup(&worker->guard);
     ucp_worker_leave(worker);
-    pthread_mutex_destroy(&worker->lock);
+    ucp_lock_cleanup(&worker->lock);
+    ucp_progress_thread_release(&ucp_worker_top(worker)->served);
     free(worker);
 }
 

@@ -3,6 +3,7 @@
 #define UCP_WORKER_WORKER_H
 
 #include <ucp/worker/idle.h>
+#include <ucp/worker/progress_thread.h>
 
 #define UCP_MAX_SLEEPERS 32
 
@@ -29,6 +30,7 @@ typedef struct {
     int epoll_fd;      /* -1 without UCP_FEATURE_WAKEUP */
     int user_epoll_fd; /* the application's, which holds ours; or -1 */
     ucp_inspected_t inspected;
+    ucp_served_worker_t served;
     uct_events_t events;
 } ucp_worker_top_t;
 
@@ -44,9 +46,15 @@ void ucp_parts_fill_events(const ucp_context_t *context, uct_events_t *events);
 /* ep_close.c */
 extern const ucp_part_t ucp_close_part;
 
+/* progress.c: polls the lanes, and sends what is queued. Returns the number of events. */
+unsigned ucp_worker_poll(ucp_worker_t *worker);
+
 /* wakeup.c */
 ucs_status_t ucp_wakeup_init(ucp_worker_t *worker, const ucp_worker_params_t *params);
 void ucp_wakeup_cleanup(ucp_worker_t *worker);
+
+/* Arms every transport, or returns UCS_ERR_BUSY. */
+ucs_status_t ucp_arm_lanes(ucp_worker_t *worker);
 
 /* Calls `progress` while a thread may be asleep, and then arms the lanes again or wakes it. */
 unsigned ucp_wakeup_progress(ucp_worker_t *worker, unsigned (*progress)(ucp_worker_t *worker));

@@ -3,15 +3,13 @@
 #include <ucs/container/map.h>
 #include <ucs/sys/fd.h>
 #include <ucs/sys/system.h>
+#include <ucs/sys/thread.h>
 
 #include <errno.h>
 #include <pthread.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/timerfd.h>
-
-#define STACK_SIZE (512u << 10)
 
 typedef struct {
     pthread_t id;
@@ -114,25 +112,6 @@ static void *run(void *arg)
     return NULL;
 }
 
-static int create_without_signals(async_thread_t *thread)
-{
-    pthread_attr_t attributes;
-    sigset_t all;
-    sigset_t former;
-
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &former);
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_SIZE);
-    int error = pthread_create(&thread->id, &attributes, run, thread);
-    /* The stack also holds thread-local data, of which the application may have a lot. */
-    if (error == EINVAL)
-        error = pthread_create(&thread->id, NULL, run, thread);
-    pthread_attr_destroy(&attributes);
-    pthread_sigmask(SIG_SETMASK, &former, NULL);
-    return error;
-}
-
 static ucs_status_t start_thread(void)
 {
     async_thread_t *thread = calloc(1, sizeof(*thread));
@@ -145,7 +124,7 @@ static ucs_status_t start_thread(void)
     struct epoll_event event = {.events = EPOLLIN, .data.fd = thread->timer_fd};
     if (thread->epoll_fd < 0 || thread->timer_fd < 0 ||
         epoll_ctl(thread->epoll_fd, EPOLL_CTL_ADD, thread->timer_fd, &event) != 0 ||
-        (errno = create_without_signals(thread)) != 0) {
+        (errno = ucs_thread_create(&thread->id, run, thread)) != 0) {
         ucs_status_t status = ucs_report_errno("start the async thread");
         destroy_thread(thread);
         return status;

@@ -52,6 +52,7 @@ typedef struct {
     size_t max_unexpected;
     bool proto_info;
     bool yield;
+    bool progress_thread;
     bool inspect;
     uint64_t keepalive_timeout_ns;
     char shm_dir[UCS_SETTING_MAX];

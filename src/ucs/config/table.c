@@ -29,6 +29,9 @@ const ucs_setting_t ucs_setting_table[] = {
     {"YIELD", "y", &ucs_kind_bool, FIELD(yield),
      "Let other threads have the processor when progress is called in a tight loop with nothing "
      "to do."},
+    {"PROGRESS_THREAD", "y", &ucs_kind_bool, FIELD(progress_thread),
+     "Carry out puts, gets, atomics and flushes on a thread of the library's while the application "
+     "does not call progress. The thread starts with the first memory key."},
     {"KEEPALIVE_TIMEOUT", "60s", &ucs_kind_time, FIELD(keepalive_timeout_ns),
      "How long the host of a peer may be unreachable before its endpoints fail."},
     {"SHM_DIR", "", &ucs_kind_text, FIELD(shm_dir),

@@ -26,6 +26,7 @@ const char *const ucs_counter_names[UCS_COUNTER_LAST] = {
     [UCS_COUNTER_BULK_REFUSALS] = "bulk.refusals",
     [UCS_COUNTER_RENDEZVOUS_SENDS] = "rendezvous.sends",
     [UCS_COUNTER_UNEXPECTED_MESSAGES] = "unexpected.messages",
+    [UCS_COUNTER_PROGRESS_THREAD_EVENTS] = "progress_thread.events",
     [UCS_COUNTER_LINKS_OPENED] = "links.opened",
     [UCS_COUNTER_LINKS_FAILED] = "links.failed",
     [UCS_COUNTER_GPU_TO_HOST_BYTES] = "gpu.to_host_bytes",

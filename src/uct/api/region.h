@@ -6,9 +6,11 @@
 #ifndef UCT_API_REGION_H
 #define UCT_API_REGION_H
 
+#include <ucs/container/list.h>
 #include <ucs/memory/memory_type.h>
 #include <ucs/type/status.h>
 
+#include <pthread.h>
 #include <stdbool.h>
 
 BEGIN_C_DECLS
@@ -50,10 +52,30 @@ typedef enum {
  * untouched. Safe on any thread, as all here are.
  */
 ucs_status_t uct_region_create(uct_region_t *region, uct_placement_t placement);
+
+/* Returns when no guard of another thread holds the region any more. */
 void uct_region_destroy(const uct_region_t *region);
 
 /* Looks up a region of this process, with no lock. False if there is none, or no longer. */
 bool uct_region_find(uint64_t id, uct_region_t *region);
+
+/* Keeps one region from being destroyed while a worker accesses it for a peer. Starts as zeros. */
+typedef struct {
+    uint64_t id;      /* of the region that it holds, or 0 */
+    pthread_t thread; /* that holds it */
+    bool is_listed;
+    ucs_list_t link;
+} uct_region_guard_t;
+
+/* As uct_region_find, and holds the region until the guard's next use, which must come soon. */
+bool uct_region_hold(uct_region_guard_t *guard, uint64_t id, uct_region_t *region);
+
+static inline void uct_region_release(uct_region_guard_t *guard)
+{
+    __atomic_store_n(&guard->id, 0, __ATOMIC_RELEASE);
+}
+
+void uct_region_guard_cleanup(uct_region_guard_t *guard);
 
 /* A region, of this process or another, that was attached here. */
 typedef struct uct_mapping {

@@ -96,14 +96,16 @@ typedef struct {
     uint64_t id;
     uint64_t secret; /* that a connecting peer must present */
     bool may_sleep;  /* if not, it never calls arm(), and needs no waking */
+    bool rechecks;   /* it arms again a moment later, so a message may race with arm() unseen */
     int numa_node;
+    uct_region_guard_t *guard; /* for an access to a region inside poll() */
 } uct_worker_t;
 
 /* The worker to connect to, as its address describes it. */
 typedef struct {
     uint64_t id;
     uint64_t secret;
-    bool may_sleep;
+    bool may_sleep; /* and does not recheck */
     bool same_host;
     bool same_network;   /* the same host, and the same network namespace */
     const void *address; /* its iface's; unaligned, and from a peer, so check it */

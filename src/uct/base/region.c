@@ -5,6 +5,7 @@
 #include <ucs/sys/fd.h>
 #include <ucs/sys/memcheck.h>
 #include <ucs/sys/system.h>
+#include <ucs/sys/thread.h>
 
 #include <errno.h>
 #include <pthread.h>
@@ -20,6 +21,10 @@ static uint32_t slots_used;
 static uint32_t first_free = UCT_MAX_REGIONS; /* free slots are chained through their length */
 static _Atomic uint64_t searched[SEARCHED_ALLOCATIONS];
 static atomic_uint searched_count;
+
+/* Not under `lock`, since a thread that holds a region may create another. */
+static pthread_rwlock_t guards_lock = PTHREAD_RWLOCK_INITIALIZER;
+static ucs_list_t guards = {&guards, &guards}; /* that have ever held a region */
 
 static void make_searchable(uint64_t id)
 {
@@ -84,6 +89,51 @@ ucs_status_t uct_region_create(uct_region_t *region, uct_placement_t placement)
     return status;
 }
 
+static UCS_F_NOINLINE void list_guard(uct_region_guard_t *guard)
+{
+    pthread_rwlock_wrlock(&guards_lock);
+    ucs_list_append(&guards, &guard->link);
+    guard->is_listed = true;
+    pthread_rwlock_unlock(&guards_lock);
+}
+
+bool uct_region_hold(uct_region_guard_t *guard, uint64_t id, uct_region_t *region)
+{
+    if (ucs_unlikely(!guard->is_listed))
+        list_guard(guard);
+    __atomic_store_n(&guard->thread, pthread_self(), __ATOMIC_RELAXED);
+    __atomic_store_n(&guard->id, id, __ATOMIC_RELEASE);
+    ucs_light_fence();
+    return uct_region_find(id, region);
+}
+
+void uct_region_guard_cleanup(uct_region_guard_t *guard)
+{
+    if (!guard->is_listed)
+        return;
+    pthread_rwlock_wrlock(&guards_lock);
+    ucs_list_remove(&guard->link);
+    pthread_rwlock_unlock(&guards_lock);
+}
+
+/* For a region that has left the table. The caller's own guards are between two accesses. */
+static void await_guards(uint64_t id)
+{
+    pthread_rwlock_rdlock(&guards_lock);
+    if (!ucs_list_is_empty(&guards))
+        ucs_heavy_fence();
+    ucs_list_for_each (guard, &guards, uct_region_guard_t, link) {
+        if (__atomic_load_n(&guard->id, __ATOMIC_ACQUIRE) != 0 &&
+            pthread_equal(__atomic_load_n(&guard->thread, __ATOMIC_RELAXED), pthread_self()))
+            uct_region_release(guard);
+    }
+    ucs_list_for_each (guard, &guards, uct_region_guard_t, link) {
+        for (unsigned round = 0; __atomic_load_n(&guard->id, __ATOMIC_ACQUIRE) == id; round++)
+            ucs_back_off(round);
+    }
+    pthread_rwlock_unlock(&guards_lock);
+}
+
 void uct_region_destroy(const uct_region_t *region)
 {
     uint32_t slot = region->id % UCT_MAX_REGIONS;
@@ -93,8 +143,9 @@ void uct_region_destroy(const uct_region_t *region)
     if (!uct_region_find(region->id, &current))
         return;
 
-    pthread_mutex_lock(&lock);
     __atomic_store_n(&own_table[slot].id, 0, __ATOMIC_SEQ_CST);
+    await_guards(region->id);
+    pthread_mutex_lock(&lock);
     __atomic_store_n(&own_table[slot].length, first_free, __ATOMIC_RELEASE);
     first_free = slot;
     for (unsigned i = 0; i < searched_count; i++) {
@@ -168,6 +219,8 @@ ucs_status_t uct_region_attach(uint64_t id, uct_mapping_t **mapping)
 static void start_afresh_in_child(void)
 {
     pthread_mutex_init(&lock, NULL);
+    pthread_rwlock_init(&guards_lock, NULL);
+    ucs_list_init(&guards);
     uct_heap_forget();
     own_table = NULL;
     slots_used = 0;

@@ -6,8 +6,8 @@
  * doorbell and looks once more; the writer that disarms the doorbell must wake it.
  *
  * Each side stores and then loads what the other stores. Both need a full fence between the two,
- * or each could miss the other. Writers pay for theirs only toward readers that may sleep. Other
- * readers keep polling a ring for a while after unmarking it, and sweep all rings slowly.
+ * or each could miss the other. Writers pay for theirs only toward readers that may sleep without
+ * looking again. Other readers keep polling a ring for a while after unmarking it, or arm twice.
  */
 #ifndef UCT_SHM_DOORBELL_H
 #define UCT_SHM_DOORBELL_H

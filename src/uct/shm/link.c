@@ -133,7 +133,7 @@ ucs_status_t shm_connect(uct_iface_t *base, const uct_peer_t *peer, uct_link_t *
     start_polling(iface, link);
 
     const shm_control_t open = {.kind = SHM_OPEN,
-                                .may_sleep = base->worker.may_sleep,
+                                .may_sleep = base->worker.may_sleep && !base->worker.rechecks,
                                 .subject = link->id,
                                 .to_worker = peer->id,
                                 .from_worker = base->worker.id,

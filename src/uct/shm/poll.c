@@ -64,10 +64,9 @@ static void fail(shm_link_t *link, ucs_status_t status, const char *why)
 static void report_position(shm_link_t *link)
 {
     ring_report(&link->reader);
-    if (!link->peer_may_sleep)
-        return;
     /* Pairs with the fence in shm_arm. */
-    atomic_thread_fence(memory_order_seq_cst);
+    if (link->peer_may_sleep)
+        atomic_thread_fence(memory_order_seq_cst);
     if (atomic_load_explicit(&link->in->wants_room, memory_order_relaxed) &&
         atomic_exchange(&link->in->wants_room, 0))
         shm_ring_peer(link);

@@ -1,0 +1,33 @@
+/* The library's own threads, and fences that cost nothing on the side that runs often. */
+#ifndef UCS_SYS_THREAD_H
+#define UCS_SYS_THREAD_H
+
+#include <ucs/sys/compiler_def.h>
+
+#include <pthread.h>
+
+BEGIN_C_DECLS
+
+/* Starts a thread with all signals blocked. Returns 0, or an errno. */
+int ucs_thread_create(pthread_t *id, void *(*run)(void *arg), void *arg);
+
+/*
+ * Two threads that each store, fence, and then load what the other stores cannot both miss it, if
+ * one uses the light fence and the other the heavy one. The heavy one takes microseconds.
+ */
+static inline void ucs_light_fence(void)
+{
+    __atomic_signal_fence(__ATOMIC_SEQ_CST);
+}
+
+void ucs_heavy_fence(void);
+
+/* Prepares the heavy fence. That takes milliseconds once the process has a second thread. */
+void ucs_fences_init(void);
+
+/* One round of waiting for another thread, which may need this core. `round` counts from 0. */
+void ucs_back_off(unsigned round);
+
+END_C_DECLS
+
+#endif
