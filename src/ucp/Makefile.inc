@@ -43,13 +43,18 @@ libucp_la_SOURCES = \
     src/ucp/gpu/word.c \
     src/ucp/proto/budget.c \
     src/ucp/proto/budget.h \
+    src/ucp/proto/chooser.c \
+    src/ucp/proto/chooser.h \
     src/ucp/proto/message.c \
     src/ucp/proto/message.h \
     src/ucp/proto/proto.c \
     src/ucp/proto/proto.h \
+    src/ucp/proto/read.c \
     src/ucp/proto/receive.c \
     src/ucp/proto/receive.h \
     src/ucp/proto/rndv.h \
+    src/ucp/proto/scheme.c \
+    src/ucp/proto/scheme.h \
     src/ucp/proto/send.c \
     src/ucp/proto/send.h \
     src/ucp/rma/atomic.c \

@@ -40,6 +40,8 @@ static void update_direct_limit(ucp_conn_t *conn)
     conn->direct_limit = nothing_is_ahead(conn) && conn->was_used && conn->lane->ops->gather == NULL
                              ? conn->lane->thresholds.whole
                              : 0;
+    conn->credit_limit =
+        conn->direct_limit > 0 ? ucs_size_min(conn->direct_limit, conn->lane->thresholds.loan) : 0;
 }
 
 void ucp_conn_mark_busy(ucp_conn_t *conn)
@@ -434,6 +436,7 @@ static unsigned run_queues(ucp_conn_t *conn)
 
     unsigned count = run_queue(conn, &conn->control);
     count += run_queue(conn, &conn->ordered);
+    count += run_queue(conn, &conn->timed);
     count += run_queue(conn, &conn->pushes);
     count += run_queue(conn, &conn->pulls);
     if (conn->owes_flush && may_send(conn)) {
@@ -448,7 +451,8 @@ static unsigned run_queues(ucp_conn_t *conn)
 static bool has_queued(const ucp_conn_t *conn)
 {
     return !ucs_list_is_empty(&conn->control) || !ucs_list_is_empty(&conn->ordered) ||
-           !ucs_list_is_empty(&conn->pushes) || !ucs_list_is_empty(&conn->pulls);
+           !ucs_list_is_empty(&conn->pushes) || !ucs_list_is_empty(&conn->pulls) ||
+           !ucs_list_is_empty(&conn->timed);
 }
 
 unsigned ucp_conns_progress(ucp_worker_t *worker)
@@ -483,7 +487,7 @@ bool ucp_conns_are_waiting(ucp_worker_t *worker)
 
         count += conn->status != UCS_OK || !has_queued(conn) ||
                  (conn->wants_credit && !ucs_list_is_empty(&conn->ordered)) ||
-                 (pull != NULL && pull->polls);
+                 (pull != NULL && pull->polls) || !ucs_list_is_empty(&conn->timed);
     }
     return count == 0;
 }

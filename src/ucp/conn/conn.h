@@ -49,6 +49,7 @@ struct ucp_peer {
 
 struct ucp_conn {
     size_t direct_limit; /* shorter messages may go straight to the link; 0 while they must queue */
+    size_t credit_limit; /* `direct_limit`, for messages that could be a loan */
     int64_t credit;      /* see ucp_conn_has_credit */
     bool (*send)(uct_link_t *link, unsigned type, uint64_t word, const void *body, size_t length);
     uct_link_t *link; /* NULL while the peer's address is awaited, and after a failure */
@@ -64,6 +65,7 @@ struct ucp_conn {
     ucs_list_t ordered;   /* the application's, in the order in which they were posted */
     ucs_list_t pushes;    /* data that was asked for, which has no order to keep */
     ucs_list_t pulls;     /* receives that read the peer's memory */
+    ucs_list_t timed;     /* those that wait for an answer, but only for a moment */
     ucs_list_t departing; /* sends that the link has taken, and still holds in this process */
 
     ucs_list_t ops;      /* all that are under way on it, queued or not */
@@ -130,7 +132,7 @@ static UCS_F_ALWAYS_INLINE bool ucp_conn_send_on_credit(ucp_conn_t *conn, ucp_wi
                                                         uint64_t word, const void *body,
                                                         size_t length)
 {
-    if (ucs_unlikely(conn->credit <= 0 || conn->is_throttled || length >= conn->direct_limit))
+    if (ucs_unlikely(conn->credit <= 0 || conn->is_throttled || length >= conn->credit_limit))
         return false;
     /* Charged even if the link refuses, which only brings the next wait for progress nearer. */
     conn->credit -= (int64_t)(length + UCP_MESSAGE_OVERHEAD);

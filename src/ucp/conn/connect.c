@@ -131,7 +131,7 @@ ucp_conn_t *ucp_conn_create(ucp_worker_t *worker)
     ucs_list_init_all((ucs_list_t *[]){&conn->control, &conn->ordered, &conn->pushes, &conn->pulls,
                                        &conn->departing, &conn->ops, &conn->receives, &conn->tasks,
                                        &conn->eps, &conn->in_peer, &conn->in_busy, &conn->in_idle,
-                                       NULL});
+                                       &conn->timed, NULL});
     conn->worker = worker;
     conn->credit_progress = worker->progress_count - 1;
     ucs_list_append(&ucp_conns(worker)->all, &conn->in_worker);
@@ -268,7 +268,7 @@ static void close_link(ucp_conn_t *conn)
     if (conn->link != NULL)
         conn->lane->ops->close_link(conn->link);
     conn->link = NULL;
-    conn->direct_limit = 0;
+    conn->direct_limit = conn->credit_limit = 0;
 }
 
 static bool is_users(const ucp_op_t *op)

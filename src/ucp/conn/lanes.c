@@ -16,12 +16,16 @@ static void init_lane(ucp_lane_t *lane, uct_iface_t *iface)
     bool is_local = (iface->transport->ops.caps & UCT_CAP_LOCAL);
     size_t device_rendezvous =
         is_local && wanted == UCS_SIZE_AUTO ? UCT_SMALL_STAGE_SIZE : rendezvous;
+    bool has_schemes = iface->transport->ops.split != NULL && iface->transport->bulk_name != NULL;
+    size_t chosen = has_schemes ? UCP_MIN_CHOSEN : SIZE_MAX;
 
     *lane = (ucp_lane_t){.iface = iface,
                          .ops = &iface->transport->ops,
                          .thresholds = {.whole = ucs_size_min(sizes->whole_message + 1, rendezvous),
                                         .rendezvous = rendezvous,
                                         .device_rendezvous = device_rendezvous,
+                                        .chosen = chosen,
+                                        .loan = wanted == UCS_SIZE_AUTO ? chosen : SIZE_MAX,
                                         .bulk_rma = sizes->bulk_rma,
                                         .min_fragment = sizes->min_fragment,
                                         .max_fragment = sizes->max_fragment}};

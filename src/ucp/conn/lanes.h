@@ -5,11 +5,16 @@
 #include <ucp/base/packed.h>
 #include <ucp/base/worker.h>
 
+/* Below this, a system call costs more than a second copy on any processor. Part of the wire. */
+#define UCP_MIN_CHOSEN (16 * UCS_KIB)
+
 /* The sizes at which a message changes protocol. */
 typedef struct {
     size_t whole;             /* below this, one message */
     size_t rendezvous;        /* below this, eager fragments */
     size_t device_rendezvous; /* `rendezvous`, for sends from device memory */
+    size_t chosen;            /* from here, the scheme is measured or set (proto/scheme.h) */
+    size_t loan;              /* from here, an eager tagged message may be a loan */
     size_t bulk_rma;          /* puts and gets from here are the transport's read or write */
     size_t min_fragment;
     size_t max_fragment;

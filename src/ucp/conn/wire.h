@@ -51,7 +51,10 @@ typedef enum {
     UCP_WIRE_IPC_ASK = 25,
     UCP_WIRE_IPC_OFFER = 26,
     UCP_WIRE_RELAY_FILL = 27,
-    UCP_WIRE_RELAY_FILLED = 28
+    UCP_WIRE_RELAY_FILLED = 28,
+
+    /* proto/scheme.h */
+    UCP_WIRE_ADVICE = 31
 } ucp_wire_type_t;
 
 /* Copies a body of a fixed size, which a peer could change or misalign. False if it has another. */

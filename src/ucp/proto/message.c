@@ -33,7 +33,7 @@ bool ucp_arrival_parse(ucp_arrival_t *arrival, const ucp_conn_t *conn, uint64_t 
     memcpy(first, body, sizeof(*first));
     length -= sizeof(*first);
     if (first->key_length > ucs_size_min(length, UCT_MAX_KEY) || first->length > SSIZE_MAX ||
-        (first->is_rendezvous ? first->send_id == 0 : first->is_held))
+        (first->is_rendezvous ? first->send_id == 0 : first->is_held || first->is_loan))
         return false;
 
     arrival->word = word;

@@ -19,11 +19,17 @@ static void clean_up_worker(ucp_worker_t *worker)
 static void explain(const ucp_lane_t *lane, const ucp_printer_t *to)
 {
     const ucp_thresholds_t *at = &lane->thresholds;
+    ucs_scheme_t scheme = lane->iface->transport->settings->shm_scheme;
+    const char *chosen = scheme == UCS_SCHEME_AUTO ? "pipeline, read or split, as measured"
+                                                   : ucs_scheme_names[scheme];
+    size_t rendezvous_chosen = ucs_size_max(at->rendezvous, at->chosen);
     const ucp_lane_row_t rows[] = {
         {"tag, am", 0, at->whole, "eager, one message", NULL, NULL},
         {"tag, am", at->whole, at->rendezvous, "eager, in fragments", NULL, NULL},
-        {"tag, am", at->rendezvous, SIZE_MAX, "rendezvous, in fragments", ", or by ",
-         lane->iface->transport->bulk_name}};
+        {"tag", at->loan, at->rendezvous, "eager", ", by ", chosen},
+        {"tag, am", at->rendezvous, rendezvous_chosen, "rendezvous, in fragments", ", or by ",
+         lane->iface->transport->bulk_name},
+        {"tag, am", rendezvous_chosen, SIZE_MAX, "rendezvous", ", by cma or fragments: ", chosen}};
 
     for (size_t i = 0; i < ucs_static_array_size(rows); i++)
         ucp_lane_print_host_row(lane, to, rows[i]);
@@ -35,7 +41,8 @@ const ucp_part_t ucp_proto_part = {
     .handlers = {[UCP_WIRE_DATA] = ucp_data_handler,
                  [UCP_WIRE_RTR] = ucp_rtr_handler,
                  [UCP_WIRE_ATS] = ucp_ats_handler,
-                 [UCP_WIRE_ABORT] = ucp_abort_handler},
+                 [UCP_WIRE_ABORT] = ucp_abort_handler,
+                 [UCP_WIRE_ADVICE] = ucp_advice_handler},
     .worker_init = ucp_budget_init,
     .worker_cleanup = clean_up_worker,
     .do_deferred_work = ucp_budget_progress,

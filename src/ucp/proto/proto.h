@@ -4,6 +4,7 @@
 
 #include <ucp/proto/budget.h>
 #include <ucp/proto/receive.h>
+#include <ucp/proto/scheme.h>
 #include <ucp/proto/send.h>
 #include <ucs/async/async.h>
 #include <ucs/container/slab.h>
@@ -42,7 +43,12 @@ typedef struct {
     uint64_t
         watched_arrivals; /* their number since `watched_ns`, to tell that a sender has stalled */
     uint64_t watched_ns;
-    bool refuses_bulk; /* the transport's read or write has been refused */
+    bool refuses_bulk;         /* the transport's read or write has been refused */
+    unsigned read_in_progress; /* the worker's progress_count at the last chosen read */
+
+    uint64_t lent_ns;  /* since when loans have gone unanswered; or 0 */
+    bool peer_is_away; /* a loan was recalled, and no ATS has come since */
+    ucp_schemes_t schemes;
 } ucp_proto_conn_t;
 
 extern const ucp_part_t ucp_proto_part;
@@ -68,6 +74,10 @@ size_t ucp_send_register(ucp_send_t *send, void *key);
 void ucp_send_invalidate(ucp_send_t *send, bool abandoned);
 
 /* receive.c */
+
+/* Sends the RTR for the `expected` bytes. */
+void ucp_recv_ask_for_data(ucp_recv_t *recv);
+
 ucs_status_t ucp_data_handler(void *conn, uint64_t id, const void *body, size_t length);
 ucs_status_t ucp_abort_handler(void *conn, uint64_t id, const void *body, size_t length);
 

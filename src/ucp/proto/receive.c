@@ -2,12 +2,6 @@
 
 #include <stdlib.h>
 
-/* A sender that has sent nothing for this long after being asked is not making progress. */
-#define STALL_NS (20 * UCS_NS_PER_US)
-
-/* What is read at a time from a stalled sender, which may yet come back and help. */
-#define STALL_READ (512 * UCS_KIB)
-
 /* After an error, or past the end of the buffer, data is dropped. */
 static void unpack(ucp_request_t *request, const void *data, size_t length)
 {
@@ -63,6 +57,8 @@ void ucp_recv_finish(ucp_recv_t *recv)
     }
     if (recv->send_id != 0)
         ucp_send_ats(recv->op.conn, recv->send_id, is_put ? (ucs_status_t)request->result : UCS_OK);
+    if (recv->scheme != UCS_SCHEME_AUTO)
+        ucp_scheme_observe(recv->op.conn, request->info.length, recv->scheme, recv->began_ns);
     recv->op.was_answered = true;
     ucp_op_complete(&recv->op, UCS_OK);
 }
@@ -86,7 +82,7 @@ void ucp_recv_stop(ucp_op_t *op, ucs_status_t status)
 
 /* Asking for fragments */
 
-static void ask_for_data(ucp_recv_t *recv)
+void ucp_recv_ask_for_data(ucp_recv_t *recv)
 {
     ucp_conn_t *conn = recv->op.conn;
     uint64_t send_id = recv->send_id;
@@ -113,123 +109,8 @@ void ucp_recv_fall_back(ucp_recv_t *recv)
         if ((*way)->take_over != NULL && (*way)->take_over(recv))
             return;
     }
-    ask_for_data(recv);
+    ucp_recv_ask_for_data(recv);
 }
-
-/* The way of the transport's read */
-
-void ucp_note_refusal(ucp_conn_t *conn, ucs_status_t status)
-{
-    ucs_count(&conn->worker->counters, UCS_COUNTER_BULK_REFUSALS, 1);
-    if (!ucp_proto_conn(conn)->refuses_bulk)
-        ucs_log(UCS_LOG_LEVEL_DEBUG, "the bulk lane of %s refused (%s); going on by message",
-                conn->lane->ops->name, ucs_status_string(status));
-    ucp_proto_conn(conn)->refuses_bulk = true;
-}
-
-static ucs_status_t read_range(ucp_recv_t *recv, size_t offset, size_t length)
-{
-    const ucp_conn_t *conn = recv->op.conn;
-    const ucp_buffer_t *buffer = &recv->op.request.buffer;
-
-    return conn->lane->ops->bulk->read(conn->link, recv->key, offset, buffer->base + offset, length,
-                                       buffer->memory_type, &recv->read);
-}
-
-static void read_done(uct_completion_t *completion, ucs_status_t status)
-{
-    ucp_recv_t *recv = ucs_container_of(completion, ucp_recv_t, read);
-
-    recv->op.is_in_transport = false;
-    if (status == UCS_OK) {
-        ucp_recv_finish(recv);
-    } else {
-        ucp_note_refusal(recv->op.conn, status);
-        ucp_recv_fall_back(recv);
-    }
-}
-
-static bool read_all(ucp_op_t *op)
-{
-    ucp_recv_t *recv = (ucp_recv_t *)op;
-
-    recv->read.done = read_done;
-
-    ucs_status_t status = read_range(recv, 0, recv->expected);
-    if (status == UCS_ERR_NO_RESOURCE)
-        return false;
-    ucp_op_dequeue(op);
-    if (status == UCS_INPROGRESS)
-        op->is_in_transport = true;
-    else
-        read_done(&recv->read, status);
-    return true;
-}
-
-/*
- * Reads from the end backward. Only for lanes that rank reading as slower, whose reads end at
- * once.
- */
-static bool read_while_stalled(ucp_op_t *op)
-{
-    ucp_recv_t *recv = (ucp_recv_t *)op;
-    ucp_proto_conn_t *state = ucp_proto_conn(op->conn);
-    ucp_buffer_t *buffer = &op->request.buffer;
-
-    if (state->watched_arrivals != state->arrivals) {
-        state->watched_arrivals = state->arrivals;
-        state->watched_ns = 0;
-        return false;
-    }
-    if (state->watched_ns == 0)
-        state->watched_ns = ucs_now_ns();
-    if (ucs_now_ns() - state->watched_ns < STALL_NS)
-        return false;
-
-    size_t length = ucs_size_min(recv->expected, STALL_READ);
-    ucs_status_t status = read_range(recv, buffer->length - length, length);
-    if (status != UCS_OK) {
-        ucp_note_refusal(op->conn, status);
-        ucp_op_dequeue(op);
-        return true;
-    }
-    op->conn->activity++;
-    buffer->length -= length;
-    recv->expected -= length;
-    if (recv->expected > 0)
-        return false;
-    ucp_recv_finish(recv);
-    return true;
-}
-
-static bool accept_key(ucp_recv_t *recv, const void *key, size_t length)
-{
-    ucp_op_t *op = &recv->op;
-    ucp_conn_t *conn = op->conn;
-
-    if (!ucp_suits_bulk_lane(op) || (recv->key = calloc(1, sizeof(*recv->key))) == NULL)
-        return false;
-    recv->key->length = length;
-    memcpy(recv->key->bytes, key, length);
-
-    uct_read_rank_t rank = conn->lane->ops->bulk->rank_read(conn->link, recv->key);
-    if (rank == UCT_READ_FASTER) {
-        if (!ucs_list_is_empty(&conn->pulls) || !read_all(op))
-            ucp_op_queue(op, &conn->pulls, read_all);
-    } else if (rank == UCT_READ_SLOWER && ucp_op_assign_id(op)) {
-        if (ucs_list_is_empty(&conn->pulls))
-            ucp_proto_conn(conn)->watched_ns = 0;
-        recv->may_read = op->polls = true;
-        ask_for_data(recv);
-        ucp_op_queue(op, &conn->pulls, read_while_stalled);
-    } else {
-        return false;
-    }
-    return true;
-}
-
-const ucp_rndv_way_t ucp_bulk_way = {
-    .id = UCP_WAY_BULK, .offer = ucp_send_register, .accept = accept_key};
 
 /* The start */
 
@@ -239,13 +120,14 @@ static void start_rendezvous(ucp_recv_t *recv, const ucp_arrival_t *rts)
 
     recv->is_rendezvous = true;
     recv->expected = recv->op.request.buffer.length;
+    recv->is_loan = recv->may_read = rts->first.is_loan && recv->op.conn->lane->ops->split != NULL;
     while (*way != NULL && (*way)->id != rts->first.way)
         way++;
     if (recv->expected == 0)
         ucp_recv_finish(recv);
     else if (rts->first.key_length == 0 || *way == NULL || (*way)->accept == NULL ||
              !(*way)->accept(recv, rts->key, rts->first.key_length))
-        ask_for_data(recv);
+        ucp_recv_ask_for_data(recv);
 }
 
 /* Takes the data that is at hand. Returns how much more there is. */
@@ -307,9 +189,23 @@ void ucp_receive_message(ucp_request_t *request, const ucp_op_class_t *class,
 
 /* Fragments */
 
+/* Loans are recalled oldest first, so the search is short. */
+static ucp_recv_t *find_borrower(ucp_conn_t *conn, uint64_t send_id)
+{
+    ucs_list_for_each (op, &conn->receives, ucp_op_t, in_owner) {
+        ucp_recv_t *recv = (ucp_recv_t *)op;
+
+        if (op->class->role == UCP_ROLE_RECEIVE && recv->is_loan && recv->send_id == send_id)
+            return recv;
+    }
+    return NULL;
+}
+
 static ucp_recv_t *find_receiver(ucp_conn_t *conn, uint64_t id)
 {
-    ucp_recv_t *recv = id == 0 ? ucp_proto_conn(conn)->filling_recv : ucp_recv_find(conn, id);
+    ucp_recv_t *recv = id == 0              ? ucp_proto_conn(conn)->filling_recv
+                       : id & UCP_OP_ID_BIT ? ucp_recv_find(conn, id)
+                                            : find_borrower(conn, id | UCP_OP_ID_BIT);
     uct_region_t region;
 
     if (recv == NULL || (id != 0 && recv->state != UCP_RECV_AWAITING_DATA))
@@ -360,12 +256,8 @@ static ucs_status_t fill_message(ucp_conn_t *conn, const void *body, size_t leng
     return UCS_OK;
 }
 
-ucs_status_t ucp_data_handler(void *arg, uint64_t id, const void *body, size_t length)
+static ucs_status_t take_fragment(ucp_conn_t *conn, uint64_t id, const void *body, size_t length)
 {
-    ucp_conn_t *conn = arg;
-
-    ucp_proto_conn(conn)->arrivals++;
-    conn->activity++;
     if (id == 0 && ucp_proto_conn(conn)->filling_message != NULL)
         return fill_message(conn, body, length);
 
@@ -382,6 +274,19 @@ ucs_status_t ucp_data_handler(void *arg, uint64_t id, const void *body, size_t l
     if (recv->expected == 0)
         ucp_recv_finish(recv);
     return UCS_OK;
+}
+
+ucs_status_t ucp_data_handler(void *arg, uint64_t id, const void *body, size_t length)
+{
+    ucp_conn_t *conn = arg;
+    ucp_proto_conn_t *state = ucp_proto_conn(conn);
+    ucs_status_t status = take_fragment(conn, id, body, length);
+
+    state->arrivals++;
+    conn->activity++;
+    if (id == 0 && state->schemes.eager_left > 0)
+        ucp_scheme_note_fragment(conn, length);
+    return status;
 }
 
 /* An unexpected message keeps its place, and fails the receive that matches it. */

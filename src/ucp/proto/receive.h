@@ -17,9 +17,12 @@ struct ucp_recv {
     uint64_t region;  /* of this process, for a peer's put; else 0 */
     uct_key_t *key;   /* for the transport's read, or NULL */
     uct_completion_t read;
-    uint8_t state; /* ucp_recv_state_t */
+    uint64_t began_ns; /* see ucp_scheme_for_receive */
+    uint8_t scheme;    /* the ucs_scheme_t that was chosen for it; else UCS_SCHEME_AUTO */
+    uint8_t state;     /* ucp_recv_state_t */
     bool is_rendezvous;
-    bool may_read; /* it has asked for the data, and reads it from the end if none comes */
+    bool is_loan;
+    bool may_read; /* from the end, so more fragments may come than it expects */
 };
 
 void ucp_recv_abort(ucp_op_t *op, ucs_status_t status);
@@ -36,7 +39,8 @@ static inline ucp_recv_t *ucp_recv_init(ucp_op_t *op)
     recv->send_id = recv->region = 0;
     recv->key = NULL;
     recv->state = UCP_RECV_PULLING;
-    recv->is_rendezvous = recv->may_read = false;
+    recv->scheme = UCS_SCHEME_AUTO;
+    recv->is_rendezvous = recv->is_loan = recv->may_read = false;
     return recv;
 }
 

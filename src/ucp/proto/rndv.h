@@ -9,9 +9,14 @@
  *                and once a receive has matched, either
  *                    it moves the data by the way that the key is for, <- ATS
  *                or  <- RTR, DATA ->, DATA -> ...
+ *   loan         an RTS for a message of eager size, from a local peer (scheme.h). It is read on
+ *                arrival, into the library's memory if no receive matches. Unless the ATS comes
+ *                soon, the sender recalls the key and sends DATA unasked. So the send ends without
+ *                a receive, and without the receiver, as an eager one does.
  *
- *   DATA    word: the receive, or 0 for the message that was begun last. body: more bytes
- *   RTR     word: the send. body: ucp_wire_rtr_t
+ *   DATA    word: the receive; or 0 for the message that was begun last; or a recalled loan's send
+ *           without UCP_OP_ID_BIT. body: more bytes
+ *   RTR     word: the send. body: ucp_wire_rtr_t; or ucp_wire_share_t, for half of a split
  *   ATS     word: the send. body: a status
  *   ABORT   word: as for DATA, of which no more will come. body: a status
  *
@@ -32,7 +37,9 @@ typedef struct {
     uint8_t is_rendezvous; /* the data stays with the sender */
     uint8_t way;           /* the id of the way that wrote the key */
     uint8_t is_held; /* it would be eager if the receiver had room, which may fetch it early */
-    uint8_t unused[3];
+    uint8_t is_loan;
+    uint8_t could_lend; /* it is eager, and would be a loan if the receiver advised that */
+    uint8_t unused;
 } ucp_wire_first_t;
 
 typedef struct {
@@ -41,7 +48,15 @@ typedef struct {
     uint64_t sends_ats; /* so the send does not end with its last fragment */
 } ucp_wire_rtr_t;
 
-_Static_assert(sizeof(ucp_wire_first_t) == 24 && sizeof(ucp_wire_rtr_t) == 24,
+/* Invites the sender to write a range of its data into the receiver (uct_split_ops_t). */
+typedef struct {
+    uint64_t offset;
+    uint32_t length;
+    uint32_t ticket;
+} ucp_wire_share_t;
+
+_Static_assert(sizeof(ucp_wire_first_t) == 24 && sizeof(ucp_wire_rtr_t) == 24 &&
+                   sizeof(ucp_wire_share_t) == 16,
                "the layouts are the wire format");
 
 /* The numbers of the ways, which are part of the wire format. */

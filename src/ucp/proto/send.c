@@ -14,6 +14,9 @@
 /* From this length, a link that gathers does better to take data from where it lies. */
 #define MIN_UNCOPIED (32 * UCS_KIB)
 
+/* A receiver that has answered no loan for this long is not making progress. */
+#define LOAN_NS (200 * UCS_NS_PER_US)
+
 static ucp_buffer_t *buffer_of(ucp_send_t *send)
 {
     return &send->op.request.buffer;
@@ -136,6 +139,8 @@ ucs_status_t ucp_send_fragment(ucp_send_t *send, ucp_wire_type_t type, uint64_t 
     return UCS_OK;
 }
 
+static bool recall_if_unanswered(ucp_op_t *op);
+
 /* The step that sends the rest as DATA. A send that the peer will answer then leaves its queue. */
 static bool push_step(ucp_op_t *op)
 {
@@ -167,7 +172,62 @@ static bool push_step(ucp_op_t *op)
                       ? UCP_SEND_AWAITING_RTR
                       : UCP_SEND_AWAITING_ATS;
     ucp_op_dequeue(op);
+    if (send->is_loan && send->state == UCP_SEND_AWAITING_RTR)
+        ucp_op_queue(op, &op->conn->timed, recall_if_unanswered);
     return true;
+}
+
+static void start_pushing(ucp_send_t *send, uint64_t receive_id)
+{
+    send->receive_id = receive_id;
+    send->state = UCP_SEND_PUSHING;
+    ucp_op_dequeue(&send->op);
+    ucp_op_queue(&send->op, &send->op.conn->pushes, push_step);
+}
+
+/* Loans */
+
+static bool could_lend(ucp_send_t *send)
+{
+    const ucp_conn_t *conn = send->op.conn;
+    const ucp_buffer_t *buffer = buffer_of(send);
+
+    return buffer->length >= conn->lane->thresholds.loan && send->may_be_buffered &&
+           !send->awaits_ats && !send->op.must_end_at_once &&
+           buffer->kind == UCP_BUFFER_CONTIGUOUS && ucp_scheme_is_chosen(conn, buffer->length);
+}
+
+static size_t lend(ucp_send_t *send, void *to)
+{
+    const ucp_conn_t *conn = send->op.conn;
+    uct_key_t key;
+
+    conn->lane->ops->split->lend(conn->link, buffer_of(send)->base, buffer_of(send)->length, &key);
+    send->registration = NULL;
+    send->is_registered = send->is_loan = true;
+    memcpy(to, key.bytes, key.length);
+    return key.length;
+}
+
+static bool recall_if_unanswered(ucp_op_t *op)
+{
+    ucp_send_t *send = (ucp_send_t *)op;
+    ucp_proto_conn_t *state = ucp_proto_conn(op->conn);
+
+    if (state->lent_ns == 0)
+        state->lent_ns = ucs_now_ns();
+    if (ucs_now_ns() - state->lent_ns < LOAN_NS)
+        return false;
+    state->peer_is_away = true;
+    op->conn->lane->ops->split->recall(op->conn->link);
+    send->is_registered = send->awaits_ats = false;
+    start_pushing(send, op->id & ~UCP_OP_ID_BIT);
+    return true;
+}
+
+static bool was_recalled(const ucp_send_t *send)
+{
+    return send->is_loan && !send->is_registered;
 }
 
 /* The first message */
@@ -210,6 +270,11 @@ static ucp_wire_first_t choose(ucp_send_t *send)
                (conn->is_throttled || first.length > ucp_budget_at_rest(conn->worker))) {
         first.is_rendezvous = true;
         first.is_held = !send->awaits_ats;
+    } else if (could_lend(send)) {
+        first.is_loan = first.is_rendezvous =
+            ucp_scheme_for_send(conn, first.length) != UCS_SCHEME_PIPELINE &&
+            !ucp_proto_conn(conn)->peer_is_away;
+        first.could_lend = !first.is_loan;
     }
     return first;
 }
@@ -270,7 +335,9 @@ static ucs_status_t send_first(ucp_send_t *send, ucp_wire_first_t first)
 {
     ucp_conn_t *conn = send->op.conn;
     size_t room = sizeof(first) + send->header_length +
-                  (first.is_rendezvous ? UCT_MAX_KEY : first_data_length(send));
+                  (first.is_rendezvous ? UCT_MAX_KEY
+                   : first.could_lend  ? 0
+                                       : first_data_length(send));
 
     if ((first.is_rendezvous || send->awaits_ats) && !ucp_op_assign_id(&send->op))
         return UCS_ERR_NO_MEMORY;
@@ -281,9 +348,14 @@ static ucs_status_t send_first(ucp_send_t *send, ucp_wire_first_t first)
     if (first.is_rendezvous) {
         send->protocol = UCP_PROTOCOL_RENDEZVOUS;
         send->awaits_ats = true;
-        offer(send, &first, to + sizeof(first));
-        ucs_count(&conn->worker->counters, UCS_COUNTER_RENDEZVOUS_SENDS, 1);
+        if (first.is_loan)
+            first.key_length = (uint16_t)lend(send, to + sizeof(first));
+        else
+            offer(send, &first, to + sizeof(first));
+        ucs_count(&conn->worker->counters, UCS_COUNTER_RENDEZVOUS_SENDS, !first.is_loan);
     }
+    if (first.could_lend || (first.is_rendezvous && ucp_scheme_is_chosen(conn, first.length)))
+        ucp_scheme_note_send(conn, first.length);
 
     size_t head = sizeof(first) + first.key_length;
     size_t length = room - head;
@@ -308,7 +380,7 @@ bool ucp_send_step(ucp_op_t *op)
         return push_step(op);
 
     const ucp_wire_first_t first = choose(send);
-    bool on_credit = send->may_be_buffered && !first.is_rendezvous;
+    bool on_credit = send->may_be_buffered && (!first.is_rendezvous || first.is_loan);
     if (on_credit && !ucp_conn_has_credit(conn))
         return false;
 
@@ -317,7 +389,7 @@ bool ucp_send_step(ucp_op_t *op)
         ucp_device_ops->is_fetching(&op->request))
         return false;
 
-    bool is_whole = !first.is_rendezvous && send_whole(send);
+    bool is_whole = !first.is_rendezvous && !first.could_lend && send_whole(send);
     if (!is_whole && op->must_end_at_once)
         return false;
 
@@ -345,13 +417,6 @@ bool ucp_send_has_quicker_way(const ucp_send_t *send)
     return false;
 }
 
-static void start_pushing(ucp_send_t *send, uint64_t receive_id)
-{
-    send->receive_id = receive_id;
-    send->state = UCP_SEND_PUSHING;
-    ucp_op_queue(&send->op, &send->op.conn->pushes, push_step);
-}
-
 void ucp_send_answer(ucp_send_t *send, uint64_t receive_id)
 {
     for (const ucp_rndv_way_t *const *way = send->op.request.worker->context->ways; *way != NULL;
@@ -368,17 +433,41 @@ void ucp_send_answer(ucp_send_t *send, uint64_t receive_id)
 
 /* The receiver's answers */
 
+/* The receiver reads the range by itself unless this writes it, so it is free to pass. */
+static ucs_status_t write_share(ucp_send_t *send, const ucp_wire_share_t *share)
+{
+    if (send == NULL || send->state != UCP_SEND_AWAITING_RTR || !send->is_registered)
+        return UCS_OK;
+
+    const ucp_conn_t *conn = send->op.conn;
+    const ucp_buffer_t *buffer = buffer_of(send);
+    if (conn->lane->ops->split == NULL || buffer->kind != UCP_BUFFER_CONTIGUOUS ||
+        !ucs_range_contains(0, buffer->length, share->offset, share->length))
+        return UCS_ERR_INVALID_PARAM;
+    /* A loan is no longer recalled: its receiver could not take fragments while it waits for us. */
+    ucp_op_dequeue(&send->op);
+    conn->lane->ops->split->write(conn->link, share->ticket, buffer->base + share->offset,
+                                  share->length);
+    return UCS_OK;
+}
+
 ucs_status_t ucp_rtr_handler(void *conn, uint64_t send_id, const void *body, size_t length)
 {
     ucp_send_t *send = ucp_send_find(conn, send_id);
+    ucp_wire_share_t share;
     ucp_wire_rtr_t rtr;
 
+    ucp_proto_conn(conn)->lent_ns = 0;
+    if (ucp_wire_read(&share, sizeof(share), body, length))
+        return write_share(send, &share);
     if (!ucp_wire_read(&rtr, sizeof(rtr), body, length) || rtr.receive_id == 0)
         return UCS_ERR_INVALID_PARAM;
     if (send == NULL) {
         ucp_conn_send_status(conn, UCP_WIRE_ABORT, rtr.receive_id, UCS_ERR_CONNECTION_RESET);
         return UCS_OK;
     }
+    if (was_recalled(send))
+        return UCS_OK; /* its data is on the way */
     if (send->state != UCP_SEND_AWAITING_RTR || rtr.length > ucp_buffer_left(buffer_of(send)))
         return UCS_ERR_INVALID_PARAM;
 
@@ -396,10 +485,12 @@ ucs_status_t ucp_ats_handler(void *conn, uint64_t send_id, const void *body, siz
 
     if (!ucp_wire_read_status(&status, body, length))
         return UCS_ERR_INVALID_PARAM;
+    ucp_proto_conn(conn)->lent_ns = 0;
+    ucp_proto_conn(conn)->peer_is_away = false;
     if (op == NULL)
         return UCS_OK; /* it was aborted, or this is a copy */
     /* Only the data of a rendezvous can be cut short. */
-    if (op->class->role != UCP_ROLE_SEND || !send->awaits_ats ||
+    if (op->class->role != UCP_ROLE_SEND || !(send->awaits_ats || send->is_loan) ||
         send->state < UCP_SEND_AWAITING_RTR)
         return UCS_ERR_INVALID_PARAM;
     op->was_answered = true;

@@ -37,6 +37,7 @@ struct ucp_send {
     uint8_t protocol; /* ucp_protocol_t */
     uint8_t state;    /* ucp_send_state_t */
     bool awaits_ats;
+    bool is_loan;
     bool is_registered;   /* the peer may read its buffer */
     bool may_be_buffered; /* by the receiver, against its budget, so flow control applies */
 };
@@ -58,7 +59,7 @@ static inline ucp_send_t *ucp_send_init(ucp_op_t *op, ucp_wire_type_t type, uint
     send->type = type;
     send->protocol = UCP_PROTOCOL_ANY;
     send->state = UCP_SEND_UNSENT;
-    send->awaits_ats = send->is_registered = send->may_be_buffered = false;
+    send->awaits_ats = send->is_loan = send->is_registered = send->may_be_buffered = false;
     return send;
 }
 

@@ -7,6 +7,7 @@
 
 #include <ucp/proto/budget.h>
 #include <ucp/proto/receive.h>
+#include <ucp/proto/scheme.h>
 #include <ucp/proto/send.h>
 #include <ucp/tag/match.h>
 
@@ -115,6 +116,10 @@ static UCS_F_NOINLINE ucs_status_t arrive(ucp_conn_t *conn, const ucp_arrival_t 
     unexpected->receive = NULL;
     unexpected->since = ucp_coarse_seconds();
     unexpected->was_removed = false;
+    if (arrival->first.is_loan && !ucp_message_fetch(conn->worker, message, 1)) {
+        ucp_message_free(conn->worker, message);
+        return UCS_ERR_NO_MEMORY;
+    }
     ucs_list_append(&match->unexpected, &message->link);
     if (ucp_budget_charge(conn->worker, message))
         ucp_conn_throttle(conn);
@@ -170,6 +175,11 @@ static ucs_status_t tag_first_handler(void *conn, uint64_t tag, const void *body
 
     if (!ucp_arrival_parse(&arrival, conn, tag, 0, body, length))
         return UCS_ERR_INVALID_PARAM;
+    /* Reading a loan takes long, so the caller first sees what has happened before it. */
+    if (arrival.first.is_loan && ((ucp_conn_t *)conn)->link->may_defer)
+        return UCS_ERR_NO_RESOURCE;
+    if (arrival.first.could_lend)
+        ucp_scheme_begin_eager(conn, arrival.first.length);
     return arrive(conn, &arrival);
 }
 

@@ -424,6 +424,19 @@ static bool parse_mtu(const char *text, void *field)
     return true;
 }
 
+const char *const ucs_scheme_names[] = {"pipeline", "read", "split", "auto"};
+
+static bool parse_scheme(const char *text, void *field)
+{
+    for (ucs_scheme_t scheme = 0; scheme <= UCS_SCHEME_AUTO; scheme++) {
+        if (strcasecmp(text, ucs_scheme_names[scheme]) == 0) {
+            *(ucs_scheme_t *)field = scheme;
+            return true;
+        }
+    }
+    return false;
+}
+
 static bool parse_count(const char *text, void *field)
 {
     bool is_whole = text[strspn(text, "+-0123456789")] == '\0';
@@ -514,6 +527,8 @@ const ucs_setting_kind_t ucs_kind_retry_count = {.parse = parse_retry_count,
                                                  .highest = MAX_RETRY_COUNT};
 const ucs_setting_kind_t ucs_kind_mtu = {.parse = parse_mtu,
                                          .allowed = "default, 256, 512, 1024, 2048 or 4096"};
+const ucs_setting_kind_t ucs_kind_scheme = {.parse = parse_scheme,
+                                            .allowed = "auto, pipeline, read or split"};
 const ucs_setting_kind_t ucs_kind_text = {.parse = parse_text, .allowed = "any text"};
 const ucs_setting_kind_t ucs_kind_names = {
     .parse = parse_names,

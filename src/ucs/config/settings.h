@@ -36,6 +36,17 @@ enum {
     UCS_TL_SHM = UCS_TL_POSIX | UCS_TL_SYSV,
 };
 
+/* How a long message crosses shared memory. The numbers are part of the wire format. */
+typedef enum {
+    UCS_SCHEME_PIPELINE, /* the sender copies fragments in while the receiver copies them out */
+    UCS_SCHEME_READ,     /* the receiver copies it once, by cross-memory attach */
+    UCS_SCHEME_SPLIT,    /* the receiver reads one half while the sender writes the other */
+    UCS_SCHEME_COUNT,
+    UCS_SCHEME_AUTO = UCS_SCHEME_COUNT
+} ucs_scheme_t;
+
+extern const char *const ucs_scheme_names[UCS_SCHEME_AUTO + 1];
+
 typedef struct {
     char path[UCS_SETTING_MAX]; /* as for ucs_output_open; empty for none */
     bool json;
@@ -49,6 +60,7 @@ typedef struct {
     size_t bulk_rma_thresh;     /* these three may be UCS_SIZE_AUTO */
     size_t shm_fragment_size;
     size_t streaming_min;
+    ucs_scheme_t shm_scheme;
     size_t max_unexpected;
     bool proto_info;
     bool yield;

@@ -50,6 +50,7 @@ extern const ucs_setting_kind_t ucs_kind_service_level;
 extern const ucs_setting_kind_t ucs_kind_pkey;
 extern const ucs_setting_kind_t ucs_kind_retry_count;
 extern const ucs_setting_kind_t ucs_kind_mtu;
+extern const ucs_setting_kind_t ucs_kind_scheme;
 extern const ucs_setting_kind_t ucs_kind_count;
 extern const ucs_setting_kind_t ucs_kind_domains;
 extern const ucs_setting_kind_t ucs_kind_gpu_fragment_size;

@@ -25,7 +25,8 @@ enum {
     UCS_WIRE_SEGMENTS = 1 << 3,     /* a key may name a list of ranges of files and memory */
     UCS_WIRE_DEVICE_OFFER = 1 << 4, /* a sender offers GPU memory for a direct copy */
     UCS_WIRE_RELAY = 1 << 5,        /* GPU data passes through host memory that both ends pin */
-    UCS_WIRE_FEATURES = (1 << 6) - 1
+    UCS_WIRE_SCHEMES = 1 << 6,      /* local peers advise a scheme, lend buffers and split copies */
+    UCS_WIRE_FEATURES = (1 << 7) - 1
 };
 
 /* What one end speaks. */

@@ -22,7 +22,7 @@
 BEGIN_C_DECLS
 
 /* Of this interface, not of the wire. A module that was built for another is refused. */
-#define UCT_TRANSPORT_VERSION 3
+#define UCT_TRANSPORT_VERSION 4
 
 /* A message is a type below this, a 64-bit word, and a body. */
 #define UCT_MESSAGE_TYPES 32
@@ -199,6 +199,7 @@ typedef struct uct_transport_ops {
     const uct_gather_ops_t *gather;
     const uct_region_ops_t *regions;
     const uct_bulk_ops_t *bulk;
+    const uct_split_ops_t *split;
     const uct_mapping_ops_t *mappings;
     const uct_export_ops_t *exports;
     const uct_revocation_ops_t *revocation;

@@ -47,7 +47,7 @@ typedef struct uct_completion {
 /* How reading a peer's buffer compares with having the peer send it. */
 typedef enum {
     UCT_READ_IMPOSSIBLE,
-    UCT_READ_SLOWER, /* so it is read only while the peer is away; the read must end in its call */
+    UCT_READ_MEASURED, /* either may be quicker; the read must end in its call */
     UCT_READ_FASTER
 } uct_read_rank_t;
 
@@ -75,6 +75,29 @@ typedef struct {
     ucs_status_t (*write)(uct_link_t *link, const uct_key_t *key, size_t offset, const void *from,
                           size_t length, ucs_memory_type_t type, uct_completion_t *completion);
 } uct_bulk_ops_t;
+
+/* The longest range of one invitation, which bounds how long the peer's progress spends on it. */
+#define UCT_MAX_SHARE UCS_MIB
+
+/* Lets local peers share the copying of a message in host memory. Needs `bulk` and `revocation`. */
+typedef struct {
+    /* Gives a key as register_buffer() does. recall() ends all such keys of the link, and no
+     * others. */
+    void (*lend)(uct_link_t *link, const void *address, size_t length, uct_key_t *key);
+    void (*recall)(uct_link_t *link);
+
+    /* Lets the peer write a range once, until settle(). Returns a ticket, or 0: not now. */
+    uint32_t (*invite)(uct_link_t *link, void *to, size_t length);
+
+    /* At the peer: writes that range, unless the invitation has been settled. */
+    void (*write)(uct_link_t *link, uint32_t ticket, const void *from, size_t length);
+
+    /*
+     * UCS_OK if the peer has written the range. After an error it has not, and never will. After
+     * UCS_INPROGRESS it is still at it, and the range is not the caller's until the completion.
+     */
+    ucs_status_t (*settle)(uct_link_t *link, uint32_t ticket, uct_completion_t *completion);
+} uct_split_ops_t;
 
 /* Maps a peer's memory into this process, for loads, stores and CPU atomics. Needs `regions`. */
 typedef struct {

@@ -90,7 +90,6 @@ ucs_status_t shm_write(uct_link_t *link, const uct_key_t *key, size_t offset, co
     return transfer((shm_link_t *)link, key, offset, (void *)from, length, type, true, completion);
 }
 
-/* Two cores copying through the pool at once beat one core copying through the kernel. */
 uct_read_rank_t shm_rank_read(uct_link_t *link, const uct_key_t *key)
 {
     shm_key_t where;
@@ -105,7 +104,7 @@ uct_read_rank_t shm_rank_read(uct_link_t *link, const uct_key_t *key)
         return UCT_READ_FASTER;
     return shm_cma_is_allowed(link->iface->transport) &&
                    shm_cma_is_possible(((shm_link_t *)link)->process)
-               ? UCT_READ_SLOWER
+               ? UCT_READ_MEASURED
                : UCT_READ_IMPOSSIBLE;
 }
 
@@ -128,6 +127,21 @@ ucs_status_t shm_register_buffer(uct_link_t *link, const void *address, size_t l
         (where.region == 0 && !shm_cma_is_allowed(link->iface->transport)))
         return UCS_ERR_UNSUPPORTED;
     return uct_key_pack(&where, sizeof(where), key);
+}
+
+void shm_lend(uct_link_t *link, const void *address, size_t length, uct_key_t *key)
+{
+    shm_key_t where =
+        shm_buffer_key((shm_link_t *)link, address, uct_region_holding(address, length));
+
+    where.epoch = shm_loan_epoch(((shm_link_t *)link)->out);
+    uct_key_pack(&where, sizeof(where), key);
+}
+
+void shm_recall(uct_link_t *link)
+{
+    ((shm_link_t *)link)->out->recalls++;
+    atomic_thread_fence(memory_order_seq_cst);
 }
 
 void shm_revoke(uct_link_t *link)

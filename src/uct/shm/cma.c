@@ -5,6 +5,9 @@
  * offers half of its bytes to the target, which copies them if it happens to be polling. An offer
  * that nobody has taken is withdrawn. One that was taken is waited for only about as long as a copy
  * takes, since the target may have been stopped; the transfer then completes from a later poll.
+ *
+ * The receiver of a split message offers half to its sender in the same way. That offer has a
+ * ticket, which the protocol passes on, since only the protocol knows the sender's buffer.
  */
 #include <uct/shm/shm.h>
 
@@ -18,9 +21,6 @@
 
 /* Below this, a second system call costs more than it saves. */
 #define MIN_SHARED (64 * UCS_KIB)
-
-/* Bounds how long the target's progress spends on one offer. */
-#define MAX_OFFER UCS_MIB
 
 #define SPINS_PER_YIELD 1024
 #define TAKER_PATIENCE_NS UCS_NS_PER_MS
@@ -73,6 +73,13 @@ ucs_status_t shm_cma_copy(shm_process_t *process, uint64_t address, char *local,
     return UCS_OK;
 }
 
+static void end_offer(shm_link_t *link, bool is_done)
+{
+    if (atomic_exchange(&link->in->offer.state, is_done ? SHM_OFFER_DONE : SHM_OFFER_FAILED) ==
+        SHM_OFFER_AWAITED)
+        shm_ring_peer(link);
+}
+
 void shm_take_offer(shm_link_t *link)
 {
     shm_offer_t *offer = &link->in->offer;
@@ -85,16 +92,14 @@ void shm_take_offer(shm_link_t *link)
     uint64_t address = offer->address;
     uint64_t length = offer->length;
     bool is_put = offer->is_put;
-    bool is_done = shm_cma_is_allowed(link->base.iface->transport) && length <= MAX_OFFER &&
-                   uct_region_hold(link->base.iface->worker.guard, offer->region, &region) &&
-                   region.memory_type == UCS_MEMORY_TYPE_HOST &&
-                   (region.access & (is_put ? UCT_ACCESS_WRITE : UCT_ACCESS_READ)) &&
-                   ucs_range_contains(region.address, region.length, address, length) &&
-                   move(link->process, &(struct iovec){(void *)address, length}, &offer->origin,
-                        !is_put) == (ssize_t)length;
-    if (atomic_exchange(&offer->state, is_done ? SHM_OFFER_DONE : SHM_OFFER_FAILED) ==
-        SHM_OFFER_AWAITED)
-        shm_ring_peer(link);
+    bool is_done =
+        shm_cma_is_allowed(link->base.iface->transport) && length <= UCT_MAX_SHARE &&
+        uct_region_hold(link->base.iface->worker.guard, offer->region, &region) && region.memory_type == UCS_MEMORY_TYPE_HOST &&
+        (region.access & (is_put ? UCT_ACCESS_WRITE : UCT_ACCESS_READ)) &&
+        ucs_range_contains(region.address, region.length, address, length) &&
+        move(link->process, &(struct iovec){(void *)address, length}, &offer->origin, !is_put) ==
+            (ssize_t)length;
+    end_offer(link, is_done);
 }
 
 /* Spins while the link's offer is in one state, its taker lives, and the time has not passed. */
@@ -112,10 +117,10 @@ static void await_taker(const shm_link_t *link, uint32_t state, uint64_t patienc
 }
 
 /* Withdraws the offer, or waits briefly for its taker. Returns the state that it is left in. */
-static uint32_t settle_offer(shm_link_t *link)
+static uint32_t settle_offer(shm_link_t *link, uint32_t opened_as)
 {
     shm_offer_t *offer = &link->out->offer;
-    uint32_t state = SHM_OFFER_OPEN;
+    uint32_t state = opened_as;
 
     if (atomic_compare_exchange_strong(&offer->state, &state, SHM_OFFER_NONE))
         return SHM_OFFER_NONE;
@@ -159,7 +164,7 @@ ucs_status_t shm_cma_share_copy(shm_link_t *link, const shm_key_t *where, char *
     ucs_status_t status = UCS_OK;
 
     while (status == UCS_OK && length >= MIN_SHARED && may_offer(link)) {
-        size_t half = ucs_size_min(ucs_round_down(length / 2, UCS_CACHE_LINE), MAX_OFFER);
+        size_t half = ucs_size_min(ucs_round_down(length / 2, UCS_CACHE_LINE), UCT_MAX_SHARE);
 
         if (!write)
             ucs_memcheck_mark_written(local + half, half);
@@ -174,7 +179,7 @@ ucs_status_t shm_cma_share_copy(shm_link_t *link, const shm_key_t *where, char *
             shm_ring_peer(link);
 
         status = shm_cma_copy(link->process, address, local, half, write);
-        state = settle_offer(link);
+        state = settle_offer(link, SHM_OFFER_OPEN);
         if (state == SHM_OFFER_AWAITED)
             link->awaited = completion;
         else if (state != SHM_OFFER_DONE && status == UCS_OK)
@@ -188,5 +193,48 @@ ucs_status_t shm_cma_share_copy(shm_link_t *link, const shm_key_t *where, char *
     if (state != SHM_OFFER_AWAITED)
         return status;
     link->awaited_status = status;
+    return UCS_INPROGRESS;
+}
+
+uint32_t shm_invite(uct_link_t *base, void *to, size_t length)
+{
+    shm_link_t *link = (shm_link_t *)base;
+    shm_offer_t *offer = &link->out->offer;
+
+    if (length == 0 || !may_offer(link))
+        return 0;
+
+    uint32_t ticket = SHM_OFFER_TICKET | ++link->invitations;
+    ucs_memcheck_mark_written(to, length);
+    offer->origin = (struct iovec){to, length};
+    atomic_store_explicit(&offer->state, ticket, memory_order_release);
+    return ticket;
+}
+
+void shm_write_share(uct_link_t *base, uint32_t ticket, const void *from, size_t length)
+{
+    shm_link_t *link = (shm_link_t *)base;
+    shm_offer_t *offer = &link->in->offer;
+
+    if (!(ticket & SHM_OFFER_TICKET) || length > UCT_MAX_SHARE ||
+        !atomic_compare_exchange_strong(&offer->state, &ticket, SHM_OFFER_TAKEN))
+        return;
+
+    bool is_done = shm_cma_is_allowed(base->iface->transport) &&
+                   move(link->process, &(struct iovec){(void *)from, length}, &offer->origin,
+                        true) == (ssize_t)length;
+    end_offer(link, is_done);
+    ucs_count(base->iface->worker.counters, UCS_COUNTER_CMA_BYTES, is_done ? length : 0);
+}
+
+ucs_status_t shm_settle_share(uct_link_t *base, uint32_t ticket, uct_completion_t *completion)
+{
+    shm_link_t *link = (shm_link_t *)base;
+    uint32_t state = settle_offer(link, ticket);
+
+    if (state != SHM_OFFER_AWAITED)
+        return state == SHM_OFFER_DONE ? UCS_OK : UCS_ERR_NO_PROGRESS;
+    link->awaited = completion;
+    link->awaited_status = UCS_OK;
     return UCS_INPROGRESS;
 }

@@ -30,10 +30,11 @@ enum {
     SHM_OFFER_TAKEN,
     SHM_OFFER_AWAITED, /* taken, and the writer has gone on: it wants its doorbell rung */
     SHM_OFFER_DONE,
-    SHM_OFFER_FAILED
+    SHM_OFFER_FAILED,
+    SHM_OFFER_TICKET = 1 << 30 /* with a serial number: open, for whoever was sent that number */
 };
 
-/* Half of a put or get (cma.c). The writer opens and withdraws it; the reader takes and ends it. */
+/* Half of a copy (cma.c). The writer opens and withdraws it; the reader takes and ends it. */
 typedef struct {
     _Atomic uint32_t state;
     _Atomic uint32_t length;
@@ -56,6 +57,7 @@ typedef struct {
     _Atomic uint32_t closed;            /* by the writer, after its last record */
     _Atomic uint64_t revocations;       /* by the writer: see uct_revocation_ops_t */
     shm_offer_t offer;
+    _Atomic uint32_t recalls; /* by the writer: see uct_split_ops_t */
 
     _Alignas(128) ring_line_t small[SHM_SMALL_LINES];
 } shm_way_t;
@@ -135,6 +137,7 @@ typedef struct shm_link {
     uct_mapping_t *mappings[SHM_CACHED_MAPPINGS];
     uct_completion_t *awaited;   /* of the transfer whose offer is SHM_OFFER_AWAITED, or NULL */
     ucs_status_t awaited_status; /* of the rest of that transfer */
+    uint32_t invitations;
     ring_writer_t writer;
 } shm_link_t;
 
@@ -183,6 +186,12 @@ static inline uint32_t shm_epoch(const shm_way_t *way)
     return (uint32_t)way->revocations << 1 | 1;
 }
 
+/* The epoch of a buffer that was lent, which also changes with each recall. It is even. */
+static inline uint32_t shm_loan_epoch(const shm_way_t *way)
+{
+    return ((uint32_t)way->revocations + way->recalls) << 2 | 2;
+}
+
 /* Names an array of uct_segment_t. A key of this length is one of these, and not a shm_key_t. */
 typedef struct {
     shm_key_t table;
@@ -193,7 +202,8 @@ typedef struct {
 static inline bool shm_is_withdrawn(const shm_link_t *link, const shm_key_t *where)
 {
     atomic_thread_fence(memory_order_acquire);
-    return where->epoch != 0 && where->epoch != shm_epoch(link->in);
+    return where->epoch != 0 &&
+           where->epoch != (where->epoch & 1 ? shm_epoch(link->in) : shm_loan_epoch(link->in));
 }
 
 static inline shm_iface_t *shm_iface_of(const shm_link_t *link)
@@ -264,6 +274,11 @@ void shm_take_offer(shm_link_t *link);
 /* Completes the link's awaited transfer if the target has finished, or if the link is ending. */
 bool shm_finish_awaited(shm_link_t *link, bool is_ending);
 
+/* Of the `split` table. */
+uint32_t shm_invite(uct_link_t *link, void *to, size_t length);
+void shm_write_share(uct_link_t *link, uint32_t ticket, const void *from, size_t length);
+ucs_status_t shm_settle_share(uct_link_t *link, uint32_t ticket, uct_completion_t *completion);
+
 /* bulk.c */
 
 /* Reads or writes a peer's memory. Only a region's key needs a completion. */
@@ -273,11 +288,13 @@ ucs_status_t shm_copy(shm_link_t *link, const shm_key_t *where, void *local, siz
 /* A key for a buffer that the peer may read. `region` is the allocation that holds it, or 0. */
 shm_key_t shm_buffer_key(const shm_link_t *link, const void *address, uint64_t region);
 
-/* The `regions`, `bulk` and `revocation` tables. */
+/* The `regions`, `bulk` and `revocation` tables, and the rest of `split`. */
 ucs_status_t shm_register_region(uct_transport_t *transport, const uct_region_t *region,
                                  uct_key_t *key, void **handle);
 ucs_status_t shm_register_buffer(uct_link_t *link, const void *address, size_t length,
                                  ucs_memory_type_t type, uct_key_t *key, void **handle);
+void shm_lend(uct_link_t *link, const void *address, size_t length, uct_key_t *key);
+void shm_recall(uct_link_t *link);
 void shm_revoke(uct_link_t *link);
 uint64_t shm_revocations(uct_link_t *link, bool of_peer);
 uct_read_rank_t shm_rank_read(uct_link_t *link, const uct_key_t *key);

@@ -1,0 +1,162 @@
+#include <ucp/proto/chooser.h>
+
+#include <ucs/sys/arith.h>
+
+/* A message weighs its length, within these bounds. So a lap has from 2 to 64 messages. */
+#define LAP (8 * UCS_MIB)
+#define MIN_WEIGHT (LAP / 64)
+#define MAX_WEIGHT (LAP / 2)
+
+/* What passes before a lap, while the caches and the peer adjust to the scheme. */
+#define SETTLING (LAP / 4)
+#define MAX_STRAYS 256
+
+#define LAPS_PER_CHECK 8
+#define MIN_PATIENCE 4
+#define MAX_PATIENCE 64
+
+/* Rounds lose about this share of the time at most, while the traffic stays as it is. */
+#define WASTE_SHARE 0.02f
+
+/* Ratios of costs. A lap that is hopeless after its first eighth is cut short. */
+#define CLEAR_WIN 0.93f
+#define CHANGE 1.3f
+#define HOPELESS 1.75f
+
+/* Messages are far apart when the pauses between them are this many times as long as they. */
+#define SPARSE 8
+
+static void begin(ucp_chooser_t *chooser, ucp_chooser_phase_t phase, unsigned scheme)
+{
+    chooser->phase = phase;
+    chooser->scheme = (uint8_t)scheme;
+    chooser->has_settled = false;
+    chooser->strays = 0;
+    chooser->weight = 0;
+    chooser->start_ns = 0;
+}
+
+static void time_from(ucp_chooser_t *chooser, uint64_t now_ns)
+{
+    chooser->start_ns = chooser->last_ns = now_ns;
+    chooser->bytes = chooser->busy_ns = 0;
+}
+
+static float cost_so_far(const ucp_chooser_t *chooser)
+{
+    uint64_t spent = ucs_size_min(chooser->last_ns - chooser->start_ns, SPARSE * chooser->busy_ns);
+
+    return (float)(spent + 1) / (float)chooser->bytes;
+}
+
+static unsigned cheapest(const ucp_chooser_t *chooser)
+{
+    unsigned winner = chooser->best;
+    float to_beat = chooser->costs[winner] * CLEAR_WIN;
+
+    for (unsigned scheme = 0; scheme < UCS_SCHEME_COUNT; scheme++) {
+        if (chooser->costs[scheme] < to_beat) {
+            winner = scheme;
+            to_beat = chooser->costs[scheme];
+        }
+    }
+    return winner;
+}
+
+static void end_round(ucp_chooser_t *chooser)
+{
+    unsigned winner = cheapest(chooser);
+    size_t patience = winner == chooser->best ? 2 * chooser->patience : 0;
+    size_t affordable = (size_t)(chooser->waste / WASTE_SHARE / LAPS_PER_CHECK);
+
+    chooser->patience =
+        (uint16_t)ucs_size_clamp(ucs_size_max(patience, affordable), MIN_PATIENCE, MAX_PATIENCE);
+    chooser->checks = 0;
+    chooser->best = (uint8_t)winner;
+    chooser->reference = chooser->costs[winner];
+    begin(chooser, UCP_CHOOSER_RESTING, winner);
+}
+
+static void try_next(ucp_chooser_t *chooser)
+{
+    unsigned next = (chooser->scheme + 1u) % UCS_SCHEME_COUNT;
+
+    if (next != chooser->best)
+        begin(chooser, UCP_CHOOSER_TRYING, next);
+    else if (cheapest(chooser) != chooser->best)
+        begin(chooser, UCP_CHOOSER_CONFIRMING, next);
+    else
+        end_round(chooser);
+}
+
+/* Unsteady traffic seems to change at every check, so that alone must not bring on every round. */
+static bool is_round_due(const ucp_chooser_t *chooser, float cost)
+{
+    bool has_changed = cost > chooser->reference * CHANGE || cost * CHANGE < chooser->reference;
+
+    return chooser->checks > chooser->patience ||
+           (has_changed && (float)chooser->checks >= chooser->waste);
+}
+
+static void end_lap(ucp_chooser_t *chooser, float cost)
+{
+    float in_force = chooser->costs[chooser->best];
+
+    /* An interruption can make a lap any amount slower, but nothing makes one quicker. */
+    if (chooser->phase != UCP_CHOOSER_CONFIRMING || cost < in_force)
+        chooser->costs[chooser->scheme] = cost;
+
+    if (chooser->phase == UCP_CHOOSER_CONFIRMING) {
+        end_round(chooser);
+    } else if (chooser->phase == UCP_CHOOSER_TRYING) {
+        float laps = (float)(chooser->weight + (chooser->has_settled ? SETTLING : 0)) / LAP;
+
+        chooser->waste += cost > in_force ? (cost / in_force - 1) * laps : 0;
+        try_next(chooser);
+    } else if (chooser->checks++, is_round_due(chooser, cost)) {
+        chooser->waste = 0;
+        try_next(chooser);
+    } else {
+        begin(chooser, UCP_CHOOSER_RESTING, chooser->best);
+    }
+}
+
+static bool is_hopeless(const ucp_chooser_t *chooser)
+{
+    return chooser->phase == UCP_CHOOSER_TRYING && chooser->weight >= LAP / 8 &&
+           cost_so_far(chooser) > chooser->costs[chooser->best] * HOPELESS;
+}
+
+void ucp_chooser_observe(ucp_chooser_t *chooser, const ucp_sample_t *sample)
+{
+    chooser->weight += (uint32_t)ucs_size_clamp(sample->length, MIN_WEIGHT, MAX_WEIGHT);
+    if (chooser->phase == UCP_CHOOSER_RESTING) {
+        if (chooser->weight >= (LAPS_PER_CHECK - 1) * LAP)
+            begin(chooser, UCP_CHOOSER_CHECKING, chooser->best);
+        return;
+    }
+    if (!chooser->has_settled && sample->scheme != chooser->scheme &&
+        chooser->strays < MAX_STRAYS) {
+        chooser->strays++;
+        chooser->weight = 0;
+        chooser->start_ns = 0;
+        return;
+    }
+
+    if (chooser->start_ns == 0) {
+        time_from(chooser, sample->ended_ns);
+    } else {
+        chooser->bytes += sample->length;
+        chooser->busy_ns += sample->ended_ns - ucs_size_max(sample->began_ns, chooser->last_ns);
+        chooser->last_ns = sample->ended_ns;
+        if (chooser->weight >= LAP || is_hopeless(chooser)) {
+            end_lap(chooser, cost_so_far(chooser));
+            return;
+        }
+    }
+    if (!chooser->has_settled && chooser->weight >= SETTLING) {
+        chooser->has_settled = true;
+        chooser->weight = 0;
+        time_from(chooser, sample->ended_ns);
+    }
+}
