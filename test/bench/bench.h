@@ -25,6 +25,7 @@ typedef struct {
     unsigned timeout_s;
     bench_content_t content;
     bool both_ways;
+    bool multi_threaded;
     bool peer_errors;
     bool deny_cma;
     bool allocated;

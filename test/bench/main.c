@@ -49,10 +49,11 @@ static void print_usage(void)
          "  --one-core         put both ranks on core A\n"
          "  --send-offset N    start send buffers N bytes past their alignment\n"
          "  --recv-offset N    the same for receive buffers\n"
-         "  --fresh            write every byte before each send\n"
+         "  --fresh            write every byte before each send, and read it on arrival\n"
          "  --unchanged        never write the send buffers\n"
          "  --both-ways        stream tagged messages in both directions\n"
          "  --allocated        aim RMA at memory that the library allocated, not at the heap\n"
+         "  --multi-threaded   create multi-threaded workers, which one thread uses\n"
          "  --peer-errors      turn on peer error handling\n"
          "  --idle-peers N     connect N more processes, which then sleep\n"
          "  --deny-cma         refuse cross-memory attach, with seccomp\n"
@@ -92,17 +93,27 @@ static void parse_cpus(const char *text, unsigned cpus[2])
 
 static void parse_options(int argc, char **argv, bench_options_t *options)
 {
-    static const struct option known[] = {
-        {"size", 1, NULL, 's'},        {"time", 1, NULL, 't'},
-        {"iterations", 1, NULL, 'n'},  {"count", 1, NULL, 'N'},
-        {"cpus", 1, NULL, 'c'},        {"one-core", 0, NULL, '1'},
-        {"send-offset", 1, NULL, 'S'}, {"recv-offset", 1, NULL, 'R'},
-        {"fresh", 0, NULL, 'f'},       {"unchanged", 0, NULL, 'u'},
-        {"both-ways", 0, NULL, 'b'},   {"allocated", 0, NULL, 'a'},
-        {"peer-errors", 0, NULL, 'e'}, {"idle-peers", 1, NULL, 'i'},
-        {"deny-cma", 0, NULL, 'd'},    {"packets", 0, NULL, 'p'},
-        {"library", 1, NULL, 'l'},     {"timeout", 1, NULL, 'T'},
-        {"help", 0, NULL, 'h'},        {NULL, 0, NULL, 0}};
+    static const struct option known[] = {{"size", 1, NULL, 's'},
+                                          {"time", 1, NULL, 't'},
+                                          {"iterations", 1, NULL, 'n'},
+                                          {"count", 1, NULL, 'N'},
+                                          {"cpus", 1, NULL, 'c'},
+                                          {"one-core", 0, NULL, '1'},
+                                          {"send-offset", 1, NULL, 'S'},
+                                          {"recv-offset", 1, NULL, 'R'},
+                                          {"fresh", 0, NULL, 'f'},
+                                          {"unchanged", 0, NULL, 'u'},
+                                          {"both-ways", 0, NULL, 'b'},
+                                          {"allocated", 0, NULL, 'a'},
+                                          {"peer-errors", 0, NULL, 'e'},
+                                          {"idle-peers", 1, NULL, 'i'},
+                                          {"deny-cma", 0, NULL, 'd'},
+                                          {"packets", 0, NULL, 'p'},
+                                          {"library", 1, NULL, 'l'},
+                                          {"timeout", 1, NULL, 'T'},
+                                          {"multi-threaded", 0, NULL, 'm'},
+                                          {"help", 0, NULL, 'h'},
+                                          {NULL, 0, NULL, 0}};
     bool one_core = false;
     int option;
 
@@ -143,6 +154,9 @@ static void parse_options(int argc, char **argv, bench_options_t *options)
             break;
         case 'a':
             options->allocated = true;
+            break;
+        case 'm':
+            options->multi_threaded = true;
             break;
         case 'e':
             options->peer_errors = true;

@@ -8,13 +8,14 @@
 #include <string.h>
 
 enum {
-    BENCH_MAX_WINDOW = 64
+    BENCH_MAX_WINDOW = 64,
+    BENCH_MIN_WARM_UP = 16 /* operations before the timed batch, however long each takes */
 };
 
 /* What the sender writes before each message. */
 typedef enum {
     BENCH_STAMPED,  /* the first and last word */
-    BENCH_FRESH,    /* every byte */
+    BENCH_FRESH,    /* every byte, which the receiver then reads */
     BENCH_UNCHANGED /* nothing */
 } bench_content_t;
 
@@ -106,12 +107,21 @@ static inline char *bench_prepare(const bench_buffers_t *buffers, uint64_t messa
     return buffer;
 }
 
+/* Reads all that lies between the stamps, and says whether its words are equal. */
+static inline bool bench_is_uniform(const char *buffer, size_t size)
+{
+    const size_t stamp = sizeof(uint64_t);
+
+    return size <= 3 * stamp || memcmp(buffer + stamp, buffer + 2 * stamp, size - 3 * stamp) == 0;
+}
+
 /* The check inside the timed loop: both ends of the message carry its number. */
 static inline void bench_check(const bench_buffers_t *buffers, uint64_t message)
 {
     char *buffer = bench_buffer(buffers, message);
 
-    if (!bench_has_stamps(buffer, buffers->size, bench_stamp(buffers, message))) {
+    if (!bench_has_stamps(buffer, buffers->size, bench_stamp(buffers, message)) ||
+        (buffers->content == BENCH_FRESH && !bench_is_uniform(buffer, buffers->size))) {
         bench_fail("message %llu of %zu bytes arrived with wrong data", (unsigned long long)message,
                    buffers->size);
     }

@@ -106,16 +106,23 @@ ucp_ep_h bench_connect(bench_t *bench, unsigned rank)
 
 static void open_worker(bench_t *bench)
 {
+    ucs_thread_mode_t mode =
+        bench->options.multi_threaded ? UCS_THREAD_MODE_MULTI : UCS_THREAD_MODE_SINGLE;
     ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES,
                            .features = bench->test->features};
     ucp_worker_params_t worker_params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
-                                         .thread_mode = UCS_THREAD_MODE_SINGLE};
+                                         .thread_mode = mode};
+    ucp_worker_attr_t granted = {.field_mask = UCP_WORKER_ATTR_FIELD_THREAD_MODE};
     ucp_address_t *address;
     size_t length;
 
     bench_require(ucp_init(&params, NULL, &bench->context), "ucp_init");
     bench_require(ucp_worker_create(bench->context, &worker_params, &bench->worker),
                   "ucp_worker_create");
+    bench_require(ucp_worker_query(bench->worker, &granted), "ucp_worker_query");
+    if (granted.thread_mode != mode) {
+        bench_fail("the library gave the worker another thread mode");
+    }
     bench_require(ucp_worker_get_address(bench->worker, &address, &length),
                   "ucp_worker_get_address");
     if (length > BENCH_BLOB_SIZE) {
@@ -210,7 +217,9 @@ static void plan_next_batch(bench_t *bench, uint64_t count, uint64_t elapsed, ui
     const bench_options_t *options = &bench->options;
     bench_control_t *control = bench->control;
 
-    control->batch_is_timed = elapsed >= options->duration_ns / 10;
+    /* The batches so far come to twice this one. */
+    control->batch_is_timed =
+        elapsed >= options->duration_ns / 10 && 2 * count >= BENCH_MIN_WARM_UP;
     if (!control->batch_is_timed) {
         control->batch = 2 * count;
         return;

@@ -9,6 +9,7 @@ import time
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+from statistics import median
 
 from . import launch, report
 from .launch import CompareError, Launcher
@@ -73,6 +74,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--set", type=setting, action="append", metavar="NAME=VALUE", help="a setting for Laneway")
     add("--keep-load-wait", action="store_true", help="let UCX wait as it loads, in every row")
     add("--json", type=Path, metavar="FILE", help="where every figure goes (build/compare)")
+    add("--resume", action="store_true", help="keep the rows that FILE has, and run only others")
     add("--docs", action="store_true", help="write docs/performance.md and its plots")
     add("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_intermixed_args()
@@ -124,6 +126,9 @@ def measure(launcher: Launcher, rows: list[Row], pairs: int, progress: str) -> l
     sides = [(merged([row.subject for row in rows]), [result.subject for result in results])]
     if references := [row.reference for row in rows if row.reference]:
         sides.append((merged(references), [result.reference for result in results]))
+    # Only rows with a launch of their own have rivals.
+    rivals: list[list[float]] = [[] for _ in rows[0].rivals]
+    sides += [(run, [figures]) for run, figures in zip(rows[0].rivals, rivals, strict=True)]
     start, foreign = time.monotonic(), launcher.foreign_seconds()
     try:
         for pair in range(pairs):
@@ -133,6 +138,7 @@ def measure(launcher: Launcher, rows: list[Row], pairs: int, progress: str) -> l
                     figures.append(figure)
             # Neither side always goes first.
             sides.reverse()
+        results[0].reference = min([results[0].reference, *rivals], key=lambda x: median(x or [0]))
     except CompareError as error:
         for result in results:
             result.error = str(error)
@@ -146,23 +152,28 @@ def measure(launcher: Launcher, rows: list[Row], pairs: int, progress: str) -> l
 
 
 def run_groups(
-    launcher: Launcher, groups: list[Group], pairs: int | None, json: Path, origin: str
+    launcher: Launcher, groups: list[Group], options: argparse.Namespace, json: Path, origin: str
 ) -> list[Result]:
-    results: list[Result] = []
-    total = sum(len(group.rows) for group in groups)
+    """Returns the results of those groups, and with --resume all others that the file has."""
+    known = report.read_json(json, origin) if options.resume and json.exists() else {}
+    total, done = sum(len(group.rows) for group in groups), 0
     for group in groups:
         print(f"\n{group.title}\n" + report.text_line("", report.headings(group.reference)))
         for rows in launches(group):
-            count = pairs or group.client_pairs or (SWEEP_PAIRS if group.sweep else PAIRS)
+            count = options.pairs or group.client_pairs or (SWEEP_PAIRS if group.sweep else PAIRS)
             count = 1 if rows[0].unit == "bytes" else count
-            batch = measure(launcher, rows, count, f"[{len(results) + 1}/{total}]")
-            for result in batch:
-                print(report.text_line(result.row.name, result.cells()), flush=True)
-            if batch[0].error:
-                print(batch[0].error, file=sys.stderr)
-            results += batch
-            report.write_json(json, results, origin)
-    return results
+            if any(row.name not in known for row in rows):
+                batch = measure(launcher, rows, count, f"[{done + 1}/{total}]")
+                known |= {result.row.name: result for result in batch}
+                report.write_json(json, list(known.values()), origin)
+            for row in rows:
+                print(report.text_line(row.name, known[row.name].cells()), flush=True)
+            if known[rows[0].name].error:
+                print(known[rows[0].name].error, file=sys.stderr)
+            done += len(rows)
+        if group.name in report.SUMMED_UP:
+            print(report.summary([known[row.name] for row in group.rows]))
+    return [known[row.name] for group in GROUPS for row in group.rows if row.name in known]
 
 
 def python_with_matplotlib() -> str:
@@ -176,7 +187,7 @@ def python_with_matplotlib() -> str:
 def write_docs(results: list[Result], json: Path, origin: str) -> None:
     page = launch.ROOT / "docs/performance.md"
     before, after = report.split_page(page)
-    has_plots = any(result.row.name.startswith("sweep-") for result in results)
+    has_plots = any(result.row.name.startswith("grid-") for result in results)
     if has_plots:
         plot = Path(__file__).with_name("plot.py")
         subprocess.run([python_with_matplotlib(), plot, json, page.parent], check=True)
@@ -238,7 +249,7 @@ def compare(options: argparse.Namespace) -> int:
     origin = f"Measured on {report.describe_machine()}, with timed batches of {options.time} ms."
     print(f"Laneway: {launcher.laneway}\nUCX: {launcher.reference}\n{origin}")
     json = options.json or launch.OUTPUT / "results.json"
-    results = run_groups(launcher, groups, options.pairs, json, origin)
+    results = run_groups(launcher, groups, options, json, origin)
     verdicts = [result.verdict() for result in results]
     counts = ", ".join(
         f"{verdicts.count(word)} {word}" for word in ("met", "short", "busy", "failed")

@@ -4,10 +4,12 @@ import hashlib
 import os
 import shlex
 import subprocess
+import tempfile
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from . import applications
 from .rows import Program, Run
 
 ROOT = Path(__file__).resolve().parents[3]
@@ -52,6 +54,9 @@ def build_program(program: Program) -> None:
     """The UCP program is built against UCX's headers, with no rpath, so it favours neither side."""
     if program in WHEELS:
         shell(f'source "$ROOT/test/clients/clients.sh" && need_{WHEELS[program][0]}')
+        return
+    if program in applications.COMMANDS:
+        shell(f"need_stock_ucx && need_packages openmpi-bin {program}")
         return
     flags = ["-O2", "-g", "-D_GNU_SOURCE"]
     mpi_sources = [str(SOURCES / "mpi.c"), str(SOURCES / "measure.c")]
@@ -117,6 +122,7 @@ class Launcher:
             settings["UCX_TLS"] = "rc"
         if run.library == "laneway":
             settings |= self.laneway_settings
+            settings |= {"UCX_SHM_SCHEME": run.scheme} if run.scheme else {}
         elif directory == STOCK_UCX / "lib" and not (
             self.keep_load_wait or run.arguments == "first-message"
         ):
@@ -127,6 +133,7 @@ class Launcher:
             return ["env", *assignments(settings), "taskset", "-c", cpus, *self.python_command(run)]
         common = ["--library", str(directory), "--time", str(self.time_ms)]
         program = [str(binary(run.program)), *common, *run.arguments.split()]
+        program = applications.COMMANDS.get(run.program, program)
         if run.program == "ucp":
             settings["LD_LIBRARY_PATH"] = str(directory)
             return ["env", *assignments(settings), *program, "--cpus", cpus]
@@ -142,7 +149,9 @@ class Launcher:
             choice = {"pml": "ucx", "opal_common_ucx_tls": "any", "opal_common_ucx_devices": "any"}
         if run.program == "ucc":
             choice |= {"coll_ucc_enable": "1", "coll_ucc_priority": "100"}
-        command = [str(OPEN_MPI / "bin/mpirun"), "--allow-run-as-root", "--bind-to", "none"]
+        is_debians = run.program in applications.COMMANDS
+        mpirun = "mpirun.openmpi" if is_debians else str(OPEN_MPI / "bin/mpirun")
+        command = [mpirun, "--allow-run-as-root", "--bind-to", "none"]
         for name, value in choice.items():
             command += ["--mca", name, value]
         first, second = (["-n", "1", "taskset", "-c", str(cpu), *rank] for cpu in self.cpus)
@@ -152,18 +161,24 @@ class Launcher:
         """Returns a figure for each test in the run: nanoseconds for each operation, or bytes."""
         command = self.command(run)
         environment = {k: v for k, v in os.environ.items() if not k.startswith(SETTING_PREFIXES)}
-        result = subprocess.run(
-            ["timeout", "--kill-after=5", str(RUN_LIMIT_S), *command],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            check=False,
-        )
         tests = run.arguments.split()[: 1 if run.program == "ucp" else None]
-        lines = [line.split() for line in result.stdout.splitlines()]
-        figures = [float(words[1]) for words in lines if len(words) > 2 and words[0] in tests]
+        with tempfile.TemporaryDirectory() as folder:
+            applications.write_input(run.program, Path(folder))
+            result = subprocess.run(
+                ["timeout", "--kill-after=5", str(RUN_LIMIT_S), *command],
+                cwd=folder,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                check=False,
+            )
+            if run.program in applications.COMMANDS:
+                figures = applications.read_figures(run.program, Path(folder), tests)
+            else:
+                lines = [line.split() for line in result.stdout.splitlines()]
+                figures = [float(each[1]) for each in lines if len(each) > 2 and each[0] in tests]
         # Where UCC fails to start, Open MPI says so and goes on with its own collectives.
         lacks_ucc = run.program == "ucc" and "coll_ucc" in result.stdout + result.stderr
         if result.returncode != 0 or len(figures) != len(tests) or lacks_ucc:

@@ -6,7 +6,7 @@ import platform
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import geometric_mean, median, quantiles
 
 from .launch import CompareError
 from .rows import GROUPS, MIB, Row
@@ -18,7 +18,12 @@ HEADLINES = """
     tcp-latency-8 tcp-rate-8 tcp-stream-1m put-heap-latency-8 get-heap-stream-1m fadd-heap-rate-8
     openmpi-latency-8 openmpi-rate-8 openmpi-stream-1m
 """.split()
-PLOTS = "![Latency against size](latency.svg)\n![Bandwidth against size](bandwidth.svg)"
+# The groups whose rows it always shows, and those that it sums up in a line.
+SHOWN = ("threads", "no-cma", "dask", "dask-own", "ucc", "apps")
+SUMMED_UP = ("grid", "forced", "unaligned", "ob1")
+PLOTS = """![The ratio for each size and pattern](grid.svg)
+![Latency against size](latency.svg)
+![Bandwidth against size](bandwidth.svg)"""
 
 
 @dataclass
@@ -118,7 +123,39 @@ def write_json(path: Path, results: list[Result], origin: str) -> None:
         }
         for result in results
     ]
-    path.write_text(json.dumps({"origin": origin, "rows": rows}, indent=1) + "\n")
+    # In one step, so that a run which is killed can be resumed.
+    draft = path.with_name(f"{path.name}.new")
+    draft.write_text(json.dumps({"origin": origin, "rows": rows}, indent=1) + "\n")
+    draft.replace(path)
+
+
+def read_json(path: Path, origin: str) -> dict[str, Result]:
+    """The rows of an earlier run on this machine, but for those that are void."""
+    rows = {row.name: row for group in GROUPS for row in group.rows}
+    try:
+        earlier = json.loads(path.read_text())
+        if earlier["origin"] != origin:
+            raise CompareError(f"{path} is from another machine or --time: drop --resume")
+        return {
+            each["name"]: Result(rows[each["name"]], each["laneway"], each["reference"])
+            for each in earlier["rows"]
+            if each["name"] in rows and each["verdict"] not in ("failed", "busy")
+        }
+    except (ValueError, KeyError, TypeError) as error:
+        raise CompareError(f"{path} is not a file of results: drop --resume") from error
+
+
+def summary_cells(results: list[Result]) -> list[str]:
+    """The count, the geometric mean, and the worst and the best of some rows."""
+    ratios = [(median(each.ratios()), each.row.title) for each in results if not each.error]
+    if not ratios:
+        return ["0", "", "", ""]
+    ends = [f"{digits(ratio)} ({title})" for ratio, title in (min(ratios), max(ratios))]
+    return [str(len(ratios)), digits(geometric_mean(ratio for ratio, _ in ratios)), *ends]
+
+
+def summary(results: list[Result]) -> str:
+    return "{} rows: geometric mean {}, worst {}, best {}".format(*summary_cells(results))
 
 
 def table(results: list[Result]) -> list[str]:
@@ -133,16 +170,24 @@ def table(results: list[Result]) -> list[str]:
 
 def markdown(results: list[Result], origin: str, has_plots: bool) -> str:
     """The figures for docs/performance.md. Targets and verdicts stay in the tool's output."""
-    rivals = [r for r in results if r.row.reference and r.row.reference.library != "laneway"]
-    void = [result.row.name for result in rivals if result.verdict() in ("failed", "busy")]
-    valid = [result for result in rivals if result.row.name not in void]
+    compared = [result for result in results if result.row.reference]
+    void = [result.row.name for result in compared if result.verdict() in ("failed", "busy")]
+    sound = [result for result in compared if result.row.name not in void]
+    valid = [r for r in sound if r.row.reference and r.row.reference.library != "laneway"]
     losses = [result for result in valid if median(result.ratios()) < 1]
-    headlines = [result for result in valid if result.row.name in HEADLINES]
+    shown = {row.name for group in GROUPS if group.name in SHOWN for row in group.rows}
 
     lines = [origin, ""]
     if void:
         lines += [f"Left out, because they failed or the machine was busy: {', '.join(void)}.", ""]
-    lines += table(headlines)
+    lines += table([result for result in sound if result.row.name in {*HEADLINES, *shown}])
+    if sums := [
+        f"| {' | '.join([group.title, group.reference, *summary_cells(members)])} |"
+        for group in GROUPS
+        if group.name in SUMMED_UP and (members := [r for r in sound if r.row in group.rows])
+    ]:
+        lines += ["", "| Sweep | Against | Rows | Geometric mean | Worst | Best |"]
+        lines += ["|---|---|--:|--:|---|---|", *sums]
     if has_plots:
         lines += ["", "Tagged messages over shared memory, at every size:", "", PLOTS]
     lines += ["", "### Where Laneway is slower", ""]

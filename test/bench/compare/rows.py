@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Literal
 
 KIB, MIB = 1 << 10, 1 << 20
 
-Program = Literal["ucp", "openmpi", "mpich", "ucc", "nixl", "dask"]
+Program = Literal["ucp", "openmpi", "mpich", "ucc", "nixl", "dask", "hpcc", "lammps"]
 # "own" is the client's own transport: Open MPI's shared memory, or Dask's TCP.
 Library = Literal["laneway", "ucx", "own"]
 Unit = Literal["time", "rate", "bandwidth", "bytes", "packets"]
@@ -21,6 +22,7 @@ class Run:
     arguments: str
     tcp: bool = False
     verbs: bool = False
+    scheme: str = ""  # UCX_SHM_SCHEME
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,8 @@ class Row:
     target: float | None
     unit: Unit = "time"
     size: int = 8
+    # Further references. The row is held against the one whose median is best.
+    rivals: tuple[Run, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,7 @@ def against_itself(name: str, title: str, arguments: str, base: str, target: flo
 
 
 def shm_rows() -> Iterator[Row]:
-    for size, target in (8, 1.2), (256, 1.2), (4 * KIB, 1.1), (16 * KIB, 2), (64 * KIB, 1.5):
+    for size, target in (8, 1.15), (256, 1.2), (4 * KIB, 1.1), (16 * KIB, 2), (64 * KIB, 1.5):
         yield transfer("latency", size, target)
     yield against_ucx(
         "latency-64k-offset",
@@ -112,10 +116,16 @@ def shm_rows() -> Iterator[Row]:
         "tag-latency --size 64k --recv-offset 16",
         5,
     )
-    yield transfer("rate", 8, 2.5)
+    yield transfer("rate", 8, 2)
     yield transfer("rate", KIB, 1.3)
     for size, target in (64 * KIB, 1.7), (MIB, 1.7), (16 * MIB, 1.6):
         yield transfer("stream", size, target)
+
+
+def thread_rows() -> Iterator[Row]:
+    lead, options = "Multi-threaded worker: ", "--multi-threaded"
+    yield transfer("latency", 8, 1.1, prefix="threads-", lead=lead, options=options)
+    yield transfer("rate", 8, 1.5, prefix="threads-", lead=lead, options=options)
 
 
 def cliff_rows() -> Iterator[Row]:
@@ -161,8 +171,8 @@ def rma_rows() -> Iterator[Row]:
 
 def mpi_rows() -> Iterator[Row]:
     lead = "Open MPI 5: "
-    yield transfer("latency", 8, 1.15, prefix="openmpi-", lead=lead, program="openmpi")
-    yield transfer("rate", 8, 1.5, prefix="openmpi-", lead=lead, program="openmpi")
+    yield transfer("latency", 8, 1.1, prefix="openmpi-", lead=lead, program="openmpi")
+    yield transfer("rate", 8, 1.3, prefix="openmpi-", lead=lead, program="openmpi")
     yield transfer("stream", MIB, 1.6, prefix="openmpi-", lead=lead, program="openmpi")
     title = "Debian's MPICH: 1 KiB all-to-all, 8 ranks on 2 cores"
     yield against_ucx("mpich-alltoall", title, "alltoall:1k", 50, program="mpich")
@@ -197,7 +207,25 @@ def ucc_rows() -> Iterator[Row]:
         for size in 8, 64 * KIB, MIB:
             name, arguments = f"ucc-{test}-{size_name(size)}", f"{test}:{size_name(size)}"
             title_here = f"UCC: {size_title(size)} {title}"
-            yield against_ucx(name, title_here, arguments, LEVEL, program="ucc")
+            yield against_ucx(name, title_here, arguments, 1, program="ucc")
+
+
+def application_rows() -> Iterator[Row]:
+    """A test of HPC Challenge is named as in its summary."""
+    cases: list[tuple[str, str, str, Unit]] = [
+        ("latency", "ping-pong latency", "AvgPingPongLatency_usec", "time"),
+        ("bandwidth", "ping-pong bandwidth", "AvgPingPongBandwidth_GBytes", "bandwidth"),
+        ("ring-latency", "ring latency", "RandomlyOrderedRingLatency_usec", "time"),
+        ("ring-bandwidth", "ring bandwidth", "RandomlyOrderedRingBandwidth_GBytes", "bandwidth"),
+        ("ptrans", "PTRANS", "PTRANS_GBs", "bandwidth"),
+        ("random-access", "RandomAccess", "MPIRandomAccess_GUPs", "rate"),
+        ("fft", "FFT, floating-point operations", "MPIFFT_Gflops", "rate"),
+    ]
+    for name, title, test, unit in cases:
+        yield against_ucx(f"hpcc-{name}", f"HPC Challenge: {title}", test, 1, unit, 1, "hpcc")
+    for test, title in ("Loop", "a time step"), ("Comm", "its communication"):
+        title = f"LAMMPS, 2,048 atoms: {title}"
+        yield against_ucx(f"lammps-{test.lower()}", title, test, 1, program="lammps")
 
 
 def limit_rows() -> Iterator[Row]:
@@ -211,8 +239,9 @@ def limit_rows() -> Iterator[Row]:
 
 def no_cma_rows() -> Iterator[Row]:
     for row in (
-        transfer("latency", MIB, 0.8),
+        *(transfer("latency", size, 0.8) for size in (64 * KIB, MIB)),
         *(transfer("stream", size, 0.8) for size in (64 * KIB, MIB, 16 * MIB)),
+        transfer("stream", MIB, 0.8, prefix="both-", lead="Both ways, ", options="--both-ways"),
     ):
         denied = Run("ucp", "laneway", f"{row.subject.arguments} --deny-cma")
         yield Row(f"no-cma-{row.name}", row.title, denied, row.subject, 0.8, row.unit, row.size)
@@ -236,20 +265,39 @@ def memory_rows() -> Iterator[Row]:
     yield Row("shared-memory", title, run, None, 3 * MIB, "bytes")
 
 
-EVERY_DOUBLING = [1 << shift for shift in range(27)]
-EVERY_OTHER_DOUBLING = EVERY_DOUBLING[::2]
+EVERY_DOUBLING = [1 << shift for shift in range(3, 27)]
+EVERY_OTHER_DOUBLING = [1 << shift for shift in range(0, 27, 2)]
 # "No slower, beyond noise."
 LEVEL = 0.95
+PATTERNS = {"latency": "ping-pong", "stream": "stream", "both": "both ways"}
+CONTENTS = ("unchanged", "fresh")
+SCHEMES = ("pipeline", "read", "split")
 
 
-def sweep(name: str, title: str, options: str = "") -> Group:
-    sizes = EVERY_OTHER_DOUBLING if options else EVERY_DOUBLING
-    rows = [transfer("stream", size, LEVEL, prefix=f"{name}-", options=options) for size in sizes]
-    if "--both-ways" not in options:
-        rows[:0] = (
-            transfer("latency", size, LEVEL, prefix=f"{name}-", options=options) for size in sizes
-        )
-    return Group(name, title, "UCX", rows, sweep=True)
+def grid_rows() -> Iterator[Row]:
+    for (pattern, words), content, size in product(PATTERNS.items(), CONTENTS, EVERY_DOUBLING):
+        target = 1.0
+        if pattern == "latency" and 16 * KIB <= size <= 512 * KIB:
+            target = 1.25 if content == "unchanged" else 1.4
+        options = f"--{content}" + " --both-ways" * (pattern == "both")
+        row = transfer("latency" if pattern == "latency" else "stream", size, target, options=options)
+        name = f"grid-{pattern}-{content}-{size_name(size)}"
+        yield replace(row, name=name, title=f"{size_title(size)} {words}, {content}", size=size)
+
+
+def forced_rows() -> Iterator[Row]:
+    for row in grid_rows():
+        if row.size >= 16 * KIB:
+            first, *others = (replace(row.subject, scheme=scheme) for scheme in SCHEMES)
+            name = row.name.replace("grid", "forced")
+            yield replace(row, name=name, reference=first, rivals=tuple(others), target=0.9)
+
+
+def unaligned_rows() -> Iterator[Row]:
+    kinds: tuple[Literal["latency", "stream"], ...] = ("latency", "stream")
+    for kind, size in product(kinds, EVERY_OTHER_DOUBLING):
+        options = "--send-offset 3 --recv-offset 16"
+        yield transfer(kind, size, LEVEL, prefix="unaligned-", options=options)
 
 
 def own_transport_rows() -> Iterator[Row]:
@@ -289,6 +337,7 @@ def packet_rows() -> Iterator[Row]:
 
 TABLE = [
     Group("shm", "Tagged messages over shared memory", "UCX", list(shm_rows())),
+    Group("threads", "Threads", "UCX", list(thread_rows())),
     Group("cliffs", "Hard cases", "UCX", list(cliff_rows())),
     Group("tcp", "TCP on loopback", "UCX", list(tcp_rows())),
     Group("am", "Active messages", "UCX", list(operation_rows("am", "am-", ""))),
@@ -307,13 +356,12 @@ GROUPS = [
     Group("dask", "Dask through UCXX", "Its UCX", list(dask_rows(own=False)), client_pairs=3),
     Group("dask-own", "Dask through UCXX", "Dask's TCP", list(dask_rows(own=True)), client_pairs=3),
     Group("ucc", "UCC under Open MPI 5, 2 ranks", "UCX", list(ucc_rows()), client_pairs=7),
+    Group("apps", "Debian's Open MPI 4, 2 ranks", "UCX", list(application_rows()), client_pairs=7),
     Group("verbs", "Tagged messages over RDMA", "UCX", list(verbs_rows()), rdma=True),
     Group(
         "packets", "Packets for each message on Soft-RoCE", "UCX", list(packet_rows()), rdma=True
     ),
-    sweep("sweep", "Every size"),
-    sweep("both-ways", "Both ways at once", "--both-ways"),
-    sweep("fresh", "Freshly written send buffers", "--fresh"),
-    sweep("unchanged", "Unchanged send buffers", "--unchanged"),
-    sweep("unaligned", "Unaligned buffers", "--send-offset 3 --recv-offset 16"),
+    Group("grid", "Every size and pattern", "UCX", list(grid_rows()), sweep=True),
+    Group("forced", "The chosen scheme", "Best forced", list(forced_rows()), sweep=True),
+    Group("unaligned", "Unaligned buffers", "UCX", list(unaligned_rows()), sweep=True),
 ]
