@@ -36,7 +36,7 @@ libucs_la_SOURCES = \
     src/ucs/sys/fd.c \
     src/ucs/sys/file.c \
     src/ucs/sys/memcheck.h \
-    src/ucs/sys/memory_limit.c \
+    src/ucs/sys/limits.c \
     src/ucs/sys/module.c \
     src/ucs/sys/socket.c \
     src/ucs/sys/system.c \

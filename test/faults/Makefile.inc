@@ -16,6 +16,7 @@ laneway_faults_SOURCES = \
     test/faults/mix_test.cc \
     test/faults/network_test.cc \
     test/faults/process_test.cc \
+    test/faults/quota_test.cc \
     test/faults/stopped_test.cc \
     test/faults/stranger_test.cc
 endif

@@ -14,6 +14,17 @@
 #define MAX_PATIENCE_NS (100 * UCS_NS_PER_US)
 #define YIELD_COST_SHARE 16
 
+/*
+ * Under a CPU quota, spinning uses up time for which the whole cgroup is later stopped, and
+ * yielding does not help. So for a while after that has happened, a long wait is spent in naps. Each
+ * is a share of the wait so far, which bounds what it adds.
+ */
+#define LOOK_EVERY_NS (100 * UCS_NS_PER_MS)
+#define FRUGAL_NS (30 * UCS_NS_PER_S)
+#define MIN_NAP_NS (50 * UCS_NS_PER_US)
+#define MAX_NAP_NS UCS_NS_PER_MS
+#define NAP_SHARE 4
+
 /* Whether to yield now. */
 static bool has_spun_enough(ucp_worker_t *worker, ucp_idle_t *idle)
 {
@@ -22,6 +33,8 @@ static bool has_spun_enough(ucp_worker_t *worker, ucp_idle_t *idle)
 
     if (idle->polls == UCP_POLLS_PER_CHECK || now - idle->checked_ns > UCP_POLLS_PER_CHECK * tight)
         idle->since_ns = now;
+    if (idle->since_ns == now || now - idle->checked_ns > UCP_POLLS_PER_CHECK * TIGHT_POLL_NS)
+        idle->waiting_ns = now;
     idle->checked_ns = now;
     return now - idle->since_ns >= ucs_size_max(idle->patience_ns, MIN_PATIENCE_NS) &&
            worker->context->settings.yield;
@@ -38,18 +51,57 @@ static bool has_shared_its_core(ucp_idle_t *idle)
     return idle->switches != before;
 }
 
+static bool is_short_of_quota(ucp_idle_t *idle, uint64_t now)
+{
+    if (idle->look_ns == 0) {
+        idle->throttlings = UINT64_MAX;
+        idle->look_ns = now + LOOK_EVERY_NS / 2;
+    } else if (now >= idle->look_ns) {
+        uint64_t throttlings = ucs_cpu_throttlings();
+
+        if (throttlings > idle->throttlings)
+            idle->frugal_until_ns = now + FRUGAL_NS;
+        idle->throttlings = throttlings;
+        idle->look_ns = now + LOOK_EVERY_NS;
+    }
+    return now < idle->frugal_until_ns;
+}
+
+/* The caller may be busy with another worker, or with puts that need no progress. */
+static bool has_moved_anything(ucp_idle_t *idle)
+{
+    uint64_t before = idle->traffic;
+
+    idle->traffic = ucs_counters_total();
+    return idle->traffic != before;
+}
+
+/* How long to sleep, or 0. */
+static uint64_t nap_length(ucp_idle_t *idle, uint64_t now)
+{
+    if (!is_short_of_quota(idle, now) || now - idle->waiting_ns < NAP_SHARE * MIN_NAP_NS)
+        return 0;
+    if (has_moved_anything(idle))
+        idle->waiting_ns = now;
+    return ucs_size_min((now - idle->waiting_ns) / NAP_SHARE, MAX_NAP_NS);
+}
+
 static void give_way(ucp_worker_t *worker, ucp_idle_t *idle)
 {
     uint64_t before = idle->checked_ns;
+    uint64_t nap_ns = nap_length(idle, before);
 
     ucp_worker_leave(worker);
-    sched_yield();
+    if (nap_ns > 0)
+        nanosleep(&(struct timespec){.tv_nsec = (long)nap_ns}, NULL);
+    else
+        sched_yield();
     ucp_worker_enter(worker);
 
     uint64_t now = ucs_now_ns();
     uint64_t cost = now - before;
     idle->patience_ns =
-        ucs_size_clamp(has_shared_its_core(idle) ? cost / YIELD_COST_SHARE : idle->patience_ns * 2,
+        nap_ns > 0 ? 0 : ucs_size_clamp(has_shared_its_core(idle) ? cost / YIELD_COST_SHARE : idle->patience_ns * 2,
                        MIN_PATIENCE_NS, MAX_PATIENCE_NS);
     idle->since_ns = idle->checked_ns = now;
 }

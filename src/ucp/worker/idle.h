@@ -13,6 +13,11 @@ typedef struct {
     uint64_t checked_ns;
     uint64_t patience_ns;
     long switches;
+    uint64_t waiting_ns; /* since when the loop has been tight, and the process has moved nothing */
+    uint64_t traffic;    /* what the process had moved by then */
+    uint64_t look_ns;    /* when to look at the CPU quota again; 0 before the first time */
+    uint64_t throttlings;
+    uint64_t frugal_until_ns;
 } ucp_idle_t;
 
 /* Gives the processor away if the run has lasted. The worker's lock is let go meanwhile. */

@@ -34,7 +34,7 @@ const ucs_setting_t ucs_setting_table[] = {
      "Print the lane and the protocol for each range of sizes, when a transport is first used."},
     {"YIELD", "y", &ucs_kind_bool, FIELD(yield),
      "Let other threads have the processor when progress is called in a tight loop with nothing "
-     "to do."},
+     "to do. While a CPU quota is running out, also sleep for up to 1 ms at a time."},
     {"PROGRESS_THREAD", "y", &ucs_kind_bool, FIELD(progress_thread),
      "Carry out puts, gets, atomics and flushes on a thread of the library's while the application "
      "does not call progress. The thread starts with the first memory key."},

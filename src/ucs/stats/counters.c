@@ -101,6 +101,15 @@ uint64_t ucs_counter_read(const char *name)
     return 0;
 }
 
+uint64_t ucs_counters_total(void)
+{
+    uint64_t sum = 0;
+
+    for (int i = 0; i < UCS_COUNTER_LAST; i++)
+        sum += total(i);
+    return sum;
+}
+
 static void write_report(FILE *file, bool json)
 {
     if (json)

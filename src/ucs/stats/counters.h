@@ -74,6 +74,9 @@ void ucs_count_shared(ucs_counter_t counter, uint64_t amount);
 /* The process's value so far; 0 for an unknown name. */
 uint64_t ucs_counter_read(const char *name);
 
+/* The sum of all the process's counters, which stands still while it moves nothing. */
+uint64_t ucs_counters_total(void);
+
 END_C_DECLS
 
 #endif
