@@ -121,6 +121,26 @@ TEST(Attach, DeniedInMidJobFallsBackAndSaysSoOnce)
     });
 }
 
+TEST(Attach, DeniedToEitherSideEndsLoansAndSplits)
+{
+    for (int denied : {0, 1}) {
+        Job job = job_over("shm");
+        job.settings["UCX_SHM_SCHEME"] = "split";
+        run(job, [&](Rank &rank) {
+            if (rank.id == denied) {
+                deny_attach();
+            }
+            for (int round = 0; round < 20; round++) {
+                Buffer out = Buffer::patterned(round % 2 ? MiB : 20 * KiB, round), in(out.size());
+                std::vector<void *> requests = {rank.receive(in, 1), rank.send(out, 1)};
+                rank.wait_all(requests);
+                ASSERT_TRUE(in.holds(round));
+            }
+            EXPECT_LE(ucs_counter_read("bulk.refusals"), 4u) << "it went on trying";
+        });
+    }
+}
+
 TEST(Attach, ThatReturnsShortLosesNothing)
 {
     run(job_over("shm"), [](Rank &rank) {

@@ -191,6 +191,79 @@ TEST(StoppedHelper, WritesNothingOnceTheWorkerIsGone)
     });
 }
 
+/* ---- A local sender that writes half of its message ---- */
+
+/* Runs until rank 1 has taken its half and stopped; *request is rank 0's receive. */
+void run_with_stopped_sender(const std::function<void(Rank &, Buffer &, void *)> &body)
+{
+    Job job;
+    job.settings = {{"UCX_TLS", "shm"}, {"UCX_SHM_SCHEME", "split"}};
+    run(job, [&](Rank &rank) {
+        Buffer buffer = Buffer::patterned(SIZE, rank.id);
+        bool has_stopped = false;
+
+        rank.expect_traffic();
+        if (rank.gather(ucs_counter_read("cma.bytes"))[0] == 0) {
+            GTEST_SKIP() << "this machine does not allow cross-memory attach";
+        }
+        if (rank.id == 1) {
+            before_attach = [] { raise(SIGSTOP); };
+            void *send = rank.send(buffer, 1);
+            rank.barrier_without_progress();
+            rank.wait(send);
+            rank.barrier();
+            return;
+        }
+        before_attach = [&] {
+            if (!std::exchange(has_stopped, true)) {
+                rank.barrier_without_progress();
+                await_stop(rank.pid_of(1));
+            }
+        };
+        void *request = rank.receive(buffer, 1);
+        rank.progress_until([&] { return has_stopped; });
+        for (int i = 0; i < 1000; i++) {
+            ucp_worker_progress(rank.worker);
+        }
+        EXPECT_TRUE(is_pending(request));
+        body(rank, buffer, request);
+    });
+}
+
+TEST(StoppedSender, LeavesItsReceivePendingUntilItGoesOn)
+{
+    run_with_stopped_sender([](Rank &rank, Buffer &buffer, void *request) {
+        kill(rank.pid_of(1), SIGCONT);
+        EXPECT_OK(rank.wait(request));
+        EXPECT_TRUE(buffer.holds(1));
+        rank.barrier();
+    });
+}
+
+TEST(StoppedSender, FailsItsReceiveByDying)
+{
+    run_with_stopped_sender([](Rank &rank, Buffer &buffer, void *request) {
+        rank.kill(1);
+        EXPECT_STATUS(rank.wait(request), UCS_ERR_CONNECTION_RESET);
+        EXPECT_TRUE(buffer.guards_intact());
+        EXPECT_TRUE(contains(rank.take_output(), "lost"));
+    });
+}
+
+TEST(StoppedSender, WritesNothingOnceTheWorkerIsGone)
+{
+    run_with_stopped_sender([](Rank &rank, Buffer &buffer, void *request) {
+        ucp_request_free(request);
+        ucp_worker_destroy(rank.worker);
+        ASSERT_OK(ucp_worker_create(rank.context, &rank.job.worker_params, &rank.worker));
+        std::fill(rank.eps.begin(), rank.eps.end(), nullptr);
+        fill_pattern(buffer.data(), SIZE, 3);
+        kill(rank.pid_of(1), SIGCONT);
+        rank.barrier_without_progress();
+        EXPECT_TRUE(buffer.holds(3));
+    });
+}
+
 TEST(SharedCopy, IsNotOfferedToAPeerThatLacksIt)
 {
     Job job;

@@ -21,9 +21,11 @@ laneway_gtest_CPPFLAGS = $(HARNESS_CPPFLAGS)
 laneway_gtest_LDADD = $(HARNESS_LIBS)
 laneway_gtest_LDFLAGS = $(AM_LDFLAGS) -no-install
 laneway_gtest_SOURCES = \
+    src/ucp/proto/chooser.c \
     test/gtest/am_test.cc \
     test/gtest/atomic_test.cc \
     test/gtest/bulk_test.cc \
+    test/gtest/chooser_test.cc \
     test/gtest/context_test.cc \
     test/gtest/datatype_test.cc \
     test/gtest/ending_test.cc \
@@ -36,6 +38,7 @@ laneway_gtest_SOURCES = \
     test/gtest/progress_thread_test.cc \
     test/gtest/request_test.cc \
     test/gtest/rma_test.cc \
+    test/gtest/scheme_test.cc \
     test/gtest/segments_test.cc \
     test/gtest/services_test.cc \
     test/gtest/setting_values_test.cc \

@@ -77,10 +77,12 @@ static void take_least(const char *line, uint64_t *least)
 
 size_t ucs_memory_limit(void)
 {
-    static const cgroup_file_t file = {"memory", {"memory.limit_in_bytes", "memory.max"}, take_least};
+    static const cgroup_file_t file = {
+        "memory", {"memory.limit_in_bytes", "memory.max"}, take_least};
     size_t least = ucs_size_min(resource_limit(RLIMIT_AS), resource_limit(RLIMIT_DATA));
 
-    return ucs_size_min(read_cgroups(&file, least), (size_t)sysconf(_SC_PHYS_PAGES) * ucs_page_size());
+    return ucs_size_min(read_cgroups(&file, least),
+                        (size_t)sysconf(_SC_PHYS_PAGES) * ucs_page_size());
 }
 
 static void add_throttlings(const char *line, uint64_t *sum)
