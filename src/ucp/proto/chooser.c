@@ -18,10 +18,12 @@
 /* Rounds lose about this share of the time at most, while the traffic stays as it is. */
 #define WASTE_SHARE 0.02f
 
-/* Ratios of costs. A lap that is hopeless after its first eighth is cut short. */
+/* Ratios of costs. */
 #define CLEAR_WIN 0.93f
 #define CHANGE 1.3f
-#define HOPELESS 1.75f
+
+/* A trial is cut short once it has lost this share of a lap's time. */
+#define HOPELESS 0.125f
 
 /* Messages are far apart when the pauses between them are this many times as long as they. */
 #define SPARSE 8
@@ -81,6 +83,12 @@ static void try_next(ucp_chooser_t *chooser)
 {
     unsigned next = (chooser->scheme + 1u) % UCS_SCHEME_COUNT;
 
+    /* Two cores can do no more than halve the time of a read. */
+    if (next == UCS_SCHEME_SPLIT && next != chooser->best &&
+        chooser->costs[UCS_SCHEME_READ] > 2 * chooser->costs[chooser->best]) {
+        chooser->costs[next] = chooser->costs[UCS_SCHEME_READ] / 2;
+        next = (next + 1) % UCS_SCHEME_COUNT;
+    }
     if (next != chooser->best)
         begin(chooser, UCP_CHOOSER_TRYING, next);
     else if (cheapest(chooser) != chooser->best)
@@ -95,7 +103,7 @@ static bool is_round_due(const ucp_chooser_t *chooser, float cost)
     bool has_changed = cost > chooser->reference * CHANGE || cost * CHANGE < chooser->reference;
 
     return chooser->checks > chooser->patience ||
-           (has_changed && (float)chooser->checks >= chooser->waste);
+           (has_changed && (float)chooser->checks >= 2 * chooser->waste);
 }
 
 static void end_lap(ucp_chooser_t *chooser, float cost)
@@ -109,7 +117,9 @@ static void end_lap(ucp_chooser_t *chooser, float cost)
     if (chooser->phase == UCP_CHOOSER_CONFIRMING) {
         end_round(chooser);
     } else if (chooser->phase == UCP_CHOOSER_TRYING) {
-        float laps = (float)(chooser->weight + (chooser->has_settled ? SETTLING : 0)) / LAP;
+        /* As many as were under way at its start are still to come at its end. */
+        float laps = (float)(chooser->weight + (chooser->has_settled ? SETTLING : 0) +
+                             chooser->strays * MIN_WEIGHT) / LAP;
 
         chooser->waste += cost > in_force ? (cost / in_force - 1) * laps : 0;
         try_next(chooser);
@@ -123,8 +133,9 @@ static void end_lap(ucp_chooser_t *chooser, float cost)
 
 static bool is_hopeless(const ucp_chooser_t *chooser)
 {
-    return chooser->phase == UCP_CHOOSER_TRYING && chooser->weight >= LAP / 8 &&
-           cost_so_far(chooser) > chooser->costs[chooser->best] * HOPELESS;
+    return chooser->phase == UCP_CHOOSER_TRYING && chooser->weight >= LAP / 16 &&
+           (cost_so_far(chooser) / chooser->costs[chooser->best] - 1) * (float)chooser->weight >
+               HOPELESS * LAP;
 }
 
 void ucp_chooser_observe(ucp_chooser_t *chooser, const ucp_sample_t *sample)
