@@ -1,4 +1,4 @@
-/* Long messages between local peers, by each scheme: pipeline, read and split. */
+/* Long messages between local peers, by each scheme: pipeline, read, split and streaming. */
 #include "harness/harness.h"
 
 #include <ucs/net/wire.h>
@@ -57,7 +57,7 @@ void get_advice(Rank &rank)
 class Scheme : public TransportTest
 {
 };
-INSTANTIATE_OVER(Scheme, schemes({"pipeline", "read", "split"}));
+INSTANTIATE_OVER(Scheme, schemes({"pipeline", "read", "split", "streaming"}));
 
 TEST_P(Scheme, IsForcedByItsSettingAndShown)
 {

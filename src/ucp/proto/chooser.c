@@ -1,6 +1,7 @@
 #include <ucp/proto/chooser.h>
 
 #include <ucs/sys/arith.h>
+#include <ucs/sys/copy.h>
 
 /* A message weighs its length, within these bounds. So a lap has from 2 to 64 messages. */
 #define LAP (8 * UCS_MIB)
@@ -10,6 +11,9 @@
 /* What passes before a lap, while the caches and the peer adjust to the scheme. */
 #define SETTLING (LAP / 4)
 #define MAX_STRAYS 256
+
+/* Shorter messages seldom outgrow the caches, however many are under way. */
+#define MIN_STREAMED (512 * UCS_KIB)
 
 #define LAPS_PER_CHECK 8
 #define MIN_PATIENCE 4
@@ -41,14 +45,23 @@ static void begin(ucp_chooser_t *chooser, ucp_chooser_phase_t phase, unsigned sc
 static void time_from(ucp_chooser_t *chooser, uint64_t now_ns)
 {
     chooser->start_ns = chooser->last_ns = now_ns;
-    chooser->bytes = chooser->busy_ns = 0;
+    chooser->bytes = chooser->busy_ns = chooser->longest_ns = 0;
 }
 
 static float cost_so_far(const ucp_chooser_t *chooser)
 {
-    uint64_t spent = ucs_size_min(chooser->last_ns - chooser->start_ns, SPARSE * chooser->busy_ns);
+    uint64_t spent = chooser->last_ns - chooser->start_ns;
+    uint64_t bytes = chooser->bytes;
 
-    return (float)(spent + 1) / (float)chooser->bytes;
+    /* One interval that outweighs several others together is an interruption. */
+    if (chooser->longest_ns > spent / 2 && bytes >= 4 * chooser->longest_bytes) {
+        spent -= chooser->longest_ns;
+        bytes -= chooser->longest_bytes;
+    }
+
+    float pace = (float)(spent + 1) / (float)bytes;
+    float alone = (float)(SPARSE * chooser->busy_ns + 1) / (float)chooser->bytes;
+    return pace < alone ? pace : alone;
 }
 
 static unsigned cheapest(const ucp_chooser_t *chooser)
@@ -57,7 +70,7 @@ static unsigned cheapest(const ucp_chooser_t *chooser)
     float to_beat = chooser->costs[winner] * CLEAR_WIN;
 
     for (unsigned scheme = 0; scheme < UCS_SCHEME_COUNT; scheme++) {
-        if (chooser->costs[scheme] < to_beat) {
+        if (chooser->costs[scheme] > 0 && chooser->costs[scheme] < to_beat) {
             winner = scheme;
             to_beat = chooser->costs[scheme];
         }
@@ -79,16 +92,20 @@ static void end_round(ucp_chooser_t *chooser)
     begin(chooser, UCP_CHOOSER_RESTING, winner);
 }
 
+static bool could_win(const ucp_chooser_t *chooser, unsigned scheme)
+{
+    /* Two cores can do no more than halve the time of a read. */
+    if (scheme == UCS_SCHEME_SPLIT)
+        return chooser->costs[UCS_SCHEME_READ] < 2 * chooser->costs[chooser->best];
+    return scheme != UCS_SCHEME_STREAMING || (UCS_HAS_STREAMING_COPY && chooser->is_large);
+}
+
 static void try_next(ucp_chooser_t *chooser)
 {
-    unsigned next = (chooser->scheme + 1u) % UCS_SCHEME_COUNT;
+    unsigned next = chooser->scheme;
 
-    /* Two cores can do no more than halve the time of a read. */
-    if (next == UCS_SCHEME_SPLIT && next != chooser->best &&
-        chooser->costs[UCS_SCHEME_READ] > 2 * chooser->costs[chooser->best]) {
-        chooser->costs[next] = chooser->costs[UCS_SCHEME_READ] / 2;
-        next = (next + 1) % UCS_SCHEME_COUNT;
-    }
+    while ((next = (next + 1) % UCS_SCHEME_COUNT) != chooser->best && !could_win(chooser, next))
+        chooser->costs[next] = 0;
     if (next != chooser->best)
         begin(chooser, UCP_CHOOSER_TRYING, next);
     else if (cheapest(chooser) != chooser->best)
@@ -119,10 +136,14 @@ static void end_lap(ucp_chooser_t *chooser, float cost)
     } else if (chooser->phase == UCP_CHOOSER_TRYING) {
         /* As many as were under way at its start are still to come at its end. */
         float laps = (float)(chooser->weight + (chooser->has_settled ? SETTLING : 0) +
-                             chooser->strays * MIN_WEIGHT) / LAP;
+                             chooser->strays * MIN_WEIGHT) /
+                     LAP;
 
         chooser->waste += cost > in_force ? (cost / in_force - 1) * laps : 0;
         try_next(chooser);
+    } else if (in_force == 0) {
+        /* The very first lap has found cold caches and fresh pages. */
+        begin(chooser, UCP_CHOOSER_CHECKING, chooser->best);
     } else if (chooser->checks++, is_round_due(chooser, cost)) {
         chooser->waste = 0;
         try_next(chooser);
@@ -159,7 +180,12 @@ void ucp_chooser_observe(ucp_chooser_t *chooser, const ucp_sample_t *sample)
     } else {
         chooser->bytes += sample->length;
         chooser->busy_ns += sample->ended_ns - ucs_size_max(sample->began_ns, chooser->last_ns);
+        if (sample->ended_ns - chooser->last_ns >= chooser->longest_ns) {
+            chooser->longest_ns = sample->ended_ns - chooser->last_ns;
+            chooser->longest_bytes = sample->length;
+        }
         chooser->last_ns = sample->ended_ns;
+        chooser->is_large = sample->length >= MIN_STREAMED;
         if (chooser->weight >= LAP || is_hopeless(chooser)) {
             end_lap(chooser, cost_so_far(chooser));
             return;

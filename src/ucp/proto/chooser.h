@@ -29,17 +29,20 @@ typedef struct {
     uint8_t best;      /* the one in force outside a round */
     uint8_t phase;     /* ucp_chooser_phase_t */
     bool has_settled;  /* the first messages of this lap, which are not counted, have passed */
+    bool is_large;     /* the last message was long enough for streaming stores */
     uint16_t strays;   /* messages of this lap that were under way by another scheme */
     uint16_t checks;   /* since the last round */
     uint16_t patience; /* the checks after which a round is due anyway */
     float waste;       /* the laps' worth of time that the last round lost */
     float reference;   /* the best scheme's cost in that round */
-    float costs[UCS_SCHEME_COUNT]; /* ns for a byte, in each scheme's last lap */
+    float costs[UCS_SCHEME_COUNT]; /* ns for a byte, in each scheme's last lap; 0 if it had none */
     uint32_t weight;               /* of the messages so far in this lap or rest */
     uint64_t bytes;
     uint64_t busy_ns;  /* in which one of them was under way */
     uint64_t start_ns; /* 0 until a message has ended, from which the next can be timed */
     uint64_t last_ns;
+    uint64_t longest_ns; /* from the end of one to the end of the next */
+    size_t longest_bytes;
 } ucp_chooser_t;
 
 /* A message that has arrived whole. The times may be 0 unless ucp_chooser_is_timing. */

@@ -20,8 +20,8 @@ static void explain(const ucp_lane_t *lane, const ucp_printer_t *to)
 {
     const ucp_thresholds_t *at = &lane->thresholds;
     ucs_scheme_t scheme = lane->iface->transport->settings->shm_scheme;
-    const char *chosen = scheme == UCS_SCHEME_AUTO ? "pipeline, read or split, as measured"
-                                                   : ucs_scheme_names[scheme];
+    const char *chosen =
+        scheme == UCS_SCHEME_AUTO ? "the scheme measured as quickest" : ucs_scheme_names[scheme];
     size_t rendezvous_chosen = ucs_size_max(at->rendezvous, at->chosen);
     const ucp_lane_row_t rows[] = {
         {"tag, am", 0, at->whole, "eager, one message", NULL, NULL},
@@ -29,7 +29,7 @@ static void explain(const ucp_lane_t *lane, const ucp_printer_t *to)
         {"tag", at->loan, at->rendezvous, "eager", ", by ", chosen},
         {"tag, am", at->rendezvous, rendezvous_chosen, "rendezvous, in fragments", ", or by ",
          lane->iface->transport->bulk_name},
-        {"tag, am", rendezvous_chosen, SIZE_MAX, "rendezvous", ", by cma or fragments: ", chosen}};
+        {"tag, am", rendezvous_chosen, SIZE_MAX, "rendezvous", " with cma, by ", chosen}};
 
     for (size_t i = 0; i < ucs_static_array_size(rows); i++)
         ucp_lane_print_host_row(lane, to, rows[i]);

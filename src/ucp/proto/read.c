@@ -197,11 +197,11 @@ static bool start_chosen(ucp_recv_t *recv, uct_read_rank_t rank)
     if (rank == UCT_READ_IMPOSSIBLE)
         return false;
     if (recv->is_loan) {
-        if (recv->scheme == UCS_SCHEME_PIPELINE)
+        if (!ucp_scheme_reads(recv->scheme))
             recv->scheme = UCS_SCHEME_READ;
         if (!read_tail(recv))
             ucp_recv_ask_for_data(recv);
-    } else if (recv->scheme == UCS_SCHEME_PIPELINE) {
+    } else if (!ucp_scheme_reads(recv->scheme)) {
         return start_pipeline(recv);
     } else {
         /* Not within the call that posts it, so that the caller's own sends can start first. */

@@ -15,6 +15,14 @@ static void unpack(ucp_request_t *request, const void *data, size_t length)
     }
 }
 
+/* For a contiguous buffer. */
+static void unpack_streaming(ucp_buffer_t *buffer, const void *data, size_t length)
+{
+    length = ucs_size_min(length, ucp_buffer_left(buffer));
+    ucs_copy_streaming(buffer->base + buffer->offset, data, length);
+    buffer->offset += length;
+}
+
 /* The end */
 
 /*
@@ -269,7 +277,10 @@ static ucs_status_t take_fragment(ucp_conn_t *conn, uint64_t id, const void *bod
         return UCS_ERR_INVALID_PARAM;
 
     length = ucs_size_min(length, recv->expected);
-    unpack(&recv->op.request, body, length);
+    if (recv->scheme == UCS_SCHEME_STREAMING)
+        unpack_streaming(&recv->op.request.buffer, body, length);
+    else
+        unpack(&recv->op.request, body, length);
     recv->expected -= length;
     if (recv->expected == 0)
         ucp_recv_finish(recv);

@@ -11,6 +11,14 @@ static ucp_schemes_t *schemes_of(const ucp_conn_t *conn)
     return &ucp_proto_conn(conn)->schemes;
 }
 
+/* Workers that dialled each other at once send on a connection each, and both count as one here. */
+static ucp_size_class_t *classes_of(const ucp_conn_t *conn)
+{
+    return schemes_of(conn->peer != NULL ? ucs_list_first(&conn->peer->conns, ucp_conn_t, in_peer)
+                                         : conn)
+        ->classes;
+}
+
 static unsigned class_number(size_t length)
 {
     unsigned doublings = 63u - (unsigned)__builtin_clzll(length / UCP_MIN_CHOSEN | 1);
@@ -20,7 +28,7 @@ static unsigned class_number(size_t length)
 
 static ucp_size_class_t *class_of(const ucp_conn_t *conn, size_t length)
 {
-    return &schemes_of(conn)->classes[class_number(length)];
+    return &classes_of(conn)[class_number(length)];
 }
 
 static ucs_scheme_t forced_scheme(const ucp_conn_t *conn)
@@ -50,7 +58,7 @@ static ucs_scheme_t wanted_scheme(const ucp_conn_t *conn, const ucp_size_class_t
 
 static void tell_peer(ucp_conn_t *conn, unsigned number)
 {
-    ucp_size_class_t *class = &schemes_of(conn)->classes[number];
+    ucp_size_class_t *class = &classes_of(conn)[number];
     ucs_scheme_t scheme = wanted_scheme(conn, class);
 
     if (scheme != class->told)
@@ -64,7 +72,7 @@ ucs_status_t ucp_advice_handler(void *conn, uint64_t word, const void *body, siz
 
     if (number >= UCP_SIZE_CLASSES || word >> 8 >= UCS_SCHEME_COUNT)
         return UCS_ERR_INVALID_PARAM;
-    schemes_of(conn)->classes[number].advised = (uint8_t)(word >> 8);
+    classes_of(conn)[number].advised = (uint8_t)(word >> 8);
     tell_peer(conn, number);
     return UCS_OK;
 }
@@ -76,9 +84,9 @@ bool ucp_scheme_is_chosen(const ucp_conn_t *conn, size_t length)
            ucp_conn_has_feature(conn, UCS_WIRE_BULK);
 }
 
-ucs_scheme_t ucp_scheme_for_send(const ucp_conn_t *conn, size_t length)
+bool ucp_scheme_wants_loan(const ucp_conn_t *conn, size_t length)
 {
-    return class_of(conn, length)->advised;
+    return ucp_scheme_reads(class_of(conn, length)->advised);
 }
 
 void ucp_scheme_note_send(ucp_conn_t *conn, size_t length)
@@ -99,17 +107,17 @@ ucs_scheme_t ucp_scheme_for_receive(ucp_conn_t *conn, size_t length, uint64_t *b
 
 static void report_change(const ucp_conn_t *conn, unsigned number)
 {
-    const ucp_chooser_t *chooser = &schemes_of(conn)->classes[number].chooser;
+    const ucp_chooser_t *chooser = &classes_of(conn)[number].chooser;
     const float *costs = chooser->costs;
 
     ucs_count(&conn->worker->counters, UCS_COUNTER_SCHEME_CHANGES, 1);
     ucs_log(conn->worker->context->settings.proto_info ? UCS_LOG_LEVEL_PRINT : UCS_LOG_LEVEL_DEBUG,
             "%-8s | from %zu bytes, from worker %016" PRIx64 " | now by %s; ns for a KiB: "
-            "pipeline %.0f, read %.0f, split %.0f",
+            "pipeline %.0f, read %.0f, split %.0f, streaming %.0f (0: not tried)",
             conn->lane->ops->name, (size_t)UCP_MIN_CHOSEN << number,
             conn->peer != NULL ? conn->peer->id : 0, ucs_scheme_names[chooser->best],
             costs[UCS_SCHEME_PIPELINE] * UCS_KIB, costs[UCS_SCHEME_READ] * UCS_KIB,
-            costs[UCS_SCHEME_SPLIT] * UCS_KIB);
+            costs[UCS_SCHEME_SPLIT] * UCS_KIB, costs[UCS_SCHEME_STREAMING] * UCS_KIB);
 }
 
 void ucp_scheme_observe(ucp_conn_t *conn, size_t length, ucs_scheme_t scheme, uint64_t began_ns)

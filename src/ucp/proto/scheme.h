@@ -34,8 +34,13 @@ typedef struct {
 /* Whether the peer and the lane leave a choice for a message of this length. */
 bool ucp_scheme_is_chosen(const ucp_conn_t *conn, size_t length);
 
-/* For a message that is being sent: the scheme that its receiver wants. */
-ucs_scheme_t ucp_scheme_for_send(const ucp_conn_t *conn, size_t length);
+static inline bool ucp_scheme_reads(ucs_scheme_t scheme)
+{
+    return scheme == UCS_SCHEME_READ || scheme == UCS_SCHEME_SPLIT;
+}
+
+/* For a message that is being sent: whether its receiver would rather read it; and counts it. */
+bool ucp_scheme_wants_loan(const ucp_conn_t *conn, size_t length);
 void ucp_scheme_note_send(ucp_conn_t *conn, size_t length);
 
 /* For a message that begins to arrive. *began_ns is 0 unless its class is being timed. */

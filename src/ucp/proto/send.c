@@ -272,8 +272,7 @@ static ucp_wire_first_t choose(ucp_send_t *send)
         first.is_held = !send->awaits_ats;
     } else if (could_lend(send)) {
         first.is_loan = first.is_rendezvous =
-            ucp_scheme_for_send(conn, first.length) != UCS_SCHEME_PIPELINE &&
-            !ucp_proto_conn(conn)->peer_is_away;
+            ucp_scheme_wants_loan(conn, first.length) && !ucp_proto_conn(conn)->peer_is_away;
         first.could_lend = !first.is_loan;
     }
     return first;

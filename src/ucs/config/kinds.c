@@ -424,7 +424,7 @@ static bool parse_mtu(const char *text, void *field)
     return true;
 }
 
-const char *const ucs_scheme_names[] = {"pipeline", "read", "split", "auto"};
+const char *const ucs_scheme_names[] = {"pipeline", "read", "split", "streaming", "auto"};
 
 static bool parse_scheme(const char *text, void *field)
 {
@@ -528,7 +528,7 @@ const ucs_setting_kind_t ucs_kind_retry_count = {.parse = parse_retry_count,
 const ucs_setting_kind_t ucs_kind_mtu = {.parse = parse_mtu,
                                          .allowed = "default, 256, 512, 1024, 2048 or 4096"};
 const ucs_setting_kind_t ucs_kind_scheme = {.parse = parse_scheme,
-                                            .allowed = "auto, pipeline, read or split"};
+                                            .allowed = "auto, pipeline, read, split or streaming"};
 const ucs_setting_kind_t ucs_kind_text = {.parse = parse_text, .allowed = "any text"};
 const ucs_setting_kind_t ucs_kind_names = {
     .parse = parse_names,

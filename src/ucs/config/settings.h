@@ -38,9 +38,10 @@ enum {
 
 /* How a long message crosses shared memory. The numbers are part of the wire format. */
 typedef enum {
-    UCS_SCHEME_PIPELINE, /* the sender copies fragments in while the receiver copies them out */
-    UCS_SCHEME_READ,     /* the receiver copies it once, by cross-memory attach */
-    UCS_SCHEME_SPLIT,    /* the receiver reads one half while the sender writes the other */
+    UCS_SCHEME_PIPELINE,  /* the sender copies fragments in while the receiver copies them out */
+    UCS_SCHEME_READ,      /* the receiver copies it once, by cross-memory attach */
+    UCS_SCHEME_SPLIT,     /* the receiver reads one half while the sender writes the other */
+    UCS_SCHEME_STREAMING, /* the pipeline, with stores that pass the receiver's caches by */
     UCS_SCHEME_COUNT,
     UCS_SCHEME_AUTO = UCS_SCHEME_COUNT
 } ucs_scheme_t;

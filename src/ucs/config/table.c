@@ -18,11 +18,10 @@ const ucs_setting_t ucs_setting_table[] = {
      "The pieces in which long messages pass through shared memory. Messages of up to half of it "
      "go whole. auto is the size of the processor's first-level data cache."},
     {"SHM_SCHEME", "auto", &ucs_kind_scheme, FIELD(shm_scheme),
-     "How messages of 16k and more come from a local peer: by a pipeline of two copies, by one "
-     "read "
-     "with cross-memory attach, or split, so that each side copies half. With auto, each "
-     "connection "
-     "takes what it measures as quickest for each size."},
+     "How messages of 16k and more come from a local peer: by a pipeline of two copies; by one "
+     "read with cross-memory attach; split, so that each side copies half; or by the pipeline with "
+     "streaming stores at the receiver. With auto, each connection takes what it measures as "
+     "quickest for each size."},
     {"NT_BUFFER_TRANSFER_MIN", "auto", &ucs_kind_size_or_auto, FIELD(streaming_min),
      "Pieces of this size and more, but at least 2k, enter shared memory by streaming stores, on "
      "x86-64. With auto, each connection takes the kind of store that it measures as quicker."},

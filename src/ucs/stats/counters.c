@@ -20,6 +20,7 @@ const char *const ucs_counter_names[UCS_COUNTER_LAST] = {
     [UCS_COUNTER_SCHEME_PIPELINE] = "shm.pipeline_messages",
     [UCS_COUNTER_SCHEME_READ] = "shm.read_messages",
     [UCS_COUNTER_SCHEME_SPLIT] = "shm.split_messages",
+    [UCS_COUNTER_SCHEME_STREAMING] = "shm.streaming_messages",
     [UCS_COUNTER_SCHEME_CHANGES] = "shm.scheme_changes",
     [UCS_COUNTER_TCP_TX_BYTES] = "tcp.tx_bytes",
     [UCS_COUNTER_TCP_RX_BYTES] = "tcp.rx_bytes",

@@ -41,9 +41,10 @@ typedef enum {
     UCS_COUNTER_SHM_FILE_BYTES,
     UCS_COUNTER_TCP_FILE_BYTES,
     UCS_COUNTER_PROGRESS_THREAD_EVENTS,
-    UCS_COUNTER_SCHEME_PIPELINE, /* these three are in the order of ucs_scheme_t */
+    UCS_COUNTER_SCHEME_PIPELINE, /* these four are in the order of ucs_scheme_t */
     UCS_COUNTER_SCHEME_READ,
     UCS_COUNTER_SCHEME_SPLIT,
+    UCS_COUNTER_SCHEME_STREAMING,
     UCS_COUNTER_SCHEME_CHANGES,
     UCS_COUNTER_LAST
 } ucs_counter_t;

@@ -271,7 +271,7 @@ EVERY_OTHER_DOUBLING = [1 << shift for shift in range(0, 27, 2)]
 LEVEL = 0.95
 PATTERNS = {"latency": "ping-pong", "stream": "stream", "both": "both ways"}
 CONTENTS = ("unchanged", "fresh")
-SCHEMES = ("pipeline", "read", "split")
+SCHEMES = ("pipeline", "read", "split", "streaming")
 
 
 def grid_rows() -> Iterator[Row]:
