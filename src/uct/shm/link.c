@@ -50,6 +50,7 @@ static shm_link_t *create_link(shm_iface_t *iface, shm_process_t *process, int a
         return NULL;
     }
     link->area = area;
+    link->twin = link;
     link->id = id;
     link->base.iface = &iface->base;
     link->base.netdev = iface->base.transport->netdevs[0].name;
@@ -304,6 +305,18 @@ void shm_links_notify(shm_process_t *process, ucs_status_t status)
     }
 }
 
+/* Each of two workers that dialled at once sends on its own link, and receives on the other. */
+static void find_twin(shm_iface_t *iface, shm_link_t *arrival)
+{
+    ucs_list_for_each (link, &iface->links, shm_link_t, in_iface) {
+        if (link->peer_id == arrival->peer_id && link->side == 0 && link->twin == link) {
+            link->twin = arrival;
+            arrival->twin = link;
+            return;
+        }
+    }
+}
+
 unsigned shm_adopt_arrivals(shm_iface_t *iface)
 {
     const uct_worker_t *worker = &iface->base.worker;
@@ -315,6 +328,7 @@ unsigned shm_adopt_arrivals(shm_iface_t *iface)
         if (link->base.owner == NULL)
             break;
         ucs_list_remove(&link->in_iface);
+        find_twin(iface, link);
         start_polling(iface, link);
         doorbell_ring(&iface->area->doorbell, link->doorbell_bit);
         count++;
@@ -370,6 +384,7 @@ void shm_close_link(uct_link_t *base)
     shm_link_t *link = (shm_link_t *)base;
 
     shm_finish_awaited(link, true);
+    link->twin->twin = link->twin;
     say_closed(link);
     shm_cool(link);
     shm_release_mappings(link);

@@ -205,7 +205,7 @@ static unsigned drain(shm_link_t *link, uint64_t header)
     const uct_worker_t *worker = &link->base.iface->worker;
     turn_t turn = {0};
 
-    prepare_for_reply(link);
+    prepare_for_reply(link->twin);
     if (ucs_unlikely(link->quiet_rounds >= ROUNDS_BEFORE_UNMARKING) && link->is_hot)
         mark(link, true);
     link->quiet_rounds = 0;
