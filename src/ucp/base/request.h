@@ -105,8 +105,11 @@ static UCS_F_ALWAYS_INLINE bool ucp_quick_call_begin(ucp_worker_t *worker, uint3
     if (ucs_unlikely(worker == NULL || param == NULL ||
                      !ucp_lock_try_quick(&worker->lock, feature)))
         return false;
-    return ucs_likely(!ucp_param_has(param, UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_MEMH |
-                                                unless) &&
+    /* UCC names the memory type in every call. */
+    return ucs_likely((ucs_likely(!ucp_param_has(param, UCP_OP_ATTR_FIELD_MEMORY_TYPE |
+                                                            UCP_OP_ATTR_FIELD_MEMH | unless)) ||
+                       (!ucp_param_has(param, UCP_OP_ATTR_FIELD_MEMH | unless) &&
+                        param->memory_type == UCS_MEMORY_TYPE_HOST)) &&
                       ucs_likely(address != NULL) &&
                       ucp_buffer_is_contiguous(address, count, param, length)) ||
            ucp_quick_call_end(worker, false);

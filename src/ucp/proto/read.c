@@ -181,7 +181,8 @@ static bool read_in_turn(ucp_op_t *op)
 {
     ucp_proto_conn_t *state = ucp_proto_conn(op->conn);
 
-    if (state->read_in_progress == op->conn->worker->progress_count && !op->conn->worker->on_progress_thread)
+    if (state->read_in_progress == op->conn->worker->progress_count &&
+        !op->conn->worker->on_progress_thread)
         return false;
     state->read_in_progress = op->conn->worker->progress_count;
     return read_tail((ucp_recv_t *)op);

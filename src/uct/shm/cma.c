@@ -92,13 +92,13 @@ void shm_take_offer(shm_link_t *link)
     uint64_t address = offer->address;
     uint64_t length = offer->length;
     bool is_put = offer->is_put;
-    bool is_done =
-        shm_cma_is_allowed(link->base.iface->transport) && length <= UCT_MAX_SHARE &&
-        uct_region_hold(link->base.iface->worker.guard, offer->region, &region) && region.memory_type == UCS_MEMORY_TYPE_HOST &&
-        (region.access & (is_put ? UCT_ACCESS_WRITE : UCT_ACCESS_READ)) &&
-        ucs_range_contains(region.address, region.length, address, length) &&
-        move(link->process, &(struct iovec){(void *)address, length}, &offer->origin, !is_put) ==
-            (ssize_t)length;
+    bool is_done = shm_cma_is_allowed(link->base.iface->transport) && length <= UCT_MAX_SHARE &&
+                   uct_region_hold(link->base.iface->worker.guard, offer->region, &region) &&
+                   region.memory_type == UCS_MEMORY_TYPE_HOST &&
+                   (region.access & (is_put ? UCT_ACCESS_WRITE : UCT_ACCESS_READ)) &&
+                   ucs_range_contains(region.address, region.length, address, length) &&
+                   move(link->process, &(struct iovec){(void *)address, length}, &offer->origin,
+                        !is_put) == (ssize_t)length;
     end_offer(link, is_done);
 }
 

@@ -104,7 +104,7 @@ typedef struct shm_link {
     unsigned burst_poll;
     ring_reader_t reader;
     uint64_t resting_until_ns;  /* the ring is left to its writer until then; or 0 */
-    struct shm_link *twin; /* the other link, if both ends opened one at once; else this one */
+    struct shm_link *twin;      /* the other link, if both ends opened one at once; else this one */
     uint64_t sent_when_drained; /* the writer's position at the last receive */
     uint32_t quiet_rounds;      /* of polls, since the last message */
     uint32_t further_lines;     /* beyond the first, in the last record */
