@@ -153,6 +153,10 @@ static UCS_F_ALWAYS_INLINE void prepare_for_reply(shm_link_t *link)
 
     if (lines > 0)
         ucs_prefetch_for_writing(ring_next_line(&link->writer));
+    /* An exchange in lock step is no burst, though no poll between its sends is ever in vain. */
+    if (lines > 0 && link->burst - link->burst_when_drained < SHM_BURST_RECORDS)
+        link->burst = 0;
+    link->burst_when_drained = link->burst;
     for (uint64_t line = 1; line < lines && lines <= MAX_REPLY_LINES && line < link->writer.room;
          line++)
         ucs_prefetch_for_writing(ring_next_line(&link->writer) + line);

@@ -12,7 +12,6 @@
 #define MAX_INLINE (UCS_KIB + RING_FIRST_BODY)
 #define MAX_INLINE_IN_BURST 511
 
-#define BURST_RECORDS 3
 #define LONG_BURST_RECORDS 16
 #define PREFETCH_BYTES (2 * UCS_KIB)
 #define PREFETCH_LINES 8
@@ -42,7 +41,7 @@ void shm_ring_peer(shm_link_t *link)
 
 static bool is_in_burst(const shm_link_t *link)
 {
-    return link->burst >= BURST_RECORDS && link->burst_poll == shm_iface_of(link)->idle_polls;
+    return link->burst >= SHM_BURST_RECORDS && link->burst_poll == shm_iface_of(link)->idle_polls;
 }
 
 /*
@@ -56,7 +55,7 @@ static UCS_F_ALWAYS_INLINE void prepare_for_more(shm_link_t *link)
 
     link->burst = link->burst_poll == poll ? link->burst + 1 : 1;
     link->burst_poll = poll;
-    if (link->burst % 4 != BURST_RECORDS || link->writer.room <= PREFETCH_LINES)
+    if (link->burst % 4 != SHM_BURST_RECORDS || link->writer.room <= PREFETCH_LINES)
         return;
         /* All of them each time, since the reader's own prefetching takes some back. */
 #pragma GCC unroll 8

@@ -20,6 +20,7 @@
 #define SHM_BLOCK_SIZE (SHM_MAX_FRAGMENT + 256) /* a fragment, and the protocol's header */
 #define SHM_BLOCKS 32
 #define SHM_MIN_STREAMED (2 * UCS_KIB) /* from here, non-temporal stores are considered */
+#define SHM_BURST_RECORDS 3            /* sent in a row */
 #define SHM_MAX_HOT 8 /* rings that a worker polls itself; others ring its doorbell */
 #define SHM_CACHED_MAPPINGS 8
 
@@ -102,6 +103,7 @@ typedef struct shm_link {
     bool peer_may_sleep;
     unsigned burst; /* records written since the idle poll numbered `burst_poll` */
     unsigned burst_poll;
+    unsigned burst_when_drained;
     ring_reader_t reader;
     uint64_t resting_until_ns;  /* the ring is left to its writer until then; or 0 */
     struct shm_link *twin;      /* the other link, if both ends opened one at once; else this one */
