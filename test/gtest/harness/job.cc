@@ -391,9 +391,24 @@ void Rank::meet(bool with_progress, Where where)
     }
 }
 
+/*
+ * ThreadSanitizer cannot see that a barrier orders this thread's accesses to a window against the
+ * progress thread's, through the peer. It can see the worker's lock, which this call takes.
+ */
+static void show_order_to_sanitizer([[maybe_unused]] ucp_worker_h worker)
+{
+#ifdef __SANITIZE_THREAD__
+    if (worker != nullptr) {
+        ucp_worker_fence(worker);
+    }
+#endif
+}
+
 void Rank::barrier(Where where)
 {
+    show_order_to_sanitizer(worker);
     meet(true, where);
+    show_order_to_sanitizer(worker);
 }
 
 void Rank::barrier_without_progress(Where where)
