@@ -58,6 +58,8 @@ libucp_la_SOURCES = \
     src/ucp/proto/send.c \
     src/ucp/proto/send.h \
     src/ucp/rma/atomic.c \
+    src/ucp/rma/batch.c \
+    src/ucp/rma/batch.h \
     src/ucp/rma/flush.c \
     src/ucp/rma/put_get.c \
     src/ucp/rma/rkey.c \

@@ -1,11 +1,19 @@
-/* Put, get and fetch-and-add from rank 0 to rank 1, which polls its worker meanwhile. */
+/* Put, get and fetch-and-add from rank 0 to rank 1, which polls its worker unless it is "away". */
 #include "bench.h"
 
 #include <stdlib.h>
+#include <unistd.h>
+
+enum {
+    SCATTERED_BLOCKS = 256,
+    AWAY_ROUNDS = 31,
+    AWAY_PAUSE_US = 3000 /* for a library's thread to fall asleep in */
+};
 
 typedef struct {
     bench_buffers_t remote; /* the layout at the target, with the target's address */
     ucp_rkey_h key;
+    ucp_mem_h local;  /* of the receive buffers, where they are mapped */
     uint64_t counter; /* what the target's word must hold */
 } region_t;
 
@@ -171,6 +179,120 @@ void bench_get_latency(bench_t *bench)
 void bench_get_stream(bench_t *bench)
 {
     measure_gets(bench, bench_stream_window(bench->options.size));
+}
+
+/* As NIXL posts a batch: it lets each request go, and waits for one flush. */
+static void get_scattered(bench_t *bench, uint64_t count)
+{
+    const bench_buffers_t *recv = &bench->recv;
+    const region_t *region = bench->state;
+    const ucp_request_param_t param = {.op_attr_mask =
+                                           UCP_OP_ATTR_FLAG_MULTI_SEND | UCP_OP_ATTR_FIELD_MEMH,
+                                       .memh = region->local};
+
+    for (uint64_t first = 0; bench->rank == 0 && first < count; first += recv->window) {
+        uint64_t end = first + recv->window < count ? first + recv->window : count;
+
+        for (uint64_t block = first; block < end; block++) {
+            ucs_status_ptr_t request =
+                ucp_get_nbx(bench->peer, bench_buffer(recv, block), recv->size,
+                            (uintptr_t)bench_buffer(&region->remote, block), region->key, &param);
+
+            if (!bench_test_request(request)) {
+                ucp_request_free(request);
+            }
+        }
+        flush(bench);
+        for (uint64_t block = first; block < end; block++) {
+            bench_check(recv, block);
+        }
+    }
+}
+
+void bench_get_scattered(bench_t *bench)
+{
+    region_t *region;
+
+    /* A gap as long as a block follows each, so that none can be merged. */
+    bench->options.recv_offset = bench->options.size;
+    bench->options.content = BENCH_UNCHANGED;
+    region = share_region(bench, SCATTERED_BLOCKS, bench->options.size);
+    bench_make_buffers(bench, SCATTERED_BLOCKS, false, bench->rank == 0);
+    if (bench->rank == 1) {
+        bench_fill(&region->remote);
+    } else {
+        const ucp_mem_map_params_t params = {
+            .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
+            .address = bench->recv.base,
+            .length = bench->recv.stride * (SCATTERED_BLOCKS - 1) + bench->recv.size};
+
+        bench_require(ucp_mem_map(bench->context, &params, &region->local), "ucp_mem_map");
+    }
+    bench_measure(bench, get_scattered, 2 * (uint64_t)SCATTERED_BLOCKS, 1);
+}
+
+static int compare_times(const void *a, const void *b)
+{
+    return (*(const uint64_t *)a > *(const uint64_t *)b) -
+           (*(const uint64_t *)a < *(const uint64_t *)b);
+}
+
+/* In each round the target polls and then sleeps. The first get comes just as it has stopped. */
+static void measure_away(bench_t *bench, unsigned timed_get, uint64_t pause_us)
+{
+    uint64_t times[AWAY_ROUNDS] = {0};
+    const region_t *region;
+
+    bench->options.content = BENCH_UNCHANGED;
+    region = share_region(bench, 1, 0);
+    bench_make_buffers(bench, 1, false, bench->rank == 0);
+    if (bench->rank == 1) {
+        bench_fill(&region->remote);
+    }
+    for (uint64_t round = 0; round < AWAY_ROUNDS; round++) {
+        bench_pair_barrier(bench);
+        if (bench->rank == 1) {
+            for (uint64_t end = bench_now_ns() + 2000000 + round * 50000; bench_now_ns() < end;) {
+                ucp_worker_progress(bench->worker);
+            }
+            atomic_store(&bench->control->pong, round + 1);
+            while (atomic_load(&bench->control->ping) <= round) {
+                usleep(AWAY_PAUSE_US);
+            }
+            continue;
+        }
+        while (atomic_load(&bench->control->pong) <= round) {
+            ucp_worker_progress(bench->worker);
+        }
+        for (unsigned get = 0; get <= timed_get; get++) {
+            for (uint64_t end = bench_now_ns() + get * pause_us * 1000; bench_now_ns() < end;) {
+                ucp_worker_progress(bench->worker);
+            }
+            times[round] = bench_now_ns();
+            get_stream(bench, 1);
+            times[round] = bench_now_ns() - times[round];
+        }
+        atomic_store(&bench->control->ping, round + 1);
+    }
+    if (bench->rank == 0) {
+        qsort(times, AWAY_ROUNDS, sizeof(*times), compare_times);
+        bench_report(bench, (double)times[AWAY_ROUNDS / 2], "ns", AWAY_ROUNDS);
+    }
+}
+
+void bench_get_away_first(bench_t *bench)
+{
+    measure_away(bench, 0, 0);
+}
+
+void bench_get_away(bench_t *bench)
+{
+    measure_away(bench, 1, 0);
+}
+
+void bench_get_away_paused(bench_t *bench)
+{
+    measure_away(bench, 1, AWAY_PAUSE_US);
 }
 
 /* UCP does not order atomics, so the check is on the sum of the fetched values. */

@@ -24,6 +24,7 @@ laneway_gtest_SOURCES = \
     src/ucp/proto/chooser.c \
     test/gtest/am_test.cc \
     test/gtest/atomic_test.cc \
+    test/gtest/batch_test.cc \
     test/gtest/bulk_test.cc \
     test/gtest/chooser_test.cc \
     test/gtest/context_test.cc \

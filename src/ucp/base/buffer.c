@@ -3,6 +3,9 @@
 #include <ucp/base/generic.h>
 #include <ucp/base/memory.h>
 
+/* The least that spans must average, for the kernel to do well with a vector of them. */
+#define MIN_SPAN 512
+
 const ucp_device_ops_t *ucp_device_ops;
 uint32_t ucp_detects_devices;
 
@@ -64,7 +67,7 @@ bool ucp_buffer_is_host(const void *address, size_t length, const ucp_request_pa
            (!may_be_on_device(length, param) || ucp_device_ops->is_host(address, param));
 }
 
-static ucs_status_t init_iov(ucp_buffer_t *buffer, const ucp_dt_iov_t *entries, size_t count)
+ucs_status_t ucp_buffer_init_iov(ucp_buffer_t *buffer, const ucp_dt_iov_t *entries, size_t count)
 {
     size_t total = 0;
 
@@ -127,7 +130,7 @@ ucs_status_t ucp_buffer_init_any(ucp_buffer_t *buffer, const void *address, size
     if (imported != NULL)
         return ucp_invalid("an imported memory handle needs a contiguous datatype");
     if (datatype == ucp_dt_make_iov()) {
-        ucs_status_t status = init_iov(buffer, address, count);
+        ucs_status_t status = ucp_buffer_init_iov(buffer, address, count);
         return status == UCS_OK && may_be_on_device(buffer->length, param)
                    ? ucp_device_ops->adopt(buffer, address, count, param)
                    : status;
@@ -165,11 +168,34 @@ void *ucp_buffer_span(ucp_buffer_t *buffer, size_t *length)
     return (char *)buffer->iov.entry->buffer + buffer->iov.entry_offset;
 }
 
+size_t ucp_buffer_spans(ucp_buffer_t *buffer, struct iovec *spans, size_t room, size_t *length)
+{
+    ucp_buffer_t ahead = *buffer;
+    size_t total = 0;
+    size_t count = 0;
+
+    for (; count < room; count++) {
+        spans[count].iov_len = *length - total;
+        spans[count].iov_base = ucp_buffer_span(&ahead, &spans[count].iov_len);
+        if (spans[count].iov_base == NULL)
+            break;
+        ucp_buffer_skip(&ahead, spans[count].iov_len);
+        total += spans[count].iov_len;
+    }
+    if (total < *length && total < count * MIN_SPAN)
+        return 0;
+    *length = total;
+    return count;
+}
+
 void ucp_buffer_skip(ucp_buffer_t *buffer, size_t length)
 {
     buffer->offset += length;
-    if (buffer->kind == UCP_BUFFER_IOV)
-        buffer->iov.entry_offset += length;
+    if (buffer->kind != UCP_BUFFER_IOV)
+        return;
+    buffer->iov.entry_offset += length;
+    while (buffer->iov.entry_offset > buffer->iov.entry->length)
+        buffer->iov.entry_offset -= buffer->iov.entry++->length;
 }
 
 static ucs_status_t copy_spans(ucp_buffer_t *buffer, char *other, size_t length, bool into_buffer)

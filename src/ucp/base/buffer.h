@@ -118,6 +118,9 @@ static inline void ucp_buffer_init_host(ucp_buffer_t *buffer, const void *addres
     buffer->memory_type = UCS_MEMORY_TYPE_HOST;
 }
 
+/* For entries of host memory, which last as long as the buffer. */
+ucs_status_t ucp_buffer_init_iov(ucp_buffer_t *buffer, const ucp_dt_iov_t *entries, size_t count);
+
 /* The part of ucp_buffer_init for all that is not known to be contiguous host memory. */
 ucs_status_t ucp_buffer_init_any(ucp_buffer_t *buffer, const void *address, size_t count,
                                  const ucp_request_param_t *param, bool for_sending);
@@ -147,7 +150,13 @@ static inline size_t ucp_buffer_left(const ucp_buffer_t *buffer)
 /* The next bytes, where the CPU can reach them in one piece; *length may come back lower. */
 void *ucp_buffer_span(ucp_buffer_t *buffer, size_t *length);
 
-/* Passes over bytes of the last span, or of the next segment. */
+/*
+ * The next spans, up to `room` of them and *length bytes. Returns how many, and sets *length. That
+ * is none if they are so short that copying them together would be quicker.
+ */
+size_t ucp_buffer_spans(ucp_buffer_t *buffer, struct iovec *spans, size_t room, size_t *length);
+
+/* Passes over bytes of the last spans, or of the next segment. */
 void ucp_buffer_skip(ucp_buffer_t *buffer, size_t length);
 
 /* Copies out the next *length bytes, at most what is left. It may lower *length. */

@@ -153,7 +153,7 @@ ucp_op_t *ucp_op_init(ucp_request_t *request, const ucp_op_class_t *class, ucp_c
     op->conn = conn;
     op->ep = ep;
     op->id = 0;
-    op->must_end_at_once = op->has_begun = op->polls = false;
+    op->must_end_at_once = op->is_gathering = op->has_begun = op->polls = false;
     op->is_in_transport = op->was_answered = op->is_stopped = false;
     ucs_list_append(&conn->ops, &op->in_conn);
     if (ep != NULL)
@@ -307,15 +307,16 @@ void ucp_conn_merge(ucp_conn_t *conn, ucp_conn_t *from)
 static bool run_step(ucp_conn_t *conn, ucp_op_t *op)
 {
     uint64_t activity = conn->activity;
-    bool has_left = op->step(op);
 
+    op->is_gathering = false;
+    bool has_left = op->step(op);
     conn->was_used |= has_left || conn->activity != activity;
     if (!ucs_list_is_empty(&conn->departing))
         ucp_conn_settle_departures(conn);
     return has_left;
 }
 
-void ucp_op_post(ucp_op_t *op, ucp_step_t step)
+static inline void post(ucp_op_t *op, ucp_step_t step)
 {
     ucp_conn_t *conn = op->conn;
     bool is_first = nothing_is_ahead(conn);
@@ -326,6 +327,31 @@ void ucp_op_post(ucp_op_t *op, ucp_step_t step)
         update_direct_limit(conn);
     else
         ucp_conn_mark_busy(conn);
+}
+
+void ucp_conn_end_gathering(ucp_conn_t *conn)
+{
+    ucp_op_t *op = ucp_conn_gathering(conn);
+
+    if (op == NULL)
+        return;
+    op->is_gathering = false;
+    ucp_op_dequeue(op);
+    post(op, op->step);
+}
+
+void ucp_op_post(ucp_op_t *op, ucp_step_t step)
+{
+    if (!ucs_list_is_empty(&op->conn->ordered))
+        ucp_conn_end_gathering(op->conn);
+    post(op, step);
+}
+
+void ucp_op_gather(ucp_op_t *op, ucp_step_t step)
+{
+    ucp_conn_end_gathering(op->conn);
+    op->is_gathering = true;
+    ucp_op_queue(op, &op->conn->ordered, step);
 }
 
 /* Control messages */

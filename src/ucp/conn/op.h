@@ -52,6 +52,7 @@ struct ucp_op {
     uint64_t id;           /* by which the peer names it; 0 until it is given one */
     uint64_t departs_at;   /* the link's `taken` behind its last byte, while it is departing */
     bool must_end_at_once; /* it goes whole within its call, or not at all */
+    bool is_gathering;     /* see ucp_op_gather */
     bool has_begun;        /* some of it is on the link, so no other may cut in */
     bool polls;            /* its step has to run though no event comes */
     bool is_in_transport;  /* in a read or write, which only the transport can end */
@@ -100,6 +101,24 @@ static inline ucp_op_t *ucp_op_find(const ucp_conn_t *conn, uint64_t id)
 
 /* Puts an operation in the ordered queue, and runs its step at once if nothing is ahead of it. */
 void ucp_op_post(ucp_op_t *op, ucp_step_t step);
+
+/*
+ * Puts an operation in the ordered queue, where it may still grow. Its step runs when another is
+ * posted behind it, or else from progress.
+ */
+void ucp_op_gather(ucp_op_t *op, ucp_step_t step);
+
+/* The operation that may still grow, or NULL. */
+static inline ucp_op_t *ucp_conn_gathering(ucp_conn_t *conn)
+{
+    ucp_op_t *last =
+        ucs_list_item(&conn->ordered, conn->ordered.previous, offsetof(ucp_op_t, request.link));
+
+    return last != NULL && last->is_gathering ? last : NULL;
+}
+
+/* Lets that operation, if there is one, grow no more, and starts it if nothing is ahead of it. */
+void ucp_conn_end_gathering(ucp_conn_t *conn);
 
 /* Puts an operation that is in no queue into one of its connection's, for progress to run. */
 void ucp_op_queue(ucp_op_t *op, ucs_list_t *queue, ucp_step_t step);

@@ -32,6 +32,7 @@ typedef enum {
     UCP_WIRE_FLUSH = 14,
     UCP_WIRE_FLUSHED = 15,
     UCP_WIRE_SERVED = 16,
+    UCP_WIRE_RANGES = 32,
 
     /* stream/stream.c */
     UCP_WIRE_STREAM = 17,

@@ -81,10 +81,8 @@ void ucp_recv_ask_for_data(ucp_recv_t *recv);
 ucs_status_t ucp_data_handler(void *conn, uint64_t id, const void *body, size_t length);
 ucs_status_t ucp_abort_handler(void *conn, uint64_t id, const void *body, size_t length);
 
-/*
- * Where the body of a DATA belongs, so that it can be read in place; or NULL. A transport's event.
- */
-void *ucp_place_data(void *conn, uint64_t id, size_t length);
+/* Where the body of a DATA belongs, so that it can be read in place. A transport's event. */
+size_t ucp_place_data(void *conn, uint64_t id, size_t length, struct iovec *parts, size_t room);
 
 /* Ends the message that was begun last, if it is not whole. */
 void ucp_abort_filling(ucp_conn_t *conn, ucs_status_t status);

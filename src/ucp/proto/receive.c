@@ -225,18 +225,16 @@ static ucp_recv_t *find_receiver(ucp_conn_t *conn, uint64_t id)
     return recv;
 }
 
-void *ucp_place_data(void *conn, uint64_t id, size_t length)
+size_t ucp_place_data(void *conn, uint64_t id, size_t length, struct iovec *parts, size_t room)
 {
     ucp_message_t *message = id == 0 ? ucp_proto_conn(conn)->filling_message : NULL;
     ucp_recv_t *recv = find_receiver(conn, id);
-    size_t room = length;
 
-    if (message != NULL)
-        return length <= message->length - message->filled ? message->content + message->filled
-                                                           : NULL;
-
-    void *span = recv == NULL ? NULL : ucp_buffer_span(&recv->op.request.buffer, &room);
-    return room == length ? span : NULL;
+    if (message != NULL) {
+        parts[0] = (struct iovec){message->content + message->filled, length};
+        return length <= message->length - message->filled;
+    }
+    return recv == NULL ? 0 : ucp_buffer_spans(&recv->op.request.buffer, parts, room, &length);
 }
 
 static void end_filling_message(ucp_conn_t *conn, ucs_status_t status)

@@ -101,6 +101,27 @@ static ucs_status_t send_segment(ucp_send_t *send, uint64_t word)
     return UCS_OK;
 }
 
+/* Sends many entries of an IOV buffer from where they lie. UCS_ERR_BUSY if they are too short. */
+static ucs_status_t send_vector(ucp_send_t *send, uint64_t word, size_t length)
+{
+    ucp_conn_t *conn = send->op.conn;
+    struct iovec parts[UCT_MAX_PARTS];
+    size_t count = ucp_buffer_spans(buffer_of(send), parts, UCT_MAX_PARTS, &length);
+
+    if (count == 0 || length < MIN_UNCOPIED)
+        return UCS_ERR_BUSY;
+    if (!conn->lane->ops->gather->send_vector(conn->link, word, parts, count))
+        return UCS_ERR_NO_RESOURCE;
+    ucp_buffer_skip(buffer_of(send), length);
+    conn->activity++;
+    return UCS_OK;
+}
+
+static bool takes_vectors(const ucp_conn_t *conn)
+{
+    return conn->lane->ops->gather != NULL && conn->lane->ops->gather->send_vector != NULL;
+}
+
 ucs_status_t ucp_send_fragment(ucp_send_t *send, ucp_wire_type_t type, uint64_t word)
 {
     ucp_conn_t *conn = send->op.conn;
@@ -111,6 +132,12 @@ ucs_status_t ucp_send_fragment(ucp_send_t *send, ucp_wire_type_t type, uint64_t 
         return send_segment(send, word);
 
     size_t wanted = ucs_size_min(header_left(send) + data_left(send), fragment_size(send));
+    ucs_status_t status;
+
+    if (buffer->kind == UCP_BUFFER_IOV && type == UCP_WIRE_DATA && header_left(send) == 0 &&
+        takes_vectors(conn) && (status = send_vector(send, word, wanted)) != UCS_ERR_BUSY)
+        return status;
+
     size_t length = wanted;
     const void *span = header_left(send) > 0 ? NULL : ucp_buffer_span(buffer, &length);
 
@@ -127,7 +154,7 @@ ucs_status_t ucp_send_fragment(ucp_send_t *send, ucp_wire_type_t type, uint64_t 
         return UCS_ERR_NO_RESOURCE;
 
     length = room;
-    ucs_status_t status = pack(send, to, &length);
+    status = pack(send, to, &length);
     if (status != UCS_OK)
         return status;
     if (length == 0)
@@ -323,7 +350,7 @@ static size_t first_data_length(ucp_send_t *send)
 {
     const ucp_buffer_t *buffer = buffer_of(send);
 
-    if (send->op.conn->lane->ops->gather != NULL && buffer->kind == UCP_BUFFER_CONTIGUOUS &&
+    if (send->op.conn->lane->ops->gather != NULL && buffer->kind <= UCP_BUFFER_IOV &&
         buffer->length >= MIN_UNCOPIED)
         return 0;
     return ucs_size_min(buffer->length, fragment_size(send));

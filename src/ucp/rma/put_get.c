@@ -3,7 +3,7 @@
 
 #include <ucp/proto/receive.h>
 #include <ucp/proto/send.h>
-#include <ucp/rma/rkey.h>
+#include <ucp/rma/batch.h>
 
 #include <stdlib.h>
 
@@ -56,51 +56,84 @@ static bool is_put(const ucp_op_t *op)
     return op->class == &put_class.op;
 }
 
-static bool send_get(ucp_op_t *op)
+bool ucp_rma_send_get(ucp_recv_t *get, uint64_t region, uint64_t address)
 {
-    transfer_t *transfer = (transfer_t *)op;
+    ucp_op_t *op = &get->op;
 
     if (!ucp_op_assign_id(op)) {
         ucp_op_complete(op, UCS_ERR_NO_MEMORY);
         return true;
     }
 
-    const ucp_wire_get_t get = {transfer->address, op->request.buffer.length, op->id};
+    const ucp_wire_get_t wire = {address, op->request.buffer.length, op->id};
     if (op->must_end_at_once ||
-        !ucp_conn_send_words(op->conn, UCP_WIRE_GET, transfer->region, &get, sizeof(get)))
+        !ucp_conn_send_words(op->conn, UCP_WIRE_GET, region, &wire, sizeof(wire)))
         return false;
-    transfer->get.state = UCP_RECV_AWAITING_DATA;
-    transfer->get.expected = get.length;
+    get->state = UCP_RECV_AWAITING_DATA;
+    get->expected = wire.length;
     ucp_op_dequeue(op);
     return true;
 }
 
-/* Flushes and fences since it was posted have counted on its ending only at the target. */
-static ucp_step_t step_after_refusal(transfer_t *transfer)
+static bool send_get(ucp_op_t *op)
 {
-    if (!is_put(&transfer->op))
-        return send_get;
-    transfer->put.awaits_ats = true;
-    return ucp_send_step;
+    transfer_t *transfer = (transfer_t *)op;
+
+    return ucp_rma_send_get(&transfer->get, transfer->region, transfer->address);
 }
 
-static void bulk_done(uct_completion_t *completion, ucs_status_t status)
+/* Flushes and fences since it was posted have counted on its ending only at the target. */
+static bool step_after_refusal(ucp_op_t *op)
 {
-    transfer_t *transfer = ucs_container_of(completion, bulk_t, completion)->transfer;
-    ucp_op_t *op = &transfer->op;
+    if (!is_put(op))
+        return send_get(op);
+    ((transfer_t *)op)->put.awaits_ats = true;
+    return ucp_send_step(op);
+}
+
+static void note_bulk(ucp_op_t *op, ucs_status_t status)
+{
+    op->is_in_transport = status == UCS_INPROGRESS;
+    if (status < UCS_OK && status != UCS_ERR_NO_RESOURCE && status != UCS_ERR_BUSY)
+        ucp_note_refusal(op->conn, status);
+}
+
+bool ucp_rma_bulk_started(ucp_op_t *op, ucs_status_t status, ucp_step_t by_message)
+{
+    note_bulk(op, status);
+    if (status == UCS_ERR_NO_RESOURCE)
+        return false;
+    if (status == UCS_OK) {
+        ucp_op_complete(op, UCS_OK);
+    } else if (status == UCS_INPROGRESS) {
+        ucp_op_dequeue(op);
+    } else {
+        op->step = by_message;
+        return by_message(op);
+    }
+    return true;
+}
+
+void ucp_rma_bulk_done(ucp_op_t *op, ucs_status_t status, ucp_step_t by_message)
+{
     ucs_list_t alone;
 
-    op->is_in_transport = false;
+    note_bulk(op, status);
     if (status == UCS_OK) {
         ucp_op_complete(op, UCS_OK);
         return;
     }
     /* Ahead of the queue, where a fence may be waiting for it. */
-    ucp_note_refusal(op->conn, status);
-    op->step = step_after_refusal(transfer);
+    op->step = by_message;
     ucs_list_init(&alone);
     ucs_list_append(&alone, &op->request.link);
     ucp_ops_queue_first(op->conn, &alone);
+}
+
+static void bulk_done(uct_completion_t *completion, ucs_status_t status)
+{
+    ucp_rma_bulk_done(&ucs_container_of(completion, bulk_t, completion)->transfer->op, status,
+                      step_after_refusal);
 }
 
 static ucs_status_t start_bulk(transfer_t *transfer)
@@ -114,34 +147,19 @@ static ucs_status_t start_bulk(transfer_t *transfer)
     if (ops == NULL)
         return UCS_ERR_UNSUPPORTED;
 
-    ucs_status_t status = is_put(op)
-                              ? ops->write(op->conn->link, &bulk->key, bulk->offset, buffer->base,
-                                           buffer->length, buffer->memory_type, &bulk->completion)
-                              : ops->read(op->conn->link, &bulk->key, bulk->offset, buffer->base,
-                                          buffer->length, buffer->memory_type, &bulk->completion);
-    op->is_in_transport = status == UCS_INPROGRESS;
-    if (status < UCS_OK && status != UCS_ERR_NO_RESOURCE)
-        ucp_note_refusal(op->conn, status);
-    return status;
+    return is_put(op) ? ops->write(op->conn->link, &bulk->key, bulk->offset, buffer->base,
+                                   buffer->length, buffer->memory_type, &bulk->completion)
+                      : ops->read(op->conn->link, &bulk->key, bulk->offset, buffer->base,
+                                  buffer->length, buffer->memory_type, &bulk->completion);
 }
 
 static bool bulk_step(ucp_op_t *op)
 {
     transfer_t *transfer = (transfer_t *)op;
     bool may_overtake = op->ep != NULL && ucp_rma_ep(op->ep)->acknowledged >= transfer->bulk->after;
-    ucs_status_t status = may_overtake ? start_bulk(transfer) : UCS_ERR_BUSY;
 
-    if (status == UCS_ERR_NO_RESOURCE)
-        return false;
-    if (status == UCS_OK) {
-        ucp_op_complete(op, UCS_OK);
-    } else if (status == UCS_INPROGRESS) {
-        ucp_op_dequeue(op);
-    } else {
-        op->step = step_after_refusal(transfer);
-        return op->step(op);
-    }
-    return true;
+    return ucp_rma_bulk_started(op, may_overtake ? start_bulk(transfer) : UCS_ERR_BUSY,
+                                step_after_refusal);
 }
 
 /* False if it has to go by message. */
@@ -161,6 +179,7 @@ static bool try_bulk(transfer_t *transfer, const struct ucp_rkey *rkey)
         (bulk_t){key, transfer->address - rkey->address, rma->fenced, {bulk_done}, transfer};
 
     ucs_status_t status = ucp_rma_may_overtake(rma) ? start_bulk(transfer) : UCS_ERR_NO_RESOURCE;
+    note_bulk(op, status);
     if (status == UCS_OK) {
         ucp_op_complete(op, UCS_OK);
         return true;
@@ -418,11 +437,15 @@ static UCS_F_ALWAYS_INLINE ucs_status_ptr_t access_any(ucp_ep_t *ep, void *buffe
         return UCS_STATUS_PTR(ucp_refuse_call(worker, param, UCP_FEATURE_RMA));
 
     ucp_worker_enter(worker);
-    if (ucp_buffer_is_plain(buffer, count, param, &length) &&
-        is_simple(ep, length, address, rkey, access, param) &&
-        (access_directly(ep, buffer, length, address, rkey, access) ||
-         (writes && rkey->mapping == NULL && length > 0 &&
-          send_short_put(ep, buffer, length, address, rkey))))
+    bool is_plain = ucp_buffer_is_plain(buffer, count, param, &length);
+    if (ucs_unlikely(ucp_param_has(param, UCP_OP_ATTR_FLAG_MULTI_SEND)) && is_plain &&
+        ucp_rkey_allows(rkey, address, length, access) &&
+        ucp_batch_suits(ep, length, rkey, param, writes))
+        result = ucp_batch_add(ep, buffer, length, address, rkey, param, writes);
+    else if (is_plain && is_simple(ep, length, address, rkey, access, param) &&
+             (access_directly(ep, buffer, length, address, rkey, access) ||
+              (writes && rkey->mapping == NULL && length > 0 &&
+               send_short_put(ep, buffer, length, address, rkey))))
         result = NULL;
     else if (writes && ucp_param_has(param, UCP_OP_ATTR_FIELD_DATATYPE) &&
              param->datatype == ucp_dt_make_sgl())

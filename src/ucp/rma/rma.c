@@ -1,5 +1,7 @@
 #include <ucp/rma/rma.h>
 
+#include <stdlib.h>
+
 static void init_worker(ucp_worker_t *worker)
 {
     ucs_list_init(&ucp_rma_worker(worker)->dirty);
@@ -18,6 +20,11 @@ static void init_conn(ucp_conn_t *conn)
 static void merge_conn(ucp_conn_t *conn, ucp_conn_t *from)
 {
     ucp_rma_conn(conn)->sent += ucp_rma_conn(from)->sent;
+}
+
+static void end_conn(ucp_conn_t *conn)
+{
+    free(ucp_rma_conn(conn)->ranges);
 }
 
 static void init_ep(ucp_ep_t *ep)
@@ -52,6 +59,7 @@ const ucp_part_t ucp_rma_part = {
                    [UCP_IN_EP] = sizeof(ucp_rma_ep_t)},
     .handlers = {[UCP_WIRE_PUT] = ucp_put_handler,
                  [UCP_WIRE_PUT_FIRST] = ucp_put_first_handler,
+                 [UCP_WIRE_RANGES] = ucp_ranges_handler,
                  [UCP_WIRE_GET] = ucp_get_handler,
                  [UCP_WIRE_ATOMIC] = ucp_atomic_handler,
                  [UCP_WIRE_FETCHED] = ucp_fetched_handler,
@@ -62,6 +70,7 @@ const ucp_part_t ucp_rma_part = {
     .worker_init = init_worker,
     .conn_init = init_conn,
     .conn_merged = merge_conn,
+    .conn_ended = end_conn,
     .ep_init = init_ep,
     .ep_cleanup = clean_up_ep,
     .explain = explain,

@@ -10,16 +10,27 @@
  *
  *   PUT, PUT_FIRST   word: the region. header: ucp_wire_put_t
  *   GET       word: the region. body: ucp_wire_get_t. Answered by DATA or ABORT
- *   ATOMIC    word: the region. body: ucp_wire_atomic_t. If it fetches, answered by FETCHED
- *   FETCHED   body: one or more of ucp_wire_fetched_t
- *   REFUSED   word: the `id` of an atomic, or the `source` of a put. body: a status
- *   FLUSH     word: an id, which FLUSHED repeats
- *   SERVED    word: how many puts and atomics without an answer the sender has carried out
+ *   RANGES    word: the index of its first. body: more of ucp_wire_range_t, for the next PUT_FIRST
+ * or GET whose address is UCP_AT_RANGES. Its data is that of the ranges, one after another ATOMIC
+ * word: the region. body: ucp_wire_atomic_t. If it fetches, answered by FETCHED FETCHED   body: one
+ * or more of ucp_wire_fetched_t REFUSED   word: the `id` of an atomic, or the `source` of a put.
+ * body: a status FLUSH     word: an id, which FLUSHED repeats SERVED    word: how many puts and
+ * atomics without an answer the sender has carried out
  */
 #ifndef UCP_RMA_RMA_H
 #define UCP_RMA_RMA_H
 
 #include <ucp/conn/ep.h>
+#include <ucp/proto/rndv.h>
+
+/* No range ends at or past this address. */
+#define UCP_AT_RANGES UINT64_MAX
+#define UCP_MAX_RANGES 256
+
+typedef struct {
+    uint64_t address;
+    uint64_t length;
+} ucp_wire_range_t;
 
 typedef struct {
     uint64_t address;
@@ -46,8 +57,9 @@ typedef struct {
     uint8_t former[8]; /* as many bytes as the atomic had */
 } ucp_wire_fetched_t;
 
-_Static_assert(sizeof(ucp_wire_put_t) == 16 && sizeof(ucp_wire_get_t) == 24 &&
-                   sizeof(ucp_wire_atomic_t) == 48 && sizeof(ucp_wire_fetched_t) == 16,
+_Static_assert(sizeof(ucp_wire_range_t) == 16 && sizeof(ucp_wire_put_t) == 16 &&
+                   sizeof(ucp_wire_get_t) == 24 && sizeof(ucp_wire_atomic_t) == 48 &&
+                   sizeof(ucp_wire_fetched_t) == 16,
                "the layouts are the wire format");
 
 typedef struct {
@@ -67,6 +79,8 @@ typedef struct {
     uint64_t told_served;
     uint64_t last_refused; /* a source, which need not hear of its failure twice */
     ucp_event_t answer;    /* the task that sends `fetched` after the poll */
+    ucp_dt_iov_t *ranges;  /* from RANGES, not yet checked; or NULL */
+    size_t range_count;
     size_t fetched_count;
     ucp_wire_fetched_t fetched[UCT_MIN_BODY / sizeof(ucp_wire_fetched_t)];
 } ucp_rma_conn_t;
@@ -194,6 +208,20 @@ bool ucp_rma_lose_unconfirmed(ucp_ep_t *ep, ucs_status_t status);
 ucs_status_t ucp_flushed_handler(void *conn, uint64_t id, const void *body, size_t length);
 ucs_status_t ucp_served_handler(void *conn, uint64_t count, const void *body, size_t length);
 
+/* put_get.c */
+
+/* The step of a get that goes by message, given what that names. */
+bool ucp_rma_send_get(ucp_recv_t *get, uint64_t region, uint64_t address);
+
+/*
+ * For a step that has tried the transport's read or write: acts on the status, and returns what the
+ * step does. After an error, the operation goes on with the step `by_message`.
+ */
+bool ucp_rma_bulk_started(ucp_op_t *op, ucs_status_t status, ucp_step_t by_message);
+
+/* The like for the completion of that read or write. */
+void ucp_rma_bulk_done(ucp_op_t *op, ucs_status_t status, ucp_step_t by_message);
+
 /* atomic.c */
 
 /* Stores the former value, of the operation's size, at `former` unless that is NULL. */
@@ -212,6 +240,7 @@ void ucp_rma_tell_served(ucp_peer_t *peer);
 /* What `answer` runs. */
 void ucp_rma_answer(ucp_event_t *task);
 
+ucs_status_t ucp_ranges_handler(void *conn, uint64_t first, const void *body, size_t length);
 ucs_status_t ucp_put_handler(void *conn, uint64_t region, const void *body, size_t length);
 ucs_status_t ucp_put_first_handler(void *conn, uint64_t region, const void *body, size_t length);
 ucs_status_t ucp_get_handler(void *conn, uint64_t region, const void *body, size_t length);

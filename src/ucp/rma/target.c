@@ -6,13 +6,21 @@
 #include <ucp/proto/send.h>
 
 #include <inttypes.h>
+#include <stdlib.h>
 
 /* A put that did not come whole, or lands on a device. */
 typedef struct {
     ucp_recv_t recv;
     uint64_t source;
-    bool awaits_ats; /* its initiator does, and so hears of an error by that */
+    ucp_dt_iov_t *ranges; /* or NULL */
+    bool awaits_ats;      /* its initiator does, and so hears of an error by that */
 } incoming_put_t;
+
+/* The data for a get that could not be sent at once. */
+typedef struct {
+    ucp_send_t send;
+    ucp_dt_iov_t *ranges; /* or NULL */
+} answer_t;
 
 _Static_assert(sizeof(incoming_put_t) <= UCP_REQUEST_SIZE, "it is a type of request");
 
@@ -34,6 +42,56 @@ static ucs_memory_type_t check(const ucp_conn_t *conn, uint64_t id, uint64_t add
                  ": its key is stale, or does not cover that access",
                  length, address);
     return UCS_MEMORY_TYPE_UNKNOWN;
+}
+
+ucs_status_t ucp_ranges_handler(void *conn, uint64_t first, const void *body, size_t length)
+{
+    ucp_rma_conn_t *rma = ucp_rma_conn(conn);
+    size_t count = length / sizeof(ucp_wire_range_t);
+    ucp_wire_range_t range;
+
+    /* A list that starts afresh replaces one whose put or get was aborted. */
+    if (count == 0 || length % sizeof(range) != 0 || (first != 0 && first != rma->range_count) ||
+        first + count > UCP_MAX_RANGES)
+        return UCS_ERR_INVALID_PARAM;
+
+    ucp_dt_iov_t *ranges = realloc(rma->ranges, (first + count) * sizeof(*ranges));
+    if (ranges == NULL)
+        return UCS_ERR_NO_MEMORY;
+    for (size_t i = 0; i < count; i++) {
+        memcpy(&range, (const char *)body + i * sizeof(range), sizeof(range));
+        ranges[first + i] = (ucp_dt_iov_t){(void *)range.address, range.length};
+    }
+    rma->ranges = ranges;
+    rma->range_count = first + count;
+    return UCS_OK;
+}
+
+/*
+ * Checks an access, and makes it the buffer, which stays empty after an error. One at UCP_AT_RANGES
+ * takes the connection's list, which the caller frees.
+ */
+static ucs_status_t init_buffer(ucp_op_t *op, uint64_t region, ucp_wire_range_t range,
+                                unsigned access, ucp_dt_iov_t **ranges)
+{
+    ucp_rma_conn_t *rma = ucp_rma_conn(op->conn);
+    size_t count = rma->range_count;
+
+    *ranges = NULL;
+    if (range.address != UCP_AT_RANGES)
+        return ucp_gpu_init_in_region(&op->request.buffer, range.address, range.length,
+                                      check(op->conn, region, range.address, range.length, access));
+    *ranges = rma->ranges;
+    rma->ranges = NULL;
+    rma->range_count = 0;
+    for (const ucp_dt_iov_t *each = *ranges; each != *ranges + count; each++) {
+        if (each->length > range.length || check(op->conn, region, (uintptr_t)each->buffer,
+                                                 each->length, access) != UCS_MEMORY_TYPE_HOST)
+            return UCS_ERR_INVALID_ADDR;
+        range.length -= each->length;
+    }
+    return count > 0 && range.length == 0 ? ucp_buffer_init_iov(&op->request.buffer, *ranges, count)
+                                          : UCS_ERR_INVALID_ADDR;
 }
 
 static void send_served(ucp_rma_conn_t *rma)
@@ -99,6 +157,7 @@ static void end_put(ucp_op_t *op, ucp_ep_t *ep)
 
     if (op->was_answered && !put->awaits_ats && op->conn->peer != NULL)
         note_served(op->conn, put->source, (ucs_status_t)op->request.result);
+    free(put->ranges);
     ucp_request_announce(&op->request);
 }
 
@@ -121,27 +180,31 @@ ucs_status_t ucp_put_first_handler(void *conn, uint64_t region, const void *body
     put->awaits_ats = arrival.first.send_id != 0;
 
     /* A refused put is received into no room, so that it is answered only after its last byte. */
-    ucp_request_t *request = &put->recv.op.request;
-    ucs_memory_type_t type =
-        check(conn, region, header.address, arrival.first.length, UCT_ACCESS_WRITE);
-    ucp_request_note(request, ucp_gpu_init_in_region(&request->buffer, header.address,
-                                                     arrival.first.length, type));
+    ucp_request_note(&put->recv.op.request,
+                     init_buffer(&put->recv.op, region,
+                                 (ucp_wire_range_t){header.address, arrival.first.length},
+                                 UCT_ACCESS_WRITE, &put->ranges));
     ucp_recv_start(&put->recv, &arrival);
     return UCS_OK;
 }
 
+static void end_answer(ucp_op_t *op, ucp_ep_t *ep)
+{
+    free(((answer_t *)op)->ranges);
+    ucp_request_announce(&op->request);
+}
+
 ucs_status_t ucp_get_handler(void *arg, uint64_t region, const void *body, size_t length)
 {
-    static const ucp_op_class_t class = {.name = "internal", UCP_SEND_CLASS};
+    static const ucp_op_class_t class = {.name = "internal", UCP_SEND_CLASS, .end = end_answer};
     ucp_conn_t *conn = arg;
     ucp_wire_get_t get;
 
     if (!ucp_wire_read(&get, sizeof(get), body, length) || get.id == 0)
         return UCS_ERR_INVALID_PARAM;
-
-    ucs_memory_type_t type = check(conn, region, get.address, get.length, UCT_ACCESS_READ);
-    if (type == UCS_MEMORY_TYPE_HOST && conn->status == UCS_OK &&
-        get.length < conn->lane->thresholds.whole &&
+    if (get.length < conn->lane->thresholds.whole && get.address != UCP_AT_RANGES &&
+        conn->status == UCS_OK &&
+        check(conn, region, get.address, get.length, UCT_ACCESS_READ) == UCS_MEMORY_TYPE_HOST &&
         conn->send(conn->link, UCP_WIRE_DATA, get.id, (const void *)get.address, get.length))
         return UCS_OK;
 
@@ -151,7 +214,8 @@ ucs_status_t ucp_get_handler(void *arg, uint64_t region, const void *body, size_
 
     ucp_send_t *answer = ucp_send_init(op, UCP_WIRE_DATA, 0);
     answer->region = region;
-    if (ucp_gpu_init_in_region(&op->request.buffer, get.address, get.length, type) == UCS_OK) {
+    if (init_buffer(op, region, (ucp_wire_range_t){get.address, get.length}, UCT_ACCESS_READ,
+                    &((answer_t *)op)->ranges) == UCS_OK) {
         ucp_send_answer(answer, get.id);
     } else {
         ucp_op_complete(op, UCS_ERR_INVALID_ADDR);

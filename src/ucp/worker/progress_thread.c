@@ -30,7 +30,7 @@ static struct {
     ucs_list_t workers;
     pthread_t id;
     int epoll_fd;
-    int wake_fd;
+    int wake_fd; /* an eventfd, whose every write is an edge, so that it need not be read */
 } thread = {.life_lock = PTHREAD_MUTEX_INITIALIZER,
             .lock = PTHREAD_MUTEX_INITIALIZER,
             .workers = {&thread.workers, &thread.workers},
@@ -170,8 +170,6 @@ static void take_events(void)
 
         if (served != NULL)
             served->worker->lock.has_event = true;
-        else
-            eventfd_read(thread.wake_fd, &(eventfd_t){0});
     }
 }
 
@@ -239,7 +237,7 @@ static void start_if_needed(void)
     thread.wake_fd = ucs_fd_keep(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
     thread.is_running = thread.epoll_fd >= 0 && thread.wake_fd >= 0 &&
                         epoll_ctl(thread.epoll_fd, EPOLL_CTL_ADD, thread.wake_fd,
-                                  &(struct epoll_event){.events = EPOLLIN}) == 0 &&
+                                  &(struct epoll_event){.events = EPOLLIN | EPOLLET}) == 0 &&
                         (errno = ucs_thread_create(&thread.id, run, NULL)) == 0;
     if (thread.is_running)
         return;

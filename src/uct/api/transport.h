@@ -25,7 +25,7 @@ BEGIN_C_DECLS
 #define UCT_TRANSPORT_VERSION 4
 
 /* A message is a type below this, a 64-bit word, and a body. */
-#define UCT_MESSAGE_TYPES 32
+#define UCT_MESSAGE_TYPES 64
 
 /* The one type whose body may be delivered in pieces, and be received in place. */
 #define UCT_MESSAGE_DATA 0
@@ -67,10 +67,11 @@ typedef struct {
     uct_receive_t receive[UCT_MESSAGE_TYPES];
 
     /*
-     * Where the next bytes of UCT_MESSAGE_DATA belong, or NULL. A transport may read them to there
-     * before the poll returns, and pass that address as the body, which spares a copy.
+     * Where the next bytes of UCT_MESSAGE_DATA belong, up to `length`: fills in at most `room`
+     * parts, and returns how many. A transport may read to there before the poll returns, and pass
+     * each part as a body, which spares a copy.
      */
-    void *(*place)(void *owner, uint64_t word, size_t length);
+    size_t (*place)(void *owner, uint64_t word, size_t length, struct iovec *parts, size_t room);
 
     /* A peer opened a link. Returns its owner, or NULL to be asked again in a later poll. */
     void *(*accepted)(void *worker, uct_link_t *link, uint64_t peer_id);

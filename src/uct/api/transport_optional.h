@@ -8,10 +8,13 @@
 
 #include <uct/api/region.h>
 
+#include <sys/uio.h>
+
 BEGIN_C_DECLS
 
 #define UCT_MAX_KEY 128
 #define UCT_MAX_SEGMENTS 32
+#define UCT_MAX_PARTS 128 /* of a body that is sent or placed as a vector */
 
 typedef struct uct_transport uct_transport_t;
 typedef struct uct_link uct_link_t;
@@ -29,6 +32,9 @@ typedef struct {
 typedef struct {
     /* Whether a body of this length would leave within the call that sends it. */
     bool (*departs_at_once)(uct_link_t *link, size_t length);
+
+    /* Sends a long UCT_MESSAGE_DATA from several places, as send() does from one. May be NULL. */
+    bool (*send_vector)(uct_link_t *link, uint64_t word, const struct iovec *parts, size_t count);
 } uct_gather_ops_t;
 
 /* Gives keys for what ucp_mem_map maps, to use with `bulk` and `mappings`. Any thread may call. */
@@ -50,6 +56,23 @@ typedef enum {
     UCT_READ_MEASURED, /* either may be quicker; the read must end in its call */
     UCT_READ_FASTER
 } uct_read_rank_t;
+
+/* Bytes of host memory here, and their offset in the range of a key. */
+typedef struct {
+    void *local;
+    size_t offset;
+    size_t length; /* never 0 */
+} uct_run_t;
+
+/* Many reads or many writes, with the key of a region. */
+typedef struct {
+    const uct_key_t *key;
+    const uct_run_t *runs; /* which last until the completion */
+    size_t count;
+    size_t length;      /* of them all */
+    void *local_handle; /* from register_region(), for a region that holds them all; or NULL */
+    bool writes;
+} uct_batch_t;
 
 /* Reads and writes a peer's memory without its help, as RDMA does. */
 typedef struct {
@@ -74,6 +97,10 @@ typedef struct {
                          size_t length, ucs_memory_type_t type, uct_completion_t *completion);
     ucs_status_t (*write)(uct_link_t *link, const uct_key_t *key, size_t offset, const void *from,
                           size_t length, ucs_memory_type_t type, uct_completion_t *completion);
+
+    /* As read() or write(), or NULL. UCS_ERR_BUSY is no refusal: messages would be quicker. */
+    ucs_status_t (*transfer_batch)(uct_link_t *link, const uct_batch_t *batch,
+                                   uct_completion_t *completion);
 } uct_bulk_ops_t;
 
 /* The longest range of one invitation, which bounds how long the peer's progress spends on it. */

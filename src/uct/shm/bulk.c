@@ -6,6 +6,9 @@
 
 #include <ucs/sys/copy.h>
 
+/* The kernel pins each range by itself. Below this, two copies on two cores are quicker. */
+#define MIN_MEAN_RUN (2 * UCS_KIB)
+
 /* Checks an access to a region against the peer's own table. *mapped is NULL outside the heap. */
 static ucs_status_t locate(shm_link_t *link, const shm_key_t *where, size_t length, bool write,
                            char **mapped)
@@ -50,7 +53,10 @@ ucs_status_t shm_copy(shm_link_t *link, const shm_key_t *where, void *local, siz
     else if (!shm_cma_is_allowed(link->base.iface->transport))
         status = UCS_ERR_UNSUPPORTED;
     else if (where->epoch == 0)
-        status = shm_cma_share_copy(link, where, local, length, write, completion);
+        status = shm_cma_share_copy(
+            link, where,
+            &(uct_batch_t){NULL, &(uct_run_t){local, 0, length}, 1, length, .writes = write},
+            completion);
     else
         status = shm_cma_copy(link->process, where->address, local, length, write);
     if (status != UCS_OK && status != UCS_INPROGRESS)
@@ -88,6 +94,30 @@ ucs_status_t shm_write(uct_link_t *link, const uct_key_t *key, size_t offset, co
                        size_t length, ucs_memory_type_t type, uct_completion_t *completion)
 {
     return transfer((shm_link_t *)link, key, offset, (void *)from, length, type, true, completion);
+}
+
+ucs_status_t shm_transfer_batch(uct_link_t *base, const uct_batch_t *batch,
+                                uct_completion_t *completion)
+{
+    shm_link_t *link = (shm_link_t *)base;
+    size_t end = 0;
+    shm_key_t where;
+    char *mapped;
+
+    if (batch->length / batch->count < MIN_MEAN_RUN)
+        return UCS_ERR_BUSY;
+    if (!uct_key_unpack(batch->key, &where, sizeof(where)) || where.region == 0 ||
+        !shm_cma_is_allowed(base->iface->transport))
+        return UCS_ERR_UNSUPPORTED;
+    for (const uct_run_t *run = batch->runs; run < batch->runs + batch->count; run++)
+        end = ucs_size_max(end, run->offset + run->length);
+
+    ucs_status_t status = locate(link, &where, end, batch->writes, &mapped);
+    if (status == UCS_OK)
+        status = shm_cma_share_copy(link, &where, batch, completion);
+    if (status == UCS_OK || status == UCS_INPROGRESS)
+        ucs_count(base->iface->worker.counters, UCS_COUNTER_CMA_BYTES, batch->length);
+    return status;
 }
 
 uct_read_rank_t shm_rank_read(uct_link_t *link, const uct_key_t *key)

@@ -22,6 +22,9 @@
 /* Below this, a second system call costs more than it saves. */
 #define MIN_SHARED (64 * UCS_KIB)
 
+/* The kernel moves less than 2 GiB in one call. */
+#define MAX_MOVE (1024 * UCS_MIB)
+
 #define SPINS_PER_YIELD 1024
 #define TAKER_PATIENCE_NS UCS_NS_PER_MS
 
@@ -38,16 +41,16 @@ bool shm_cma_is_possible(const shm_process_t *process)
     return process->pid != 0 && !process->cma_refused;
 }
 
-/* One system call. Returns the number of bytes that it moved, or an error. */
+/* One system call, for `count` ranges. Returns the number of bytes that it moved, or an error. */
 static ssize_t move(shm_process_t *process, const struct iovec *here, const struct iovec *there,
-                    bool write)
+                    size_t count, bool write)
 {
     /* The pid of a dead process may come to mean another. */
     if (!shm_cma_is_possible(process) || process->dead)
         return UCS_ERR_UNSUPPORTED;
 
-    ssize_t moved = write ? process_vm_writev(process->pid, here, 1, there, 1, 0)
-                          : process_vm_readv(process->pid, here, 1, there, 1, 0);
+    ssize_t moved = write ? process_vm_writev(process->pid, here, count, there, count, 0)
+                          : process_vm_readv(process->pid, here, count, there, count, 0);
     if (moved < 0 && errno != EFAULT && errno != ESRCH && errno != ENOMEM) {
         process->cma_refused = true;
         ucs_log_once(UCS_LOG_LEVEL_DIAG,
@@ -64,7 +67,7 @@ ucs_status_t shm_cma_copy(shm_process_t *process, uint64_t address, char *local,
 {
     for (size_t done = 0; done < length;) {
         ssize_t moved = move(process, &(struct iovec){local + done, length - done},
-                             &(struct iovec){(void *)(address + done), length - done}, write);
+                             &(struct iovec){(void *)(address + done), length - done}, 1, write);
 
         if (moved < 0)
             return (ucs_status_t)moved;
@@ -80,26 +83,41 @@ static void end_offer(shm_link_t *link, bool is_done)
         shm_ring_peer(link);
 }
 
+/* Copies the ranges of an offer that lie here, and checks them. Returns their length, or 0. */
+static size_t check_offer(shm_link_t *link, size_t count, bool is_put, struct iovec *ranges)
+{
+    size_t length = 0;
+    uct_region_t region;
+
+    if (count > SHM_LIST_LENGTH || !shm_cma_is_allowed(link->base.iface->transport) ||
+        !uct_region_hold(link->base.iface->worker.guard, link->in->offer.region, &region) ||
+        region.memory_type != UCS_MEMORY_TYPE_HOST ||
+        !(region.access & (is_put ? UCT_ACCESS_WRITE : UCT_ACCESS_READ)))
+        return 0;
+    memcpy(ranges, link->area->lists[!link->side].target, count * sizeof(*ranges));
+    for (size_t i = 0; i < count; length += ranges[i++].iov_len) {
+        if (ranges[i].iov_len > UCT_MAX_SHARE - length ||
+            !ucs_range_contains(region.address, region.length, (uintptr_t)ranges[i].iov_base,
+                                ranges[i].iov_len))
+            return 0;
+    }
+    return length;
+}
+
 void shm_take_offer(shm_link_t *link)
 {
     shm_offer_t *offer = &link->in->offer;
     uint32_t expected = SHM_OFFER_OPEN;
-    uct_region_t region;
+    struct iovec ranges[SHM_LIST_LENGTH];
 
     if (!atomic_compare_exchange_strong(&offer->state, &expected, SHM_OFFER_TAKEN))
         return;
 
-    uint64_t address = offer->address;
-    uint64_t length = offer->length;
+    size_t count = offer->count;
     bool is_put = offer->is_put;
-    bool is_done = shm_cma_is_allowed(link->base.iface->transport) && length <= UCT_MAX_SHARE &&
-                   uct_region_hold(link->base.iface->worker.guard, offer->region, &region) &&
-                   region.memory_type == UCS_MEMORY_TYPE_HOST &&
-                   (region.access & (is_put ? UCT_ACCESS_WRITE : UCT_ACCESS_READ)) &&
-                   ucs_range_contains(region.address, region.length, address, length) &&
-                   move(link->process, &(struct iovec){(void *)address, length}, &offer->origin,
-                        !is_put) == (ssize_t)length;
-    end_offer(link, is_done);
+    size_t length = check_offer(link, count, is_put, ranges);
+    end_offer(link, length > 0 && move(link->process, ranges, link->area->lists[!link->side].origin,
+                                       count, !is_put) == (ssize_t)length);
 }
 
 /* Spins while the link's offer is in one state, its taker lives, and the time has not passed. */
@@ -141,6 +159,8 @@ bool shm_finish_awaited(shm_link_t *link, bool is_ending)
     if (completion == NULL || (offer->state == SHM_OFFER_AWAITED && !is_ending))
         return false;
     /* The buffer is about to be given back, and a stopped taker must not touch it later. */
+    for (size_t i = 0; i < SHM_LIST_LENGTH; i++)
+        __atomic_store_n(&link->area->lists[link->side].origin[i].iov_len, 0, __ATOMIC_RELAXED);
     __atomic_store_n(&offer->origin.iov_len, 0, __ATOMIC_SEQ_CST);
     await_taker(link, SHM_OFFER_AWAITED, REVOKED_PATIENCE_NS);
     link->gets_no_help = offer->state != SHM_OFFER_DONE;
@@ -155,41 +175,94 @@ static bool may_offer(const shm_link_t *link)
            uct_link_has_feature(&link->base, UCS_WIRE_SHARED_COPY);
 }
 
-ucs_status_t shm_cma_share_copy(shm_link_t *link, const shm_key_t *where, char *local,
-                                size_t length, bool write, uct_completion_t *completion)
+/* What is left of a batch. */
+typedef struct {
+    const uct_run_t *run;
+    size_t in_run;
+    size_t length;
+    uint64_t base;
+} rest_t;
+
+typedef struct {
+    size_t count;
+    size_t length;
+    shm_list_t list;
+} part_t;
+
+/* Takes as much of the next `length` bytes as one list holds. */
+static void take_part(rest_t *rest, size_t length, part_t *part)
 {
+    length = ucs_size_min(length, rest->length);
+    for (part->count = part->length = 0; part->count < SHM_LIST_LENGTH && part->length < length;
+         part->count++) {
+        const uct_run_t *run = rest->run;
+        size_t piece = ucs_size_min(run->length - rest->in_run, length - part->length);
+
+        part->list.origin[part->count] = (struct iovec){(char *)run->local + rest->in_run, piece};
+        part->list.target[part->count] =
+            (struct iovec){(void *)(rest->base + run->offset + rest->in_run), piece};
+        part->length += piece;
+        rest->in_run = (rest->in_run + piece) % run->length;
+        rest->run += rest->in_run == 0;
+    }
+    rest->length -= part->length;
+}
+
+static ucs_status_t copy_part(shm_link_t *link, const part_t *part, bool write)
+{
+    ssize_t moved = move(link->process, part->list.origin, part->list.target, part->count, write);
+
+    return moved == (ssize_t)part->length ? UCS_OK
+           : moved < 0                    ? (ucs_status_t)moved
+                                          : UCS_ERR_IO_ERROR;
+}
+
+static void open_offer(shm_link_t *link, uint64_t region, const part_t *part, bool write)
+{
+    shm_worker_area_t *peer = atomic_load_explicit(&link->peer, memory_order_acquire);
+    shm_list_t *list = &link->area->lists[link->side];
     shm_offer_t *offer = &link->out->offer;
-    uint64_t address = where->address;
+
+    for (size_t i = 0; i < part->count; i++) {
+        list->origin[i] = part->list.origin[i];
+        list->target[i] = part->list.target[i];
+        if (!write)
+            ucs_memcheck_mark_written(part->list.origin[i].iov_base, part->list.origin[i].iov_len);
+    }
+    offer->region = region;
+    offer->count = (uint32_t)part->count;
+    offer->is_put = write;
+    offer->state = SHM_OFFER_OPEN;
+    /* It is not worth waking anybody for. */
+    if (peer != NULL)
+        doorbell_mark(&peer->doorbell, link->out->doorbell_bit);
+}
+
+ucs_status_t shm_cma_share_copy(shm_link_t *link, const shm_key_t *where, const uct_batch_t *batch,
+                                uct_completion_t *completion)
+{
+    rest_t rest = {batch->runs, 0, batch->length, where->address};
     uint32_t state = SHM_OFFER_NONE;
     ucs_status_t status = UCS_OK;
+    part_t offered;
+    part_t own;
 
-    while (status == UCS_OK && length >= MIN_SHARED && may_offer(link)) {
-        size_t half = ucs_size_min(ucs_round_down(length / 2, UCS_CACHE_LINE), UCT_MAX_SHARE);
-
-        if (!write)
-            ucs_memcheck_mark_written(local + half, half);
-        offer->region = where->region;
-        offer->address = address + half;
-        offer->origin = (struct iovec){local + half, half};
-        offer->length = (uint32_t)half;
-        offer->is_put = write;
-        offer->state = SHM_OFFER_OPEN;
-        /* It is not worth waking anybody for. */
-        if (!link->peer_may_sleep)
-            shm_ring_peer(link);
-
-        status = shm_cma_copy(link->process, address, local, half, write);
+    while (status == UCS_OK && rest.length >= MIN_SHARED && may_offer(link)) {
+        take_part(&rest, ucs_size_min(ucs_round_up(rest.length / 2, UCS_CACHE_LINE), UCT_MAX_SHARE),
+                  &own);
+        take_part(&rest, own.length, &offered);
+        open_offer(link, where->region, &offered, batch->writes);
+        status = copy_part(link, &own, batch->writes);
         state = settle_offer(link, SHM_OFFER_OPEN);
         if (state == SHM_OFFER_AWAITED)
             link->awaited = completion;
         else if (state != SHM_OFFER_DONE && status == UCS_OK)
-            status = shm_cma_copy(link->process, address + half, local + half, half, write);
-        address += 2 * half;
-        local += 2 * half;
-        length -= 2 * half;
+            status = copy_part(link, &offered, batch->writes);
     }
-    if (status == UCS_OK)
-        status = shm_cma_copy(link->process, address, local, length, write);
+    while (status == UCS_OK && rest.length > 0) {
+        take_part(&rest, MAX_MOVE, &own);
+        status = copy_part(link, &own, batch->writes);
+    }
     if (state != SHM_OFFER_AWAITED)
         return status;
     link->awaited_status = status;
@@ -221,7 +294,7 @@ void shm_write_share(uct_link_t *base, uint32_t ticket, const void *from, size_t
         return;
 
     bool is_done = shm_cma_is_allowed(base->iface->transport) &&
-                   move(link->process, &(struct iovec){(void *)from, length}, &offer->origin,
+                   move(link->process, &(struct iovec){(void *)from, length}, &offer->origin, 1,
                         true) == (ssize_t)length;
     end_offer(link, is_done);
     ucs_count(base->iface->worker.counters, UCS_COUNTER_CMA_BYTES, is_done ? length : 0);

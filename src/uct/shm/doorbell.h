@@ -35,10 +35,16 @@ static inline bool doorbell_is_needed(const _Atomic uint32_t *hot, bool reader_m
     return !atomic_load_explicit(hot, memory_order_relaxed);
 }
 
+/* Sets a ring's bit, for a reader that is awake. */
+static inline void doorbell_mark(doorbell_t *doorbell, uint32_t bit)
+{
+    atomic_fetch_or(&doorbell->bits[bit % DOORBELL_BITS / 64], UCS_BIT(bit % 64));
+}
+
 /* Sets a ring's bit. Returns true if the reader sleeps, and the caller must wake it. */
 static inline bool doorbell_ring(doorbell_t *doorbell, uint32_t bit)
 {
-    atomic_fetch_or(&doorbell->bits[bit % DOORBELL_BITS / 64], UCS_BIT(bit % 64));
+    doorbell_mark(doorbell, bit);
     return atomic_load(&doorbell->armed) != 0 && atomic_exchange(&doorbell->armed, 0) != 0;
 }
 

@@ -23,6 +23,7 @@
 #define SHM_BURST_RECORDS 3            /* sent in a row */
 #define SHM_MAX_HOT 8 /* rings that a worker polls itself; others ring its doorbell */
 #define SHM_CACHED_MAPPINGS 8
+#define SHM_LIST_LENGTH 64
 
 /* The states of a shm_offer_t. */
 enum {
@@ -38,12 +39,20 @@ enum {
 /* Half of a copy (cma.c). The writer opens and withdraws it; the reader takes and ends it. */
 typedef struct {
     _Atomic uint32_t state;
-    _Atomic uint32_t length;
+    _Atomic uint32_t count; /* of the entries of its list, for a put or get */
     _Atomic uint64_t region;
-    _Atomic uint64_t address;
-    struct iovec origin; /* the kernel reads it from here, so emptying it revokes the offer */
     _Atomic uint64_t is_put;
+    struct iovec origin; /* of an invitation. The kernel reads it from here; see shm_list_t */
 } shm_offer_t;
+
+/*
+ * Ranges of puts or gets, for one system call. The taker of an offer has the kernel read `origin`
+ * from the link's area, so emptying that revokes the offer.
+ */
+typedef struct {
+    struct iovec origin[SHM_LIST_LENGTH];
+    struct iovec target[SHM_LIST_LENGTH];
+} shm_list_t;
 
 /*
  * One direction of a link. Processors fetch lines in pairs, so words that change often lie 128
@@ -67,6 +76,7 @@ typedef struct {
 typedef struct {
     shm_way_t ways[2];
     ring_line_t large[2][SHM_LARGE_LINES];
+    shm_list_t lists[2]; /* of each way's offer */
 } shm_link_area_t;
 
 /* What a worker shares with all its local peers. */
@@ -267,9 +277,12 @@ bool shm_cma_is_possible(const shm_process_t *process);
 ucs_status_t shm_cma_copy(shm_process_t *process, uint64_t address, char *local, size_t length,
                           bool write);
 
-/* A put or get of which the target may copy half. UCS_INPROGRESS if it is slow to finish that. */
-ucs_status_t shm_cma_share_copy(shm_link_t *link, const shm_key_t *where, char *local,
-                                size_t length, bool write, uct_completion_t *completion);
+/*
+ * Puts or gets of which the target may copy half. The runs' offsets count from the key's address.
+ * UCS_INPROGRESS if the target is slow to finish.
+ */
+ucs_status_t shm_cma_share_copy(shm_link_t *link, const shm_key_t *where, const uct_batch_t *batch,
+                                uct_completion_t *completion);
 
 /* At the target: copies the half that is on offer, unless it was withdrawn meanwhile. */
 void shm_take_offer(shm_link_t *link);
@@ -305,6 +318,8 @@ ucs_status_t shm_read(uct_link_t *link, const uct_key_t *key, size_t offset, voi
                       size_t length, ucs_memory_type_t type, uct_completion_t *completion);
 ucs_status_t shm_write(uct_link_t *link, const uct_key_t *key, size_t offset, const void *from,
                        size_t length, ucs_memory_type_t type, uct_completion_t *completion);
+ucs_status_t shm_transfer_batch(uct_link_t *link, const uct_batch_t *batch,
+                                uct_completion_t *completion);
 
 /* segments.c */
 ucs_status_t shm_register_segments(uct_link_t *link, const uct_segment_t *segments, size_t count,

@@ -55,9 +55,10 @@ static ucs_status_t deliver(tcp_link_t *link, unsigned type, uint64_t word, cons
     return status;
 }
 
-static void *place(tcp_link_t *link, uint64_t word, size_t length)
+static size_t place(tcp_link_t *link, uint64_t word, size_t length, struct iovec *parts,
+                    size_t room)
 {
-    return link->base.iface->worker.events->place(link->base.owner, word, length);
+    return link->base.iface->worker.events->place(link->base.owner, word, length, parts, room);
 }
 
 /* Delivers one frame, or a piece of a data frame. UCS_INPROGRESS if more has to be read first. */
@@ -88,7 +89,8 @@ static ucs_status_t parse_one(tcp_link_t *link)
         inbox->head += status == UCS_OK ? sizeof(frame) + frame.length : 0;
         return status;
     }
-    if (frame.type != UCT_MESSAGE_DATA || place(link, frame.word, frame.length) == NULL)
+    if (frame.type != UCT_MESSAGE_DATA ||
+        place(link, frame.word, frame.length, &(struct iovec){0}, 1) == 0)
         return UCS_INPROGRESS;
     inbox->body_left = frame.length;
     inbox->body_word = frame.word;
@@ -130,26 +132,36 @@ static size_t bytes_to_read(const tcp_inbox_t *inbox)
 static ssize_t read_once(tcp_link_t *link, size_t *wanted)
 {
     tcp_inbox_t *inbox = &link->inbox;
-    void *to = inbox->body_left > 0 ? place(link, inbox->body_word, inbox->body_left) : NULL;
+    struct iovec parts[UCT_MAX_PARTS + 1];
+    size_t count = inbox->body_left > 0
+                       ? place(link, inbox->body_word, inbox->body_left, parts, UCT_MAX_PARTS)
+                       : 0;
 
-    if (to == NULL) {
+    if (count == 0) {
         *wanted = bytes_to_read(inbox);
         ssize_t length = recv(link->fd, inbox->bytes + inbox->tail, *wanted, MSG_DONTWAIT);
         inbox->tail += length > 0 ? (size_t)length : 0;
         return length;
     }
 
+    size_t room = 0;
+    for (size_t i = 0; i < count; i++)
+        room += parts[i].iov_len;
     /* Only the next header comes along, since its body probably has a place too. */
-    struct iovec parts[] = {{to, inbox->body_left}, {inbox->bytes, sizeof(tcp_frame_t)}};
-    ssize_t length =
-        recvmsg(link->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = 2}, MSG_DONTWAIT);
-    *wanted = inbox->body_left + sizeof(tcp_frame_t);
-    if (length > 0) {
-        size_t placed = ucs_size_min((size_t)length, inbox->body_left);
+    parts[count] = (struct iovec){inbox->bytes, room == inbox->body_left ? sizeof(tcp_frame_t) : 0};
+    *wanted = room + parts[count].iov_len;
+
+    ssize_t length = recvmsg(link->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = count + 1},
+                             MSG_DONTWAIT);
+    size_t left = length > 0 ? (size_t)length : 0;
+    for (size_t i = 0; i < count && left > 0; i++) {
+        size_t placed = ucs_size_min(left, parts[i].iov_len);
+
         inbox->body_left -= placed;
-        inbox->tail = (size_t)length - placed;
-        deliver(link, UCT_MESSAGE_DATA, inbox->body_word, to, placed);
+        left -= placed;
+        deliver(link, UCT_MESSAGE_DATA, inbox->body_word, parts[i].iov_base, placed);
     }
+    inbox->tail = left;
     return length;
 }
 

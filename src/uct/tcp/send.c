@@ -163,43 +163,55 @@ static void note_written(tcp_link_t *link, bool was_refused)
         flush_later(link);
 }
 
-/* The worker's write, of the outbox and perhaps one more message. False if that was not taken. */
-static bool write_now(tcp_link_t *link, const tcp_frame_t *frame, const char *body)
+/* For an empty outbox: starts it afresh, with what the kernel has left of a frame's parts. */
+static void keep_rest(tcp_outbox_t *outbox, const struct iovec *parts, size_t count, size_t taken)
+{
+    size_t tail = 0;
+
+    for (size_t i = 0; i < count; i++) {
+        size_t sent = ucs_size_min(taken, parts[i].iov_len);
+
+        ucs_copy(outbox->bytes + tail, (const char *)parts[i].iov_base + sent,
+                 parts[i].iov_len - sent);
+        tail += parts[i].iov_len - sent;
+        taken -= sent;
+    }
+    atomic_store_explicit(&outbox->head, 0, memory_order_relaxed);
+    atomic_store_explicit(&outbox->tail, tail, memory_order_relaxed);
+}
+
+/*
+ * The worker's write, of the outbox and then of the frame in the parts after parts[0], if there are
+ * any. False if no such frame was taken.
+ */
+static bool write_now(tcp_link_t *link, struct iovec *parts, size_t count)
 {
     tcp_outbox_t *outbox = &link->outbox;
     size_t taken = 0;
 
     if (link->fd >= 0 && claim(outbox)) {
-        struct iovec parts[] = {
-            {0}, {(void *)frame, sizeof(*frame)}, {(void *)body, frame ? frame->length : 0}};
-
-        taken = write_out(outbox, link->fd, parts, frame == NULL ? 1 : 3, 0);
+        taken = write_out(outbox, link->fd, parts, count, 0);
         ucs_count(link->base.iface->worker.counters, UCS_COUNTER_TCP_TX_CALLS, 1);
-        if (tcp_outbox_is_empty(outbox)) {
-            size_t tail = 0;
-            for (size_t i = 1, skip = taken; frame != NULL && taken > 0 && i < 3; i++) {
-                size_t sent = ucs_size_min(skip, parts[i].iov_len);
-                ucs_copy(outbox->bytes + tail, (const char *)parts[i].iov_base + sent,
-                         parts[i].iov_len - sent);
-                tail += parts[i].iov_len - sent;
-                skip -= sent;
-            }
-            atomic_store_explicit(&outbox->head, 0, memory_order_relaxed);
-            atomic_store_explicit(&outbox->tail, tail, memory_order_relaxed);
-        }
+        if (tcp_outbox_is_empty(outbox))
+            keep_rest(outbox, parts + 1, taken > 0 ? count - 1 : 0, taken);
         unclaim(outbox);
     }
-    if (frame != NULL && taken > 0)
-        link->base.taken += sizeof(*frame) + frame->length;
-    note_written(link, frame != NULL && taken == 0);
+    for (size_t i = 1; i < count && taken > 0; i++)
+        link->base.taken += parts[i].iov_len;
+    note_written(link, count > 1 && taken == 0);
     return taken > 0;
+}
+
+static void write_outbox(tcp_link_t *link)
+{
+    write_now(link, &(struct iovec){0}, 1);
 }
 
 void tcp_flush(tcp_link_t *link)
 {
     link->is_full = false;
     if (link->outbox.tail > 0)
-        write_now(link, NULL, NULL);
+        write_outbox(link);
 }
 
 bool tcp_is_flushed(uct_link_t *base)
@@ -228,7 +240,7 @@ void *tcp_reserve(uct_link_t *base, size_t *length)
     *length = ucs_size_min(*length, TCP_GATHER_SIZE);
     /* Each poll retries a full socket once; trying for every send would only slow its reader. */
     if (outbox->tail + *length > TCP_GATHER_SIZE + sizeof(tcp_frame_t) && !link->is_full)
-        write_now(link, NULL, NULL);
+        write_outbox(link);
     link->reserved_at = outbox->tail;
     if (link->reserved_at + *length > TCP_GATHER_SIZE + sizeof(tcp_frame_t) || outbox->broken ||
         (link->is_full && link->fd >= 0 && *length >= DIRECT_BODY)) {
@@ -268,21 +280,39 @@ void tcp_commit(uct_link_t *base, unsigned type, uint64_t word, size_t length)
         flush_later(link);
         return;
     }
-    write_now(link, NULL, NULL);
+    write_outbox(link);
     if (link->burst >= LONE_WRITES)
         link->written_ns = ucs_now_ns();
+}
+
+static bool send_uncopied(tcp_link_t *link, unsigned type, uint64_t word, const struct iovec *body,
+                          size_t count)
+{
+    tcp_frame_t frame = {0, type, word};
+    struct iovec parts[2 + UCT_MAX_PARTS];
+
+    parts[1] = (struct iovec){&frame, sizeof(frame)};
+    for (size_t i = 0; i < count; i++) {
+        parts[2 + i] = body[i];
+        frame.length += (uint32_t)body[i].iov_len;
+    }
+    if (link->is_full || !write_now(link, parts, 2 + count))
+        return false;
+    ucs_count(link->base.iface->worker.counters, UCS_COUNTER_TCP_TX_BYTES, frame.length);
+    return true;
+}
+
+bool tcp_send_vector(uct_link_t *link, uint64_t word, const struct iovec *parts, size_t count)
+{
+    return send_uncopied((tcp_link_t *)link, UCT_MESSAGE_DATA, word, parts, count);
 }
 
 bool tcp_send(uct_link_t *base, unsigned type, uint64_t word, const void *body, size_t length)
 {
     tcp_link_t *link = (tcp_link_t *)base;
 
-    if (length >= DIRECT_BODY && (link->fd >= 0 || length > TCP_GATHER_SIZE)) {
-        if (link->is_full || !write_now(link, &(tcp_frame_t){(uint32_t)length, type, word}, body))
-            return false;
-        ucs_count(base->iface->worker.counters, UCS_COUNTER_TCP_TX_BYTES, length);
-        return true;
-    }
+    if (length >= DIRECT_BODY && (link->fd >= 0 || length > TCP_GATHER_SIZE))
+        return send_uncopied(link, type, word, &(struct iovec){(void *)body, length}, 1);
 
     void *to = tcp_reserve(base, &length);
     if (to == NULL)

@@ -20,6 +20,7 @@ const uct_transport_ops_t uct_tcp_transport = {
     .reserve = tcp_reserve,
     .commit = tcp_commit,
     .is_flushed = tcp_is_flushed,
-    .gather = &(const uct_gather_ops_t){.departs_at_once = tcp_departs_at_once},
+    .gather = &(const uct_gather_ops_t){.departs_at_once = tcp_departs_at_once,
+                                        .send_vector = tcp_send_vector},
     .files = &(const uct_file_ops_t){.send = tcp_send_file},
 };

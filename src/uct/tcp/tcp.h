@@ -181,6 +181,7 @@ unsigned tcp_take_pending(tcp_iface_t *iface);
 
 /* send.c */
 bool tcp_send(uct_link_t *link, unsigned type, uint64_t word, const void *body, size_t length);
+bool tcp_send_vector(uct_link_t *link, uint64_t word, const struct iovec *parts, size_t count);
 bool tcp_send_file(uct_link_t *link, uint64_t word, int fd, uint64_t offset, size_t *length);
 void *tcp_reserve(uct_link_t *link, size_t *length);
 void tcp_commit(uct_link_t *link, unsigned type, uint64_t word, size_t length);

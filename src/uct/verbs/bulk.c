@@ -1,7 +1,9 @@
 /*
  * RDMA reads and writes. A transfer is cut into one stripe for each rail, and a stripe into
- * requests no longer than both adapters take. If any fails, the transfer ends with an error once
- * the adapters have let go of its buffer, and the protocols move the data by message.
+ * requests: one for each run of a batch, and none longer than both adapters take. They are posted
+ * in chains, with one completion for a stripe's share of a chain. If any fails, the transfer ends
+ * with an error once the adapters have let go of its buffer, and the protocols move the data by
+ * message.
  */
 #include <uct/verbs/verbs.h>
 
@@ -11,8 +13,11 @@
 
 #include <stdlib.h>
 
-#define POST_BATCH 16
+#define POST_BATCH 32
 #define STRIPE_ALIGNMENT 4096
+
+/* Above the address of its stripe, the id of a request counts those that its completion ends. */
+#define COUNT_SHIFT 56
 
 typedef struct transfer transfer_t;
 
@@ -20,8 +25,8 @@ typedef struct {
     ucs_list_t node; /* on its path, until it ends */
     transfer_t *transfer;
     verbs_path_t *path;
-    uint64_t local; /* these three move on as it is posted */
-    uint64_t remote;
+    const uct_run_t *run; /* these three move on as it is posted */
+    size_t in_run;
     size_t left;
     uint32_t lkey;
     uint32_t rkey;
@@ -33,7 +38,9 @@ struct transfer {
     ucs_list_t node; /* on ended_transfers */
     verbs_link_t *link;
     uct_completion_t *completion;
-    verbs_registration_t *registration;
+    verbs_registration_t *registration; /* from the cache; NULL for a batch */
+    uct_run_t only_run;
+    uint64_t remote; /* the address of the key's range */
     enum ibv_wr_opcode opcode;
     size_t length;
     ucs_status_t status;
@@ -87,7 +94,8 @@ static void reap(verbs_rail_t *rail)
     do {
         count = ibv_poll_cq(rail->queue.cq, VERBS_POLL_BATCH, completions);
         for (int i = 0; i < count; i++) {
-            stripe_t *stripe = (stripe_t *)(uintptr_t)completions[i].wr_id;
+            stripe_t *stripe = (stripe_t *)(completions[i].wr_id & (UCS_BIT(COUNT_SHIFT) - 1));
+            unsigned ended = (unsigned)(completions[i].wr_id >> COUNT_SHIFT);
             enum ibv_wc_status status = completions[i].status;
 
             if (stripe->path->state != VERBS_PATH_READY)
@@ -96,8 +104,9 @@ static void reap(verbs_rail_t *rail)
                 fail_path(stripe->path, status == IBV_WC_RETRY_EXC_ERR, ibv_wc_status_str(status));
                 continue;
             }
-            count_posted(stripe->path, -1);
-            if (--stripe->posted == 0 && is_all_posted(stripe))
+            count_posted(stripe->path, -(int)ended);
+            stripe->posted -= ended;
+            if (stripe->posted == 0 && is_all_posted(stripe))
                 end_stripe(stripe, UCS_OK);
         }
     } while (count == VERBS_POLL_BATCH);
@@ -124,15 +133,22 @@ static void abort_path(verbs_path_t *path, ucs_status_t status)
 
 static void describe(stripe_t *stripe, struct ibv_send_wr *request, struct ibv_sge *part)
 {
-    size_t length = ucs_size_min(stripe->left, stripe->path->max_transfer);
+    if (stripe->left > 0 && stripe->in_run == stripe->run->length) {
+        stripe->run++;
+        stripe->in_run = 0;
+    }
 
-    *part = (struct ibv_sge){stripe->local, (uint32_t)length, stripe->lkey};
-    *request = (struct ibv_send_wr){.wr_id = (uintptr_t)stripe,
-                                    .sg_list = part,
-                                    .num_sge = 1,
-                                    .opcode = stripe->transfer->opcode,
-                                    .send_flags = IBV_SEND_SIGNALED,
-                                    .wr.rdma = {stripe->remote, stripe->rkey}};
+    const uct_run_t *run = stripe->run;
+    size_t length = ucs_size_min(ucs_size_min(stripe->left, run->length - stripe->in_run),
+                                 stripe->path->max_transfer);
+    *part =
+        (struct ibv_sge){(uintptr_t)run->local + stripe->in_run, (uint32_t)length, stripe->lkey};
+    *request = (struct ibv_send_wr){
+        .wr_id = (uintptr_t)stripe,
+        .sg_list = part,
+        .num_sge = 1,
+        .opcode = stripe->transfer->opcode,
+        .wr.rdma = {stripe->transfer->remote + run->offset + stripe->in_run, stripe->rkey}};
     if (length == 0) {
         const verbs_buffer_t *sink = &rail_of(stripe->path)->sink;
 
@@ -141,8 +157,7 @@ static void describe(stripe_t *stripe, struct ibv_send_wr *request, struct ibv_s
         request->wr.rdma.remote_addr--;
         stripe->needs_read_back = false;
     }
-    stripe->local += length;
-    stripe->remote += length;
+    stripe->in_run += length;
     stripe->left -= length;
     stripe->posted++;
 }
@@ -159,7 +174,7 @@ static void post_batch(verbs_path_t *path)
     struct ibv_sge parts[POST_BATCH];
     struct ibv_send_wr *bad;
 
-    for (unsigned count = 0; count < POST_BATCH && can_post(path); count++) {
+    for (unsigned count = 0, ended = 0; count < POST_BATCH && can_post(path); count++) {
         stripe_t *stripe = ucs_list_first(&path->to_post, stripe_t, node);
 
         describe(stripe, &requests[count], &parts[count]);
@@ -168,6 +183,11 @@ static void post_batch(verbs_path_t *path)
             requests[count - 1].next = &requests[count];
         if (is_all_posted(stripe))
             ucs_list_append(&path->in_flight, ucs_list_pop(&path->to_post));
+        if (is_all_posted(stripe) || count + 1 == POST_BATCH || !can_post(path)) {
+            requests[count].send_flags = IBV_SEND_SIGNALED;
+            requests[count].wr_id |= (uint64_t)(count + 1 - ended) << COUNT_SHIFT;
+            ended = count + 1;
+        }
     }
 
     int error = ibv_post_send(path->qp, requests, &bad);
@@ -228,7 +248,8 @@ unsigned verbs_bulk_complete(verbs_iface_t *iface, const verbs_link_t *link)
         }
         if (transfer->status == UCS_OK)
             ucs_count(iface->base.worker.counters, UCS_COUNTER_VERBS_RDMA_BYTES, transfer->length);
-        verbs_cache_put(transfer->registration);
+        if (transfer->registration != NULL)
+            verbs_cache_put(transfer->registration);
         transfer->completion->done(transfer->completion, transfer->status);
         free(transfer);
         count++;
@@ -274,8 +295,9 @@ static bool needs_read_back(const transfer_t *transfer, const verbs_key_t *key, 
            (key->on_device || port != transfer->link->peer_port);
 }
 
-/* Pairs the ports nearest to each buffer, in order. */
-static void choose_rails(transfer_t *transfer, const verbs_key_t *key)
+/* Pairs the ports nearest to each buffer, in order. A region's registration must not be changed. */
+static void choose_rails(transfer_t *transfer, const verbs_key_t *key,
+                         const verbs_registration_t *local)
 {
     verbs_iface_t *iface = transfer->link->iface;
     unsigned wanted = verbs_rails_for(iface->transport, transfer->length);
@@ -284,7 +306,7 @@ static void choose_rails(transfer_t *transfer, const verbs_key_t *key)
     for (unsigned i = 0; i < key->rail_count && transfer->open_stripes < wanted; i++) {
         const verbs_key_rail_t *rail = &key->rails[i];
         const verbs_port_t *port =
-            next_port(iface->transport, &transfer->registration->ranking, rail->fabric, &used);
+            next_port(iface->transport, &local->ranking, rail->fabric, &used);
 
         if (port == NULL || rail->port >= VERBS_MAX_PORTS ||
             (transfer->open_stripes > 0 &&
@@ -292,7 +314,9 @@ static void choose_rails(transfer_t *transfer, const verbs_key_t *key)
             continue;
 
         struct ibv_mr *mr =
-            verbs_registration_on(transfer->registration, port->adapter, &iface->cache);
+            transfer->registration == NULL
+                ? local->mrs[port->adapter->index]
+                : verbs_registration_on(transfer->registration, port->adapter, &iface->cache);
         verbs_path_t *path =
             mr == NULL ? NULL : verbs_path_find(transfer->link, port, (uint8_t)rail->port);
         if (path != NULL)
@@ -305,33 +329,45 @@ static void choose_rails(transfer_t *transfer, const verbs_key_t *key)
     }
 }
 
-static void post_stripes(transfer_t *transfer, uint64_t local, uint64_t remote)
+static void post_stripes(transfer_t *transfer, const uct_run_t *run)
 {
     unsigned count = transfer->open_stripes;
     size_t share = ucs_round_down(transfer->length / count, STRIPE_ALIGNMENT);
+    size_t in_run = 0;
 
-    for (unsigned i = 0; i < count; i++) {
+    for (unsigned i = 0; i < count; i++, in_run += share) {
         stripe_t *stripe = &transfer->stripes[i];
 
-        stripe->local = local + i * share;
-        stripe->remote = remote + i * share;
+        while (in_run >= run->length)
+            in_run -= run++->length;
+        stripe->run = run;
+        stripe->in_run = in_run;
         stripe->left = i + 1 < count ? share : transfer->length - i * share;
         ucs_list_append(&stripe->path->to_post, &stripe->node);
         post(stripe->path);
     }
 }
 
-static ucs_status_t start(verbs_link_t *link, enum ibv_wr_opcode opcode, const uct_key_t *packed,
-                          size_t offset, const void *local, size_t length, ucs_memory_type_t type,
+static bool key_allows(const verbs_key_t *key, const uct_batch_t *batch)
+{
+    for (const uct_run_t *run = batch->runs; run < batch->runs + batch->count; run++) {
+        if (!ucs_range_contains(0, key->length, run->offset, run->length))
+            return false;
+    }
+    return key->access & (batch->writes ? UCT_ACCESS_WRITE : UCT_ACCESS_READ);
+}
+
+/* Without a local handle, the batch is one run, which need not outlast the call. */
+static ucs_status_t start(verbs_link_t *link, const uct_batch_t *batch, ucs_memory_type_t type,
                           uct_completion_t *completion)
 {
-    bool is_read = opcode == IBV_WR_RDMA_READ;
+    const verbs_registration_t *local = batch->local_handle;
+    const uct_run_t *runs = batch->runs;
     verbs_key_t key;
 
-    if (!verbs_key_unpack(packed, &key) || !ucs_range_contains(0, key.length, offset, length) ||
-        !(key.access & (is_read ? UCT_ACCESS_READ : UCT_ACCESS_WRITE)))
+    if (!verbs_key_unpack(batch->key, &key) || !key_allows(&key, batch))
         return UCS_ERR_INVALID_PARAM;
-    if (length == 0)
+    if (batch->length == 0)
         return UCS_OK;
 
     verbs_lock(link->iface);
@@ -347,38 +383,59 @@ static ucs_status_t start(verbs_link_t *link, enum ibv_wr_opcode opcode, const u
     transfer_t *transfer = malloc(sizeof(*transfer));
     if (transfer == NULL)
         return UCS_ERR_NO_MEMORY;
-    *transfer =
-        (transfer_t){.link = link,
-                     .completion = completion,
-                     .registration = verbs_cache_get(&link->iface->cache, local, length, type,
-                                                     is_read ? IBV_ACCESS_LOCAL_WRITE : 0),
-                     .opcode = opcode,
-                     .length = length};
-    if (transfer->registration != NULL)
-        choose_rails(transfer, &key);
+    *transfer = (transfer_t){.link = link,
+                             .completion = completion,
+                             .only_run = *runs,
+                             .remote = key.address,
+                             .opcode = batch->writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ,
+                             .length = batch->length};
+    if (local == NULL) {
+        runs = &transfer->only_run;
+        local = transfer->registration =
+            verbs_cache_get(&link->iface->cache, runs->local, runs->length, type,
+                            batch->writes ? 0 : IBV_ACCESS_LOCAL_WRITE);
+    }
+    if (local != NULL)
+        choose_rails(transfer, &key, local);
     if (transfer->open_stripes == 0) {
         if (transfer->registration != NULL)
             verbs_cache_put(transfer->registration);
         free(transfer);
         return UCS_ERR_UNSUPPORTED;
     }
-    if (is_read && type == UCS_MEMORY_TYPE_HOST)
-        ucs_memcheck_mark_written(local, length);
-    post_stripes(transfer, (uintptr_t)local, key.address + offset);
+    for (size_t i = 0; i < batch->count && !batch->writes && type == UCS_MEMORY_TYPE_HOST; i++)
+        ucs_memcheck_mark_written(runs[i].local, runs[i].length);
+    post_stripes(transfer, runs);
     return UCS_INPROGRESS;
 }
 
 ucs_status_t verbs_read(uct_link_t *base, const uct_key_t *key, size_t offset, void *to,
                         size_t length, ucs_memory_type_t type, uct_completion_t *completion)
 {
-    return start((verbs_link_t *)base, IBV_WR_RDMA_READ, key, offset, to, length, type, completion);
+    const uct_batch_t one = {key, &(uct_run_t){to, offset, length}, 1, length, .writes = false};
+
+    return start((verbs_link_t *)base, &one, type, completion);
 }
 
 ucs_status_t verbs_write(uct_link_t *base, const uct_key_t *key, size_t offset, const void *from,
                          size_t length, ucs_memory_type_t type, uct_completion_t *completion)
 {
-    return start((verbs_link_t *)base, IBV_WR_RDMA_WRITE, key, offset, from, length, type,
-                 completion);
+    const uct_batch_t one = {key, &(uct_run_t){(void *)from, offset, length}, 1, length,
+                             .writes = true};
+
+    return start((verbs_link_t *)base, &one, type, completion);
+}
+
+ucs_status_t verbs_transfer_batch(uct_link_t *base, const uct_batch_t *batch,
+                                  uct_completion_t *completion)
+{
+    const verbs_registration_t *local = batch->local_handle;
+
+    /* Registering each run would cost more than copying it. */
+    if (local == NULL ? batch->count > 1
+                      : !batch->writes && !(local->access & IBV_ACCESS_LOCAL_WRITE))
+        return UCS_ERR_BUSY;
+    return start((verbs_link_t *)base, batch, UCS_MEMORY_TYPE_HOST, completion);
 }
 
 uct_read_rank_t verbs_rank_read(uct_link_t *base, const uct_key_t *key)

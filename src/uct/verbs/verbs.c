@@ -122,5 +122,6 @@ __attribute__((visibility("default"))) const uct_transport_ops_t uct_transport_m
                                     .invalidate_buffer = verbs_invalidate_buffer,
                                     .rank_read = verbs_rank_read,
                                     .read = verbs_read,
-                                    .write = verbs_write},
+                                    .write = verbs_write,
+                                    .transfer_batch = verbs_transfer_batch},
 };

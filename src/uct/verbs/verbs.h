@@ -410,6 +410,8 @@ ucs_status_t verbs_read(uct_link_t *base, const uct_key_t *key, size_t offset, v
                         size_t length, ucs_memory_type_t type, uct_completion_t *completion);
 ucs_status_t verbs_write(uct_link_t *base, const uct_key_t *key, size_t offset, const void *from,
                          size_t length, ucs_memory_type_t type, uct_completion_t *completion);
+ucs_status_t verbs_transfer_batch(uct_link_t *base, const uct_batch_t *batch,
+                                  uct_completion_t *completion);
 
 /* Takes the completions of reads and writes, and posts more. Fills ended_transfers. */
 void verbs_bulk_advance(verbs_iface_t *iface);

@@ -169,6 +169,27 @@ def rma_rows() -> Iterator[Row]:
         )
 
 
+def one_sided_rows() -> Iterator[Row]:
+    for test, title, most in (
+        ("get-away-first", "the first", 2e6),
+        ("get-away", "the next", 1e5),
+        ("get-away-paused", "the next, after 3 ms", 1e5),
+    ):
+        title = f"8 B get from a target that makes no call: {title}"
+        yield Row(test, title, Run("ucp", "laneway", test), None, most)
+    for tcp, prefix, lead in (False, "", "Scattered gets"), (True, "tcp-", "The same over TCP"):
+        for size in 4 * KIB, 16 * KIB, 64 * KIB, 256 * KIB:
+            yield against_ucx(
+                f"{prefix}scattered-{size_name(size)}",
+                f"{lead}: 256 of {size_title(size)}",
+                f"get-scattered --size {size_name(size)}",
+                2.5 if tcp else 1.4,
+                "bandwidth",
+                size,
+                tcp=tcp,
+            )
+
+
 def mpi_rows() -> Iterator[Row]:
     lead = "Open MPI 5: "
     yield transfer("latency", 8, 1.1, prefix="openmpi-", lead=lead, program="openmpi")
@@ -187,7 +208,7 @@ def nixl_rows() -> Iterator[Row]:
                     f"{prefix}{operation}-{shape}",
                     f"{lead}: {operation} {count} blocks of {size_title(size)}",
                     f"{operation}:{shape}",
-                    2 if tcp else LEVEL,
+                    2 if tcp else 1.3,
                     "bandwidth",
                     count * size,
                     "nixl",
@@ -342,6 +363,7 @@ TABLE = [
     Group("tcp", "TCP on loopback", "UCX", list(tcp_rows())),
     Group("am", "Active messages", "UCX", list(operation_rows("am", "am-", ""))),
     Group("rma", "RMA and atomics", "UCX", list(rma_rows())),
+    Group("one-sided", "Batches, and absent targets", "UCX", list(one_sided_rows())),
     Group("mpi", "MPI on top", "UCX", list(mpi_rows())),
     Group("limits", "Limits of the machine", "", list(limit_rows())),
 ]
