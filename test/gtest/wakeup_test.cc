@@ -93,46 +93,6 @@ double cpu_seconds()
 }
 
 /* The pauses vary so that messages land before, during and after the peer's arming. */
-/* Calls progress as an interpreter would, while the descriptor is readable. False if that lasts. */
-bool loop_falls_asleep(Rank &rank)
-{
-    for (int turn = 0; turn < 2000; turn++) {
-        if (!readable(descriptor_of(rank.worker), 0)) {
-            return true;
-        }
-        ucp_worker_progress(rank.worker);
-        usleep(5);
-    }
-    return false;
-}
-
-TEST_P(WakeupByPeer, AnEventLoopThatArmsOnlyOnceSleepsAndMissesNothing)
-{
-    run([](Rank &rank) {
-        rank.expect_traffic();
-        drain_and_arm(rank.worker);
-        for (uint64_t round = 0; round < 5; round++) {
-            Buffer buffer = rank.id == 0 ? Buffer::patterned(100, round) : Buffer(100);
-            void *receive = rank.id == 1 ? rank.receive(buffer, 1) : nullptr;
-
-            rank.barrier_without_progress();
-            if (rank.id == 0) {
-                EXPECT_OK(rank.wait(rank.send(buffer, 1)));
-                continue;
-            }
-            while (!ucp_request_is_completed(receive)) {
-                ASSERT_TRUE(readable(descriptor_of(rank.worker), 20'000));
-                ASSERT_TRUE(loop_falls_asleep(rank));
-            }
-            ucp_request_free(receive);
-            EXPECT_TRUE(buffer.holds(round));
-        }
-        EXPECT_OK(ucp_worker_signal(rank.worker));
-        EXPECT_FALSE(loop_falls_asleep(rank)) << "only ucp_worker_arm may take a signal";
-        EXPECT_STATUS(ucp_worker_arm(rank.worker), UCS_ERR_BUSY);
-    });
-}
-
 TEST_P(WakeupByPeer, PingPongLosesNone)
 {
     run([](Rank &rank) {

@@ -1,4 +1,4 @@
-#include <ucp/worker/worker.h>
+#include <ucp/worker/idle.h>
 
 #include <sched.h>
 #include <sys/resource.h>
@@ -16,8 +16,8 @@
 
 /*
  * Under a CPU quota, spinning uses up time for which the whole cgroup is later stopped, and
- * yielding does not help. So for a while after that has happened, a long wait is spent in naps.
- * Each is a share of the wait so far, which bounds what it adds.
+ * yielding does not help. So for a while after that has happened, a long wait is spent in naps. Each
+ * is a share of the wait so far, which bounds what it adds.
  */
 #define LOOK_EVERY_NS (100 * UCS_NS_PER_MS)
 #define FRUGAL_NS (30 * UCS_NS_PER_S)
@@ -100,23 +100,14 @@ static void give_way(ucp_worker_t *worker, ucp_idle_t *idle)
 
     uint64_t now = ucs_now_ns();
     uint64_t cost = now - before;
-    idle->patience_ns = nap_ns > 0
-                            ? 0
-                            : ucs_size_clamp(has_shared_its_core(idle) ? cost / YIELD_COST_SHARE
-                                                                       : idle->patience_ns * 2,
-                                             MIN_PATIENCE_NS, MAX_PATIENCE_NS);
+    idle->patience_ns =
+        nap_ns > 0 ? 0 : ucs_size_clamp(has_shared_its_core(idle) ? cost / YIELD_COST_SHARE : idle->patience_ns * 2,
+                       MIN_PATIENCE_NS, MAX_PATIENCE_NS);
     idle->since_ns = idle->checked_ns = now;
 }
 
 void ucp_idle_check(ucp_worker_t *worker, ucp_idle_t *idle)
 {
-    uint64_t before = idle->checked_ns;
-    bool yields = has_spun_enough(worker, idle);
-
-    /* UCXX's event loop arms the worker only once. A tight loop is left to spin. */
-    if ((worker->features & UCP_FEATURE_WAKEUP) && idle->polls > UCP_POLLS_PER_CHECK &&
-        idle->checked_ns - before > UCP_POLLS_PER_CHECK * TIGHT_POLL_NS)
-        ucp_wakeup_rearm(worker);
-    if (yields)
+    if (has_spun_enough(worker, idle))
         give_way(worker, idle);
 }

@@ -66,7 +66,6 @@ ucs_status_t ucp_worker_signal(ucp_worker_h worker)
 {
     if (!ucp_call_is_valid(worker, worker, UCP_FEATURE_WAKEUP))
         return ucp_refuse_call(worker, worker, UCP_FEATURE_WAKEUP);
-    ucp_worker_top(worker)->sleepers.is_signalled = true;
     ucp_worker_wake(worker);
     return UCS_OK;
 }
@@ -167,10 +166,8 @@ static ucs_status_t arm(ucp_worker_t *worker)
         return UCS_ERR_BUSY;
     if (ucp_worker_top(worker)->sleepers.count == 0) {
         worker->is_armed = false;
-        if (eventfd_read(worker->wake_fd, &signals) == 0) {
-            ucp_worker_top(worker)->sleepers.is_signalled = false;
+        if (eventfd_read(worker->wake_fd, &signals) == 0)
             return UCS_ERR_BUSY;
-        }
     }
 
     ucs_status_t status = worker->is_polling ? UCS_ERR_BUSY : arm_if_idle(worker);
@@ -181,22 +178,6 @@ static ucs_status_t arm(ucp_worker_t *worker)
         ucp_worker_note_work(worker);
     }
     return status;
-}
-
-void ucp_wakeup_rearm(ucp_worker_t *worker)
-{
-    ucp_sleepers_t *sleepers = &ucp_worker_top(worker)->sleepers;
-    eventfd_t signals;
-
-    if (sleepers->count > 0 || sleepers->is_signalled ||
-        eventfd_read(worker->wake_fd, &signals) != 0)
-        return;
-    /* A signal that came meanwhile is for the application's own ucp_worker_arm to find. */
-    worker->is_armed = !sleepers->is_signalled && arm_if_idle(worker) == UCS_OK;
-    if (worker->is_armed)
-        add_sleeper(sleepers);
-    else
-        ucp_worker_wake(worker);
 }
 
 ucs_status_t ucp_worker_arm(ucp_worker_h worker)

@@ -11,9 +11,8 @@
 typedef struct {
     unsigned count; /* one more than there is room for, if some are not listed */
     pthread_t threads[UCP_MAX_SLEEPERS];
-    uint64_t woken_ns;        /* since when a wake-up has been kept for them; or 0 */
-    atomic_uint in_wait;      /* those inside ucp_worker_wait, which are certain to come back */
-    atomic_bool is_signalled; /* by ucp_worker_signal, and no ucp_worker_arm has found that yet */
+    uint64_t woken_ns;   /* since when a wake-up has been kept for them; or 0 */
+    atomic_uint in_wait; /* those inside ucp_worker_wait, which are certain to come back */
 } ucp_sleepers_t;
 
 /* The async thread's notes on a worker, under its lock (inspect.c). */
@@ -56,12 +55,6 @@ void ucp_wakeup_cleanup(ucp_worker_t *worker);
 
 /* Arms every transport, or returns UCS_ERR_BUSY. */
 ucs_status_t ucp_arm_lanes(ucp_worker_t *worker);
-
-/*
- * Takes a wake-up that has been dealt with out of the descriptor, and arms the worker again. For an
- * event loop that calls progress while the descriptor is readable, and would otherwise never sleep.
- */
-void ucp_wakeup_rearm(ucp_worker_t *worker);
 
 /* Calls `progress` while a thread may be asleep, and then arms the lanes again or wakes it. */
 unsigned ucp_wakeup_progress(ucp_worker_t *worker, unsigned (*progress)(ucp_worker_t *worker));
