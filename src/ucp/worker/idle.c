@@ -8,6 +8,8 @@
  * proportion to what yielding last cost it, so a peer on the same core soon runs, while one on
  * another core usually answers first. A caller that computes between polls is never made to yield.
  */
+#define POLLS_PER_CHECK 32
+#define LOOP_POLLS_PER_CHECK 2
 #define TIGHT_POLL_NS (2 * UCS_NS_PER_US)
 #define TIGHT_LOOP_POLL_NS (100 * UCS_NS_PER_US) /* an event loop, as Dask's, spins more slowly */
 #define MIN_PATIENCE_NS (2 * UCS_NS_PER_US)
@@ -16,8 +18,8 @@
 
 /*
  * Under a CPU quota, spinning uses up time for which the whole cgroup is later stopped, and
- * yielding does not help. So for a while after that has happened, a long wait is spent in naps. Each
- * is a share of the wait so far, which bounds what it adds.
+ * yielding does not help. So for a while after that has happened, a long wait is spent in naps.
+ * Each is a share of the wait so far, which bounds what it adds.
  */
 #define LOOK_EVERY_NS (100 * UCS_NS_PER_MS)
 #define FRUGAL_NS (30 * UCS_NS_PER_S)
@@ -29,14 +31,24 @@
 static bool has_spun_enough(ucp_worker_t *worker, ucp_idle_t *idle)
 {
     uint64_t now = ucs_now_ns();
-    uint64_t tight = worker->features & UCP_FEATURE_WAKEUP ? TIGHT_LOOP_POLL_NS : TIGHT_POLL_NS;
+    unsigned polls = idle->unchecked + 1;
+    uint64_t each_ns = (now - idle->checked_ns) / polls;
+    bool may_be_loop = worker->features & UCP_FEATURE_WAKEUP;
 
-    if (idle->polls == UCP_POLLS_PER_CHECK || now - idle->checked_ns > UCP_POLLS_PER_CHECK * tight)
-        idle->since_ns = now;
-    if (idle->since_ns == now || now - idle->checked_ns > UCP_POLLS_PER_CHECK * TIGHT_POLL_NS)
+    if (idle->polls <= polls) {
+        idle->since_ns = idle->waiting_ns = now;
+    } else if (each_ns > TIGHT_POLL_NS) {
         idle->waiting_ns = now;
+        if (!may_be_loop || each_ns > TIGHT_LOOP_POLL_NS)
+            idle->since_ns = now;
+    }
+    idle->unchecked =
+        (may_be_loop && each_ns > TIGHT_POLL_NS ? LOOP_POLLS_PER_CHECK : POLLS_PER_CHECK) - 1;
     idle->checked_ns = now;
-    return now - idle->since_ns >= ucs_size_max(idle->patience_ns, MIN_PATIENCE_NS) &&
+    /* One turn of an event loop costs more than a yield, and its peers answer no sooner. */
+    return now - idle->since_ns >= (idle->unchecked < LOOP_POLLS_PER_CHECK
+                                        ? MIN_PATIENCE_NS
+                                        : ucs_size_max(idle->patience_ns, MIN_PATIENCE_NS)) &&
            worker->context->settings.yield;
 }
 
@@ -100,9 +112,11 @@ static void give_way(ucp_worker_t *worker, ucp_idle_t *idle)
 
     uint64_t now = ucs_now_ns();
     uint64_t cost = now - before;
-    idle->patience_ns =
-        nap_ns > 0 ? 0 : ucs_size_clamp(has_shared_its_core(idle) ? cost / YIELD_COST_SHARE : idle->patience_ns * 2,
-                       MIN_PATIENCE_NS, MAX_PATIENCE_NS);
+    idle->patience_ns = nap_ns > 0
+                            ? 0
+                            : ucs_size_clamp(has_shared_its_core(idle) ? cost / YIELD_COST_SHARE
+                                                                       : idle->patience_ns * 2,
+                                             MIN_PATIENCE_NS, MAX_PATIENCE_NS);
     idle->since_ns = idle->checked_ns = now;
 }
 

@@ -4,11 +4,10 @@
 
 #include <ucp/base/worker.h>
 
-#define UCP_POLLS_PER_CHECK 32
-
 /* A run of polls in vain. Progress clears `polls` when it finds something. */
 typedef struct {
     unsigned polls;
+    unsigned unchecked; /* the polls between two checks, which is a power of two less one */
     uint64_t since_ns;
     uint64_t checked_ns;
     uint64_t patience_ns;
@@ -26,7 +25,7 @@ void ucp_idle_check(ucp_worker_t *worker, ucp_idle_t *idle);
 /* For each poll that has found nothing. */
 static inline void ucp_idle_poll(ucp_worker_t *worker, ucp_idle_t *idle)
 {
-    if (++idle->polls % UCP_POLLS_PER_CHECK == 0)
+    if ((++idle->polls & idle->unchecked) == 0)
         ucp_idle_check(worker, idle);
 }
 
