@@ -170,7 +170,7 @@ TEST(Chooser, GetsPastASchemeThatTheSenderNeverUses)
     for (uint64_t i = 1; i <= 2000; i++) {
         ucp_sample_t sample = {64 * KiB, UCS_SCHEME_PIPELINE, i * 5000, i * 5000 + 4000};
         ucp_chooser_observe(&chooser, &sample);
-        rested += !ucp_chooser_is_timing(&chooser);
+        rested += !ucp_chooser_is_timing(&chooser, 64 * KiB);
     }
     EXPECT_GT(rested, 1000);
     EXPECT_EQ(chooser.best, UCS_SCHEME_PIPELINE);

@@ -44,7 +44,7 @@ static void begin(ucp_chooser_t *chooser, ucp_chooser_phase_t phase, unsigned sc
 
 static void time_from(ucp_chooser_t *chooser, uint64_t now_ns)
 {
-    chooser->start_ns = chooser->last_ns = now_ns;
+    chooser->start_ns = now_ns;
     chooser->bytes = chooser->busy_ns = chooser->longest_ns = 0;
 }
 
@@ -161,6 +161,11 @@ static bool is_hopeless(const ucp_chooser_t *chooser)
 
 void ucp_chooser_observe(ucp_chooser_t *chooser, const ucp_sample_t *sample)
 {
+    uint64_t before_ns = chooser->last_ns;
+    uint64_t own_ns = sample->ended_ns - ucs_size_max(sample->began_ns, before_ns);
+
+    chooser->last_ns = sample->ended_ns;
+    chooser->is_large = sample->length >= MIN_STREAMED;
     chooser->weight += (uint32_t)ucs_size_clamp(sample->length, MIN_WEIGHT, MAX_WEIGHT);
     if (chooser->phase == UCP_CHOOSER_RESTING) {
         if (chooser->weight >= (LAPS_PER_CHECK - 1) * LAP)
@@ -175,17 +180,21 @@ void ucp_chooser_observe(ucp_chooser_t *chooser, const ucp_sample_t *sample)
         return;
     }
 
+    if (sample->length >= UCP_CHOOSER_HUGE) {
+        chooser->weight = LAP;
+        end_lap(chooser, (float)(own_ns + 1) / (float)sample->length);
+        return;
+    }
+
     if (chooser->start_ns == 0) {
         time_from(chooser, sample->ended_ns);
     } else {
         chooser->bytes += sample->length;
-        chooser->busy_ns += sample->ended_ns - ucs_size_max(sample->began_ns, chooser->last_ns);
-        if (sample->ended_ns - chooser->last_ns >= chooser->longest_ns) {
-            chooser->longest_ns = sample->ended_ns - chooser->last_ns;
+        chooser->busy_ns += own_ns;
+        if (sample->ended_ns - before_ns >= chooser->longest_ns) {
+            chooser->longest_ns = sample->ended_ns - before_ns;
             chooser->longest_bytes = sample->length;
         }
-        chooser->last_ns = sample->ended_ns;
-        chooser->is_large = sample->length >= MIN_STREAMED;
         if (chooser->weight >= LAP || is_hopeless(chooser)) {
             end_lap(chooser, cost_so_far(chooser));
             return;

@@ -14,6 +14,7 @@
 #define UCP_PROTO_CHOOSER_H
 
 #include <ucs/config/settings.h>
+#include <ucs/sys/arith.h>
 
 BEGIN_C_DECLS
 
@@ -53,9 +54,13 @@ typedef struct {
     uint64_t ended_ns;
 } ucp_sample_t;
 
-static inline bool ucp_chooser_is_timing(const ucp_chooser_t *chooser)
+/* From here a message leaves nothing in the caches, so its own time is its cost: it is a whole lap.
+ */
+#define UCP_CHOOSER_HUGE (32 * UCS_MIB)
+
+static inline bool ucp_chooser_is_timing(const ucp_chooser_t *chooser, size_t length)
 {
-    return chooser->phase != UCP_CHOOSER_RESTING;
+    return chooser->phase != UCP_CHOOSER_RESTING || length >= UCP_CHOOSER_HUGE;
 }
 
 /* May change `scheme` and `best`. */

@@ -155,7 +155,12 @@ static void resume_after_split(uct_completion_t *completion, ucs_status_t status
 /* False if more is left to read. */
 static bool read_tail(ucp_recv_t *recv)
 {
-    size_t length = ucs_size_min(recv->expected, BYTES_PER_TURN);
+    uintptr_t end = (uintptr_t)recv->op.request.buffer.base + recv->expected;
+    /* Halves are whole huge pages, since two cores that fault in the same one would both clear it.
+     */
+    size_t length = recv->expected <= BYTES_PER_TURN
+                        ? recv->expected
+                        : end - ucs_round_up(end - BYTES_PER_TURN, UCT_MAX_SHARE);
     size_t offset = recv->expected - length;
 
     recv->read.done = resume_after_split;

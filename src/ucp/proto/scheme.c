@@ -100,8 +100,9 @@ ucs_scheme_t ucp_scheme_for_receive(ucp_conn_t *conn, size_t length, uint64_t *b
 {
     const ucp_size_class_t *class = class_of(conn, length);
 
-    *began_ns =
-        ucp_chooser_is_timing(&class->chooser) && is_choosing(conn, class) ? ucs_now_ns() : 0;
+    *began_ns = ucp_chooser_is_timing(&class->chooser, length) && is_choosing(conn, class)
+                    ? ucs_now_ns()
+                    : 0;
     return wanted_scheme(conn, class);
 }
 
@@ -128,9 +129,9 @@ void ucp_scheme_observe(ucp_conn_t *conn, size_t length, ucs_scheme_t scheme, ui
 
     ucs_count(&conn->worker->counters, UCS_COUNTER_SCHEME_PIPELINE + scheme, 1);
     if (is_choosing(conn, class))
-        ucp_chooser_observe(chooser,
-                            &(ucp_sample_t){length, scheme, began_ns,
-                                            ucp_chooser_is_timing(chooser) ? ucs_now_ns() : 0});
+        ucp_chooser_observe(
+            chooser, &(ucp_sample_t){length, scheme, began_ns,
+                                     ucp_chooser_is_timing(chooser, length) ? ucs_now_ns() : 0});
     if (chooser->best != best)
         report_change(conn, class_number(length));
     tell_peer(conn, class_number(length));

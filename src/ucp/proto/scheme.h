@@ -14,7 +14,7 @@
 #include <ucp/proto/rndv.h>
 
 /* One for each doubling from UCP_MIN_CHOSEN. The last has no end. */
-#define UCP_SIZE_CLASSES 10
+#define UCP_SIZE_CLASSES 12
 
 typedef struct {
     ucp_chooser_t chooser;

@@ -104,7 +104,7 @@ typedef struct {
 } uct_bulk_ops_t;
 
 /* The longest range of one invitation, which bounds how long the peer's progress spends on it. */
-#define UCT_MAX_SHARE UCS_MIB
+#define UCT_MAX_SHARE (2 * UCS_MIB)
 
 /* Lets local peers share the copying of a message in host memory. Needs `bulk` and `revocation`. */
 typedef struct {

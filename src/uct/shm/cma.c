@@ -25,6 +25,9 @@
 /* The kernel moves less than 2 GiB in one call. */
 #define MAX_MOVE (1024 * UCS_MIB)
 
+/* Bounds how long the target's progress spends on one offer. */
+#define MAX_OFFER UCS_MIB
+
 #define SPINS_PER_YIELD 1024
 #define TAKER_PATIENCE_NS UCS_NS_PER_MS
 
@@ -96,7 +99,7 @@ static size_t check_offer(shm_link_t *link, size_t count, bool is_put, struct io
         return 0;
     memcpy(ranges, link->area->lists[!link->side].target, count * sizeof(*ranges));
     for (size_t i = 0; i < count; length += ranges[i++].iov_len) {
-        if (ranges[i].iov_len > UCT_MAX_SHARE - length ||
+        if (ranges[i].iov_len > MAX_OFFER - length ||
             !ucs_range_contains(region.address, region.length, (uintptr_t)ranges[i].iov_base,
                                 ranges[i].iov_len))
             return 0;
@@ -248,7 +251,7 @@ ucs_status_t shm_cma_share_copy(shm_link_t *link, const shm_key_t *where, const 
     part_t own;
 
     while (status == UCS_OK && rest.length >= MIN_SHARED && may_offer(link)) {
-        take_part(&rest, ucs_size_min(ucs_round_up(rest.length / 2, UCS_CACHE_LINE), UCT_MAX_SHARE),
+        take_part(&rest, ucs_size_min(ucs_round_up(rest.length / 2, UCS_CACHE_LINE), MAX_OFFER),
                   &own);
         take_part(&rest, own.length, &offered);
         open_offer(link, where->region, &offered, batch->writes);
