@@ -100,6 +100,7 @@ void bench_measure(bench_t *bench, bench_loop_t loop, uint64_t min_count, unsign
 /* The tests, in messages.c, rma.c, scale.c, cost.c and limits.c. */
 void bench_tag_latency(bench_t *bench);
 void bench_tag_stream(bench_t *bench);
+void bench_tag_exchange(bench_t *bench);
 void bench_am_latency(bench_t *bench);
 void bench_am_stream(bench_t *bench);
 void bench_first_message(bench_t *bench);

@@ -9,6 +9,7 @@
 static const bench_test_t tests[] = {
     {"tag-latency", "half a round trip of tagged messages", UCP_FEATURE_TAG, bench_tag_latency, 0},
     {"tag-stream", "a stream of tagged messages", UCP_FEATURE_TAG, bench_tag_stream, 0},
+    {"tag-exchange", "a message each way, in lock step", UCP_FEATURE_TAG, bench_tag_exchange, 0},
     {"am-latency", "half a round trip of active messages", UCP_FEATURE_AM, bench_am_latency, 0},
     {"am-stream", "a stream of active messages", UCP_FEATURE_AM, bench_am_stream, 0},
     {"put-latency", "a put and its flush", UCP_FEATURE_RMA, bench_put_latency, 0},

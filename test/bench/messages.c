@@ -73,6 +73,23 @@ void bench_tag_stream(bench_t *bench)
     bench_measure(bench, tag_stream, window, both ? 2 : 1);
 }
 
+static void tag_exchange(bench_t *bench, uint64_t count)
+{
+    for (uint64_t message = 0; message < count; message++) {
+        ucs_status_ptr_t receive = recv_tagged(bench, message);
+
+        bench_wait(bench, send_tagged(bench, message));
+        bench_wait(bench, receive);
+        bench_check(&bench->recv, message);
+    }
+}
+
+void bench_tag_exchange(bench_t *bench)
+{
+    bench_make_buffers(bench, 1, true, true);
+    bench_measure(bench, tag_exchange, 1, 1);
+}
+
 void bench_first_message(bench_t *bench)
 {
     bench_make_buffers(bench, 1, bench->rank == 0, bench->rank == 1);

@@ -14,6 +14,12 @@
  */
 #define REST_NS 1000
 
+/*
+ * Looking behind a record is a miss if the writer has claimed that line, and holds up the answer.
+ * So in a conversation of single records, only one turn in this many does.
+ */
+#define TURNS_PER_LOOK 16
+
 #define MAX_REPLY_LINES 18
 #define MAX_WATCHED_LINES 5
 #define READ_AHEAD_LINES 16
@@ -146,8 +152,9 @@ static UCS_F_ALWAYS_INLINE ucs_status_t deliver(shm_link_t *link, const uct_even
 /*
  * A link that has sent since it last received will probably answer this too, at about that length.
  * Claiming the lines for that now lets the two caches settle it while the message is being handled.
+ * Returns whether it has sent.
  */
-static UCS_F_ALWAYS_INLINE void prepare_for_reply(shm_link_t *link)
+static UCS_F_ALWAYS_INLINE bool prepare_for_reply(shm_link_t *link)
 {
     uint64_t lines = link->writer.position - link->sent_when_drained;
 
@@ -161,6 +168,7 @@ static UCS_F_ALWAYS_INLINE void prepare_for_reply(shm_link_t *link)
          line++)
         ucs_prefetch_for_writing(ring_next_line(&link->writer) + line);
     link->sent_when_drained = link->writer.position;
+    return lines > 0;
 }
 
 static bool is_one_line(uint64_t header)
@@ -171,6 +179,7 @@ static bool is_one_line(uint64_t header)
 
 typedef struct {
     unsigned count;
+    unsigned limit;
     size_t bytes;
     uint64_t header; /* the last that was delivered */
 } turn_t;
@@ -182,7 +191,7 @@ static UCS_F_ALWAYS_INLINE ucs_status_t deliver_run(shm_link_t *link, const uct_
     ring_reader_t *reader = &link->reader;
     ring_line_t *first = &reader->lines[reader->index];
     ring_line_t *end =
-        first + ucs_size_min(RECORDS_PER_TURN - turn->count, reader->size - reader->index);
+        first + ucs_size_min(turn->limit - turn->count, reader->size - reader->index);
     ring_line_t *line = first;
     ucs_status_t status;
 
@@ -207,9 +216,9 @@ static UCS_F_ALWAYS_INLINE ucs_status_t deliver_run(shm_link_t *link, const uct_
 static unsigned drain(shm_link_t *link, uint64_t header)
 {
     const uct_worker_t *worker = &link->base.iface->worker;
-    turn_t turn = {0};
+    bool is_lone = prepare_for_reply(link->twin) && link->lone_turns % TURNS_PER_LOOK != 0;
+    turn_t turn = {.limit = is_lone ? 1 : RECORDS_PER_TURN};
 
-    prepare_for_reply(link->twin);
     if (ucs_unlikely(link->quiet_rounds >= ROUNDS_BEFORE_UNMARKING) && link->is_hot)
         mark(link, true);
     link->quiet_rounds = 0;
@@ -223,7 +232,7 @@ static unsigned drain(shm_link_t *link, uint64_t header)
             status = deliver_run(link, worker->events, header, &turn);
         } else if ((status = deliver(link, worker->events, header)) == UCS_OK) {
             link->base.may_defer = true;
-            turn = (turn_t){turn.count + 1, turn.bytes + ring_length(header), header};
+            turn = (turn_t){turn.count + 1, turn.limit, turn.bytes + ring_length(header), header};
         }
         if (link->reader.position >= link->reader.report_due)
             report_position(link);
@@ -234,7 +243,7 @@ static unsigned drain(shm_link_t *link, uint64_t header)
         }
         if (turn.count == RECORDS_PER_TURN || turn.bytes >= BYTES_PER_TURN)
             break;
-        if (!ring_peek(&link->reader, &header)) {
+        if (is_lone || !ring_peek(&link->reader, &header)) {
             bool expects_more =
                 (turn.header & RING_IN_BURST) && ring_length(turn.header) <= READ_AHEAD_BYTES;
             uint32_t lines = ring_lines_for(ring_length(turn.header));
@@ -243,6 +252,7 @@ static unsigned drain(shm_link_t *link, uint64_t header)
             break;
         }
     }
+    link->lone_turns = turn.count == 1 ? link->lone_turns + 1 : 0;
     ucs_count(worker->counters, UCS_COUNTER_SHM_RX_BYTES, turn.bytes);
     return turn.count;
 }

@@ -119,6 +119,7 @@ typedef struct shm_link {
     struct shm_link *twin;      /* the other link, if both ends opened one at once; else this one */
     uint64_t sent_when_drained; /* the writer's position at the last receive */
     uint32_t quiet_rounds;      /* of polls, since the last message */
+    uint32_t lone_turns;        /* polls in a row that delivered one record */
     uint32_t further_lines;     /* beyond the first, in the last record */
     bool is_hot;                /* it is in its iface's `hot` */
     bool has_failed;

@@ -116,6 +116,7 @@ def shm_rows() -> Iterator[Row]:
         "tag-latency --size 64k --recv-offset 16",
         5,
     )
+    yield against_ucx("exchange-8", "8 B each way in lock step", "tag-exchange", 1)
     yield transfer("rate", 8, 2)
     yield transfer("rate", KIB, 1.3)
     for size, target in (64 * KIB, 1.7), (MIB, 1.7), (16 * MIB, 1.6):
