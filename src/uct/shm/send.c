@@ -102,8 +102,14 @@ static bool make_room(shm_link_t *link, uint32_t lines)
         return true;
     if (atomic_load_explicit(&link->introduced, memory_order_acquire) &&
         ((link->writer.laps >= LAPS_BEFORE_GROWING && grow_ring(link, MAX_LARGE_RINGS_FOR_SPEED)) ||
-         ring_make_room(&link->writer, lines) || grow_ring(link, MAX_LARGE_RINGS)))
+         ring_make_room(&link->writer, lines) || grow_ring(link, MAX_LARGE_RINGS))) {
+        /* Waiting for room does not end a burst. */
+        if (link->was_full)
+            link->burst_poll = shm_iface_of(link)->idle_polls;
+        link->was_full = false;
         return true;
+    }
+    link->was_full = true;
     note_refusal(link);
     return false;
 }
@@ -265,12 +271,26 @@ static UCS_F_NOINLINE bool send_long(shm_link_t *link, unsigned type, uint64_t w
     return true;
 }
 
+/* The commonest size beyond one line is a whole line of data, which this sends with no call. */
+static UCS_F_NOINLINE bool send_two_lines(shm_link_t *link, unsigned type, uint64_t word,
+                                          const char *body, size_t length)
+{
+    if (length - (RING_FIRST_BODY + 1) >= UCS_CACHE_LINE || link->writer.room < 2)
+        return send_long(link, type, word, body, length);
+
+    char *to = ring_body(ring_next_line(&link->writer));
+    ucs_copy(to + RING_FIRST_BODY, body + RING_FIRST_BODY, length - RING_FIRST_BODY);
+    memcpy(to, body, RING_FIRST_BODY);
+    publish(link, 2, word, ring_label(RING_INLINE, type, length));
+    return true;
+}
+
 bool shm_send(uct_link_t *base, unsigned type, uint64_t word, const void *body, size_t length)
 {
     shm_link_t *link = (shm_link_t *)base;
 
     if (ucs_unlikely(length > RING_FIRST_BODY || link->writer.room == 0))
-        return send_long(link, type, word, body, length);
+        return send_two_lines(link, type, word, body, length);
     ucs_copy(ring_next_line(&link->writer)->body, body, length);
     publish(link, 1, word, ring_label(RING_INLINE, type, length));
     return true;

@@ -111,6 +111,7 @@ typedef struct shm_link {
     shm_way_t *out;
     shm_way_t *in;
     bool peer_may_sleep;
+    bool was_full;  /* the ring, at the last try */
     unsigned burst; /* records written since the idle poll numbered `burst_poll` */
     unsigned burst_poll;
     unsigned burst_when_drained;
