@@ -13,7 +13,8 @@ using namespace harness;
 namespace
 {
 
-using Times = std::array<double, UCS_SCHEME_COUNT>; /* us for a message: pipeline, read, split */
+using Times =
+    std::array<double, UCS_SCHEME_COUNT>; /* us for a message: pipeline, read, split, streaming */
 
 struct Recording {
     const char *name;
@@ -22,7 +23,8 @@ struct Recording {
 };
 
 const Recording RECORDINGS[] = {
-    /* The bare mechanisms, one way, on an Intel Xeon (Ice Lake) guest. */
+    /* The bare mechanisms, one way, on an Intel Xeon (Ice Lake) guest. Streaming was not recorded.
+     */
     {"Ice Lake, unchanged", 64 * KiB, {7.8, 4.6, 3.4}},
     {"Ice Lake, unchanged", 256 * KiB, {21.7, 11.4, 7.0}},
     {"Ice Lake, unchanged", MiB, {100, 94, 49}},
@@ -30,7 +32,16 @@ const Recording RECORDINGS[] = {
     {"Ice Lake, fresh", 64 * KiB, {10.2, 14.9, 10.8}},
     {"Ice Lake, fresh", 256 * KiB, {28.1, 42.8, 31.6}},
     {"Ice Lake, fresh", MiB, {153, 182, 127}},
-    /* ZEN */
+    /* laneway-bench with each scheme forced, on an AMD EPYC (Zen 3) guest. */
+    {"Zen 3, ping-pong, unchanged", 16 * KiB, {1.44, 4.70, 4.24, 1.53}},
+    {"Zen 3, ping-pong, unchanged", 128 * KiB, {8.64, 14.4, 7.57, 9.14}},
+    {"Zen 3, ping-pong, unchanged", 2 * MiB, {81.7, 189, 98.9, 114}},
+    {"Zen 3, ping-pong, fresh", 512 * KiB, {38.8, 64.9, 43.4, 71.2}},
+    {"Zen 3, stream, unchanged", 8 * MiB, {955, 1809, 1133, 814}},
+    {"Zen 3, both ways, unchanged", 2 * MiB, {277, 300, 315, 220}},
+    {"Zen 3, both ways, fresh", 128 * KiB, {10.9, 13.0, 12.9, 14.7}},
+    {"Zen 3 between dies, ping-pong, unchanged", MiB, {78.2, 98.2, 58.9}},
+    {"Zen 3 between dies, ping-pong, fresh", 64 * KiB, {9.01, 30.1, 22.3}},
 };
 
 struct Traffic {
@@ -48,11 +59,17 @@ class Simulation
     ucp_chooser_t chooser = {};
     int changes = 0;
 
-    /* Returns how quickly the messages went, as a share of what the best scheme would give. */
-    double run(const Traffic &traffic, int messages)
+    /*
+     * Returns how quickly the messages went, as a share of what the best scheme would give. Where
+     * streaming has no time, it is taken to be half as slow again as the pipeline.
+     */
+    double run(Traffic traffic, int messages)
     {
         double spent = 0;
 
+        if (traffic.times[UCS_SCHEME_STREAMING] == 0) {
+            traffic.times[UCS_SCHEME_STREAMING] = 1.5 * traffic.times[UCS_SCHEME_PIPELINE];
+        }
         for (int i = 0; i < messages; i++) {
             under_way_.push_back((ucs_scheme_t)chooser.scheme);
             if (under_way_.size() > traffic.in_flight) {
@@ -124,7 +141,15 @@ TEST(Chooser, DecidesWithinAFewHundredMessages)
 {
     Simulation simulation;
 
-    simulation.run({64 * KiB, {7.8, 4.6, 3.4}}, 330);
+    simulation.run({64 * KiB, {7.8, 4.6, 3.4}}, 410);
+    EXPECT_EQ(simulation.chooser.best, UCS_SCHEME_SPLIT);
+}
+
+TEST(Chooser, DecidesWithinSixHugeMessages)
+{
+    Simulation simulation;
+
+    simulation.run({64 * MiB, {15000, 14000, 9000, 13000}}, 6);
     EXPECT_EQ(simulation.chooser.best, UCS_SCHEME_SPLIT);
 }
 

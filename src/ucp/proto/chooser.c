@@ -152,9 +152,17 @@ static void end_lap(ucp_chooser_t *chooser, float cost)
     }
 }
 
+/* Streaming has emptied the caches of buffers that the pipeline would keep there. */
+static bool is_warming_up(const ucp_chooser_t *chooser)
+{
+    return !chooser->has_settled && chooser->scheme == UCS_SCHEME_PIPELINE &&
+           chooser->phase != UCP_CHOOSER_CHECKING && chooser->costs[UCS_SCHEME_STREAMING] > 0;
+}
+
 static bool is_hopeless(const ucp_chooser_t *chooser)
 {
-    return chooser->phase == UCP_CHOOSER_TRYING && chooser->weight >= LAP / 16 &&
+    return chooser->phase == UCP_CHOOSER_TRYING && !is_warming_up(chooser) &&
+           chooser->weight >= LAP / 16 &&
            (cost_so_far(chooser) / chooser->costs[chooser->best] - 1) * (float)chooser->weight >
                HOPELESS * LAP;
 }
@@ -195,12 +203,12 @@ void ucp_chooser_observe(ucp_chooser_t *chooser, const ucp_sample_t *sample)
             chooser->longest_ns = sample->ended_ns - before_ns;
             chooser->longest_bytes = sample->length;
         }
-        if (chooser->weight >= LAP || is_hopeless(chooser)) {
+        if ((chooser->has_settled && chooser->weight >= LAP) || is_hopeless(chooser)) {
             end_lap(chooser, cost_so_far(chooser));
             return;
         }
     }
-    if (!chooser->has_settled && chooser->weight >= SETTLING) {
+    if (!chooser->has_settled && chooser->weight >= (is_warming_up(chooser) ? LAP : SETTLING)) {
         chooser->has_settled = true;
         chooser->weight = 0;
         time_from(chooser, sample->ended_ns);

@@ -75,7 +75,10 @@ void ucp_send_invalidate(ucp_send_t *send, bool abandoned);
 
 /* receive.c */
 
-/* Sends the RTR for the `expected` bytes. */
+/* Asks for the `expected` bytes, for a receive that has an id. It stays in its queue. */
+void ucp_recv_send_rtr(ucp_recv_t *recv);
+
+/* The same for any receive, which leaves its queue to wait for them. */
 void ucp_recv_ask_for_data(ucp_recv_t *recv);
 
 ucs_status_t ucp_data_handler(void *conn, uint64_t id, const void *body, size_t length);

@@ -12,6 +12,9 @@
 /* What a read or a split moves before the worker looks at what has arrived. */
 #define BYTES_PER_TURN (2 * UCT_MAX_SHARE)
 
+/* What is asked for behind the message that is coming: as much as a sender's pool holds for it. */
+#define BYTES_AHEAD (512 * UCS_KIB)
+
 void ucp_note_refusal(ucp_conn_t *conn, ucs_status_t status)
 {
     ucs_count(&conn->worker->counters, UCS_COUNTER_BULK_REFUSALS, 1);
@@ -103,20 +106,6 @@ static bool read_while_stalled(ucp_op_t *op)
     return true;
 }
 
-static bool start_pipeline(ucp_recv_t *recv)
-{
-    ucp_op_t *op = &recv->op;
-
-    if (!ucp_op_assign_id(op))
-        return false;
-    if (ucs_list_is_empty(&op->conn->pulls))
-        ucp_proto_conn(op->conn)->watched_ns = 0;
-    recv->may_read = op->polls = true;
-    ucp_recv_ask_for_data(recv);
-    ucp_op_queue(op, &op->conn->pulls, read_while_stalled);
-    return true;
-}
-
 /* Asks the sender to write the second half of a range, and reads it after the first if it has not.
  */
 static ucs_status_t read_split(ucp_recv_t *recv, size_t offset, size_t length)
@@ -141,7 +130,7 @@ static ucs_status_t read_split(ucp_recv_t *recv, size_t offset, size_t length)
                                                 : read_range(recv, share.offset, share.length);
 }
 
-static bool read_in_turn(ucp_op_t *op);
+static bool pull(ucp_op_t *op);
 
 /* The sender was held up amid its half. That is rare, so the whole range is just read again. */
 static void resume_after_split(uct_completion_t *completion, ucs_status_t status)
@@ -149,7 +138,7 @@ static void resume_after_split(uct_completion_t *completion, ucs_status_t status
     ucp_recv_t *recv = ucs_container_of(completion, ucp_recv_t, read);
 
     recv->op.is_in_transport = false;
-    ucp_op_queue(&recv->op, &recv->op.conn->pulls, read_in_turn);
+    ucp_op_queue(&recv->op, &recv->op.conn->pulls, pull);
 }
 
 /* False if more is left to read. */
@@ -193,27 +182,74 @@ static bool read_in_turn(ucp_op_t *op)
     return read_tail((ucp_recv_t *)op);
 }
 
-/* A loan is read at once, or asked for: its sender may already be sending the data behind it. */
-static bool start_chosen(ucp_recv_t *recv, uct_read_rank_t rank)
+/* Chooses the scheme, unless the receive has one or has no choice, and asks for any fragments. */
+static void start(ucp_recv_t *recv)
+{
+    ucp_conn_t *conn = recv->op.conn;
+    size_t length = recv->op.request.info.length;
+
+    if (recv->state == UCP_RECV_AWAITING_DATA || recv->scheme != UCS_SCHEME_AUTO)
+        return;
+    if (recv->region == 0 && ucp_scheme_is_chosen(conn, length))
+        recv->scheme = ucp_scheme_for_receive(conn, length, &recv->began_ns);
+    if (!ucp_scheme_reads(recv->scheme)) {
+        recv->may_read = true;
+        ucp_recv_send_rtr(recv);
+    }
+}
+
+/*
+ * The step of a receive in `pulls`. Only the first few there are started, which keeps the sender
+ * busy and yet lets a change of scheme take effect soon.
+ */
+static bool pull(ucp_op_t *op)
+{
+    const ucs_list_t *end = &op->conn->pulls;
+    size_t ahead = 0;
+
+    for (ucs_list_t *link = &op->request.link; link != end && ahead < BYTES_AHEAD;
+         link = link->next) {
+        ucp_op_t *each = ucs_container_of(link, ucp_op_t, request.link);
+
+        if (each->step != pull)
+            break;
+        start((ucp_recv_t *)each);
+        ahead += each == op ? 0 : ucs_size_max(((ucp_recv_t *)each)->expected, BYTES_AHEAD / 8);
+    }
+    return ucp_scheme_reads(((ucp_recv_t *)op)->scheme) ? read_in_turn(op) : read_while_stalled(op);
+}
+
+static bool queue_pull(ucp_recv_t *recv)
 {
     ucp_op_t *op = &recv->op;
+    bool is_first = ucs_list_is_empty(&op->conn->pulls);
 
-    ucp_proto_conn(op->conn)->schemes.cannot_read |= rank == UCT_READ_IMPOSSIBLE;
-    recv->scheme = ucp_scheme_for_receive(op->conn, op->request.info.length, &recv->began_ns);
+    if (!ucp_op_assign_id(op))
+        return false;
+    op->polls = true;
+    ucp_op_queue(op, &op->conn->pulls, pull);
+    /* Its RTR goes now. A read waits for progress, so that the caller's own sends can start first.
+     */
+    if (is_first) {
+        ucp_proto_conn(op->conn)->watched_ns = 0;
+        start(recv);
+    }
+    return true;
+}
+
+/* A loan is read at once, or asked for: its sender may already be sending the data behind it. */
+static bool borrow(ucp_recv_t *recv, uct_read_rank_t rank)
+{
+    ucp_conn_t *conn = recv->op.conn;
+
+    ucp_proto_conn(conn)->schemes.cannot_read |= rank == UCT_READ_IMPOSSIBLE;
+    recv->scheme = ucp_scheme_for_receive(conn, recv->op.request.info.length, &recv->began_ns);
     if (rank == UCT_READ_IMPOSSIBLE)
         return false;
-    if (recv->is_loan) {
-        if (!ucp_scheme_reads(recv->scheme))
-            recv->scheme = UCS_SCHEME_READ;
-        if (!read_tail(recv))
-            ucp_recv_ask_for_data(recv);
-    } else if (!ucp_scheme_reads(recv->scheme)) {
-        return start_pipeline(recv);
-    } else {
-        /* Not within the call that posts it, so that the caller's own sends can start first. */
-        op->polls = true;
-        ucp_op_queue(op, &op->conn->pulls, read_in_turn);
-    }
+    if (!ucp_scheme_reads(recv->scheme))
+        recv->scheme = UCS_SCHEME_READ;
+    if (!read_tail(recv))
+        ucp_recv_ask_for_data(recv);
     return true;
 }
 
@@ -228,11 +264,10 @@ static bool accept_key(ucp_recv_t *recv, const void *key, size_t length)
     memcpy(recv->key->bytes, key, length);
 
     uct_read_rank_t rank = conn->lane->ops->bulk->rank_read(conn->link, recv->key);
-    if (recv->is_loan || (rank == UCT_READ_MEASURED && recv->region == 0 &&
-                          ucp_scheme_is_chosen(conn, op->request.info.length)))
-        return start_chosen(recv, rank);
+    if (recv->is_loan)
+        return borrow(recv, rank);
     if (rank != UCT_READ_FASTER)
-        return rank == UCT_READ_MEASURED && start_pipeline(recv);
+        return rank == UCT_READ_MEASURED && queue_pull(recv);
     if (!ucs_list_is_empty(&conn->pulls) || !read_all(op))
         ucp_op_queue(op, &conn->pulls, read_all);
     return true;

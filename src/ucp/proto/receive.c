@@ -90,24 +90,29 @@ void ucp_recv_stop(ucp_op_t *op, ucs_status_t status)
 
 /* Asking for fragments */
 
-void ucp_recv_ask_for_data(ucp_recv_t *recv)
+void ucp_recv_send_rtr(ucp_recv_t *recv)
 {
     ucp_conn_t *conn = recv->op.conn;
     uint64_t send_id = recv->send_id;
     /* A put ends when it has landed. So does any send whose tail the kernel might yet discard. */
     bool sends_ats = recv->may_read || recv->region != 0 || conn->lane->ops->gather != NULL;
 
-    ucp_op_dequeue(&recv->op);
-    if (!ucp_op_assign_id(&recv->op)) {
-        ucp_request_note(&recv->op.request, UCS_ERR_NO_MEMORY);
-        ucp_recv_finish(recv);
-        return;
-    }
     recv->state = UCP_RECV_AWAITING_DATA;
     recv->send_id = sends_ats ? send_id : 0;
     ucp_conn_send_control(conn, UCP_WIRE_RTR, send_id,
                           &(ucp_wire_rtr_t){recv->op.id, recv->expected, sends_ats},
                           sizeof(ucp_wire_rtr_t));
+}
+
+void ucp_recv_ask_for_data(ucp_recv_t *recv)
+{
+    ucp_op_dequeue(&recv->op);
+    if (ucp_op_assign_id(&recv->op)) {
+        ucp_recv_send_rtr(recv);
+    } else {
+        ucp_request_note(&recv->op.request, UCS_ERR_NO_MEMORY);
+        ucp_recv_finish(recv);
+    }
 }
 
 void ucp_recv_fall_back(ucp_recv_t *recv)
