@@ -117,7 +117,7 @@ static void measure(const job_t *job, const char *name, loop_t loop, uint64_t mi
     uint64_t elapsed;
 
     loop(job, count);
-    while ((elapsed = run_batch(job, loop, count)) < duration_ns / 10 ||
+    while ((elapsed = run_batch(job, loop, count)) < duration_ns / 2 ||
            2 * count < BENCH_MIN_WARM_UP) {
         count *= 2;
     }

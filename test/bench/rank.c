@@ -211,15 +211,14 @@ static uint64_t run_batch(bench_t *bench, bench_loop_t loop, uint64_t count)
     return bench_now_ns() - start;
 }
 
-/* Doubles the batch until one takes a tenth of the duration, then sizes the timed one from it. */
+/* Doubles the batch until one takes half of the duration, then sizes the timed one from it. */
 static void plan_next_batch(bench_t *bench, uint64_t count, uint64_t elapsed, uint64_t min_count)
 {
     const bench_options_t *options = &bench->options;
     bench_control_t *control = bench->control;
 
     /* The batches so far come to twice this one. */
-    control->batch_is_timed =
-        elapsed >= options->duration_ns / 10 && 2 * count >= BENCH_MIN_WARM_UP;
+    control->batch_is_timed = elapsed >= options->duration_ns / 2 && 2 * count >= BENCH_MIN_WARM_UP;
     if (!control->batch_is_timed) {
         control->batch = 2 * count;
         return;
