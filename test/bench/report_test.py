@@ -1,8 +1,11 @@
 """What contrib/compare --docs writes. contrib/suites/compare runs it."""
 
+import tempfile
 import unittest
+from pathlib import Path
 
-from compare import report
+from compare import applications, report
+from compare.launch import CompareError
 from compare.rows import GROUPS
 
 ROWS = {row.name: row for group in GROUPS for row in group.rows}
@@ -26,6 +29,41 @@ class Page(unittest.TestCase):
         self.assertIn("lost 1 of 3", losses)
         self.assertIn("| 4 KiB latency | 500 ns | 400 ns | 0.800 |", losses)
         self.assertNotRegex(wins + losses, "111|333|777|Target|svg")
+
+    def test_sums_a_sweep_up_with_its_worst_cell(self) -> None:
+        results = [
+            report.Result(ROWS["grid-both-fresh-1m"], [200], [100]),
+            report.Result(ROWS["grid-stream-unchanged-8"], [100], [800]),
+        ]
+        self.assertIn(
+            "| 2 | 2.00 | 0.500 (1 MiB both ways, fresh) | 8.00 (8 B stream, unchanged) |",
+            report.markdown(results, "Here.", False),
+        )
+
+
+class Files(unittest.TestCase):
+    def setUp(self) -> None:
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.folder = Path(folder.name)
+
+    def test_resumes_only_valid_rows_of_this_machine(self) -> None:
+        path = self.folder / "results.json"
+        valid = report.Result(ROWS["latency-8"], [100], [200])
+        busy = report.Result(ROWS["rate-8"], [1], [2], disturbed=True)
+        report.write_json(path, [valid, busy], "Here.")
+        self.assertEqual(report.read_json(path, "Here."), {"latency-8": valid})
+        self.assertRaisesRegex(CompareError, "another machine", report.read_json, path, "There.")
+        path.write_text("[1")
+        self.assertRaisesRegex(CompareError, "not a file of", report.read_json, path, "Here.")
+
+    def test_takes_no_figure_from_an_application_that_failed(self) -> None:
+        tests = ["AvgPingPongLatency_usec", "PTRANS_GBs"]
+        for success, figures in ("1", [500, 0.25]), ("0", []):
+            summary = f"Success={success}\nPTRANS_GBs=4\nAvgPingPongLatency_usec=0.5\n"
+            (self.folder / "hpccoutf.txt").write_text(summary)
+            self.assertEqual(applications.read_figures("hpcc", self.folder, tests), figures)
+        self.assertEqual(applications.read_figures("lammps", self.folder, ["Loop"]), [])
 
 
 if __name__ == "__main__":

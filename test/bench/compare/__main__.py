@@ -92,6 +92,7 @@ def select(names: list[str]) -> list[Group]:
             for row in group.rows
             if name == group.name
             or (name == "all" and not group.rdma and not group.client_pairs)
+            or (name == "all" and group.name in report.SHOWN)
             or (name == "table" and group in TABLE)
             or fnmatchcase(row.name, name)
         ]

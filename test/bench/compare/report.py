@@ -14,7 +14,7 @@ from .rows import GROUPS, MIB, Row
 BEGIN, END = "<!-- contrib/compare writes from here -->", "<!-- to here -->"
 # The rows that docs/performance.md always shows. It adds every row that Laneway loses.
 HEADLINES = """
-    latency-8 latency-64k rate-8 stream-1m match-posted one-core first-message
+    latency-8 latency-64k exchange-8 rate-8 stream-1m match-posted one-core first-message
     tcp-latency-8 tcp-rate-8 tcp-stream-1m put-heap-latency-8 get-heap-stream-1m fadd-heap-rate-8
     openmpi-latency-8 openmpi-rate-8 openmpi-stream-1m
 """.split()
