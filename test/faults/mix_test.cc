@@ -169,8 +169,9 @@ struct Player {
             ucp_request_free(request);
         };
         question_has_ended = false;
-        ASSERT_TRUE(UCS_PTR_IS_PTR(
-            ucp_am_send_nbx(eps[to], 0, &question, sizeof(question), out.data(), size, &param)));
+        /* Not on eps[to], whose pair another thread may close while it is held for the answer. */
+        ASSERT_TRUE(UCS_PTR_IS_PTR(ucp_am_send_nbx(streams[to], 0, &question, sizeof(question),
+                                                   out.data(), size, &param)));
         wait_until([&] { return answer == seed; });
     }
 
