@@ -10,26 +10,29 @@
 #define MAX_RUN (1u << 24)
 #define LASTING_NS (10 * UCS_NS_PER_MS)
 
+/* Of ucs_back_off, and too few for it to nap. */
+#define GIVE_WAY_ROUNDS 8
+
 /* How long the progress thread waits for a call to end. It may share the caller's core. */
 #define TAKE_OVER_PATIENCE_NS (200 * UCS_NS_PER_US)
 
 void ucp_lock_init(ucp_lock_t *lock, bool is_shared, uint32_t quick_features)
 {
-    pthread_mutexattr_t spinning;
-
     lock->is_shared = lock->sole.is_revoked = is_shared;
     lock->quick_features = lock->unrevoked_features = is_shared ? 0 : quick_features;
     lock->bias = &lock->sole;
     lock->needed_run = MIN_RUN;
-    pthread_mutexattr_init(&spinning);
-    pthread_mutexattr_settype(&spinning, PTHREAD_MUTEX_ADAPTIVE_NP);
-    pthread_mutex_init(&lock->mutex, &spinning);
-    pthread_mutexattr_destroy(&spinning);
 }
 
-void ucp_lock_cleanup(ucp_lock_t *lock)
+static bool try_mutex(ucp_lock_t *lock)
 {
-    pthread_mutex_destroy(&lock->mutex);
+    return !atomic_load_explicit(&lock->mutex, memory_order_relaxed) &&
+           !atomic_exchange_explicit(&lock->mutex, true, memory_order_acquire);
+}
+
+static void unlock_mutex(ucp_lock_t *lock)
+{
+    atomic_store_explicit(&lock->mutex, false, memory_order_release);
 }
 
 /* With the mutex held */
@@ -60,11 +63,11 @@ static bool revoke_bias(ucp_lock_t *lock, uint64_t deadline_ns)
 }
 
 /* Only a thread that can have a bias of its own, for good, gets one. */
-static void grant_bias(ucp_lock_t *lock, pthread_t thread)
+static void grant_bias(ucp_lock_t *lock, uintptr_t thread)
 {
     lock->run = 0;
     for (ucp_bias_t *bias = lock->biases; bias < lock->biases + UCP_MAX_BIASES; bias++) {
-        if (bias->thread == 0 || pthread_equal(bias->thread, thread)) {
+        if (bias->thread == 0 || bias->thread == thread) {
             bias->thread = thread;
             lock->bias = bias;
             lock->granted_ns = ucs_now_ns();
@@ -78,9 +81,10 @@ static void grant_bias(ucp_lock_t *lock, pthread_t thread)
 
 static void lock_mutex(ucp_lock_t *lock)
 {
-    if (pthread_mutex_trylock(&lock->mutex) != 0) {
+    if (!try_mutex(lock)) {
         lock->waiters++;
-        pthread_mutex_lock(&lock->mutex);
+        for (unsigned round = 0; !try_mutex(lock); round++)
+            ucs_back_off(round);
         lock->waiters--;
     }
     if (atomic_load_explicit(&lock->is_parked, memory_order_relaxed)) {
@@ -98,12 +102,14 @@ void ucp_lock_reclaim(ucp_lock_t *lock)
     lock_mutex(lock);
     lock->sole.depth = 1;
     restore_bias(lock);
-    pthread_mutex_unlock(&lock->mutex);
+    unlock_mutex(lock);
 }
 
-static UCS_F_NOINLINE void lock_unbiased(ucp_lock_t *lock, pthread_t self)
+void ucp_lock_unbiased(ucp_lock_t *lock)
 {
-    if (!pthread_equal(atomic_load_explicit(&lock->holder, memory_order_relaxed), self)) {
+    uintptr_t self = ucs_thread_id();
+
+    if (atomic_load_explicit(&lock->holder, memory_order_relaxed) != self) {
         lock_mutex(lock);
         if (!lock->bias->is_revoked) {
             bool has_lasted = ucs_now_ns() - lock->granted_ns >= LASTING_NS;
@@ -117,55 +123,43 @@ static UCS_F_NOINLINE void lock_unbiased(ucp_lock_t *lock, pthread_t self)
     lock->holds++;
 }
 
-static UCS_F_NOINLINE void unlock_unbiased(ucp_lock_t *lock)
+void ucp_lock_revoked(ucp_lock_t *lock, ucp_bias_t *bias)
 {
-    pthread_t self = atomic_load_explicit(&lock->holder, memory_order_relaxed);
+    /* Inside a callback, the revoker is still waiting for the outer call. */
+    if (bias->depth > 1)
+        return;
+    ucp_bias_leave(bias);
+    ucp_lock_unbiased(lock);
+}
+
+void ucp_unlock_unbiased(ucp_lock_t *lock)
+{
+    uintptr_t self = ucs_thread_id();
 
     if (--lock->holds > 0)
         return;
-    lock->run = pthread_equal(lock->last_holder, self) ? lock->run + 1 : 1;
+    lock->run = lock->last_holder == self ? lock->run + 1 : 1;
     lock->last_holder = self;
     if (lock->run >= lock->needed_run && lock->waiters == 0)
         grant_bias(lock, self);
     atomic_store_explicit(&lock->holder, 0, memory_order_relaxed);
-    pthread_mutex_unlock(&lock->mutex);
+    unlock_mutex(lock);
 }
 
-void ucp_lock_shared(ucp_lock_t *lock)
+void ucp_lock_give_way(ucp_lock_t *lock)
 {
-    pthread_t self = pthread_self();
-    ucp_bias_t *bias = atomic_load_explicit(&lock->bias, memory_order_acquire);
-
-    if (ucs_likely(
-            pthread_equal(atomic_load_explicit(&bias->thread, memory_order_relaxed), self))) {
-        if (ucs_likely(ucp_bias_enter(bias)) || bias->depth > 1)
-            return;
-        ucp_bias_leave(bias);
-    }
-    lock_unbiased(lock, self);
-}
-
-void ucp_unlock_shared(ucp_lock_t *lock)
-{
-    if (ucs_likely(lock->holds == 0))
-        ucp_bias_leave(atomic_load_explicit(&lock->bias, memory_order_relaxed));
-    else
-        unlock_unbiased(lock);
+    for (unsigned round = 0; round < GIVE_WAY_ROUNDS && (lock->waiters > 0 || lock->mutex); round++)
+        ucs_back_off(round);
 }
 
 /* The progress thread */
 
-static bool try_mutex(ucp_lock_t *lock)
-{
-    return lock->waiters == 0 && pthread_mutex_trylock(&lock->mutex) == 0;
-}
-
 bool ucp_lock_take_over(ucp_lock_t *lock, int thread_fd)
 {
-    if (!try_mutex(lock))
+    if (lock->waiters > 0 || !try_mutex(lock))
         return false;
     if (!lock->bias->is_revoked && !revoke_bias(lock, ucs_now_ns() + TAKE_OVER_PATIENCE_NS)) {
-        pthread_mutex_unlock(&lock->mutex);
+        unlock_mutex(lock);
         return false;
     }
     lock->thread_fd = thread_fd;
@@ -175,17 +169,17 @@ bool ucp_lock_take_over(ucp_lock_t *lock, int thread_fd)
 
 bool ucp_lock_resume(ucp_lock_t *lock)
 {
-    if (!try_mutex(lock))
+    if (lock->waiters > 0 || !try_mutex(lock))
         return false;
     if (lock->is_parked)
         return true;
-    pthread_mutex_unlock(&lock->mutex);
+    unlock_mutex(lock);
     return false;
 }
 
 void ucp_lock_park(ucp_lock_t *lock)
 {
-    pthread_mutex_unlock(&lock->mutex);
+    unlock_mutex(lock);
 }
 
 void ucp_lock_note_event(ucp_lock_t *lock)

@@ -22,7 +22,7 @@
 typedef struct {
     atomic_uint depth;      /* of calls under way, which nest through callbacks */
     atomic_bool is_revoked; /* written under the mutex */
-    _Atomic pthread_t thread;
+    atomic_uintptr_t thread;
 } ucp_bias_t;
 
 typedef struct {
@@ -38,10 +38,10 @@ typedef struct {
     int thread_fd;         /* an eventfd that wakes the progress thread, while it is parked */
 
     /* Under the mutex */
-    pthread_mutex_t mutex;
-    _Atomic pthread_t holder; /* of a shared worker's mutex, among the application's threads */
-    unsigned holds;           /* its calls under way */
-    pthread_t last_holder;
+    atomic_bool mutex;       /* held for so short a time that waiters spin, and then nap */
+    atomic_uintptr_t holder; /* of a shared worker's mutex, among the application's threads */
+    unsigned holds;          /* its calls under way */
+    uintptr_t last_holder;
     unsigned run;        /* of calls by that thread */
     unsigned needed_run; /* to earn the bias */
     uint64_t granted_ns;
@@ -51,13 +51,13 @@ typedef struct {
 
 /* `quick_features` are those whose commonest calls may use ucp_lock_try_quick. */
 void ucp_lock_init(ucp_lock_t *lock, bool is_shared, uint32_t quick_features);
-void ucp_lock_cleanup(ucp_lock_t *lock);
 
 /* For the application's threads */
 
 /* The parts of ucp_lock and ucp_unlock that are not inline. */
-void ucp_lock_shared(ucp_lock_t *lock);
-void ucp_unlock_shared(ucp_lock_t *lock);
+void ucp_lock_unbiased(ucp_lock_t *lock);
+void ucp_lock_revoked(ucp_lock_t *lock, ucp_bias_t *bias);
+void ucp_unlock_unbiased(ucp_lock_t *lock);
 void ucp_lock_reclaim(ucp_lock_t *lock);
 
 /* Counts a call in. False if the bias has been revoked. */
@@ -77,6 +77,16 @@ static UCS_F_ALWAYS_INLINE void ucp_bias_leave(ucp_bias_t *bias)
                           memory_order_release);
 }
 
+static UCS_F_ALWAYS_INLINE void ucp_lock_shared(ucp_lock_t *lock)
+{
+    ucp_bias_t *bias = atomic_load_explicit(&lock->bias, memory_order_acquire);
+
+    if (atomic_load_explicit(&bias->thread, memory_order_relaxed) != ucs_thread_id())
+        ucp_lock_unbiased(lock);
+    else if (ucs_unlikely(!ucp_bias_enter(bias)))
+        ucp_lock_revoked(lock, bias);
+}
+
 /* Recursive, since callbacks call back in. */
 static UCS_F_ALWAYS_INLINE void ucp_lock(ucp_lock_t *lock)
 {
@@ -88,11 +98,14 @@ static UCS_F_ALWAYS_INLINE void ucp_lock(ucp_lock_t *lock)
 
 static UCS_F_ALWAYS_INLINE void ucp_unlock(ucp_lock_t *lock)
 {
-    if (ucs_unlikely(lock->is_shared))
-        ucp_unlock_shared(lock);
+    if (ucs_likely(lock->holds == 0))
+        ucp_bias_leave(atomic_load_explicit(&lock->bias, memory_order_relaxed));
     else
-        ucp_bias_leave(&lock->sole);
+        ucp_unlock_unbiased(lock);
 }
+
+/* For a thread that has just unlocked, and has nothing to do: lets those that wait go first. */
+void ucp_lock_give_way(ucp_lock_t *lock);
 
 static UCS_F_ALWAYS_INLINE void ucp_unlock_quick(ucp_lock_t *lock)
 {

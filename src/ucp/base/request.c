@@ -236,7 +236,21 @@ ucs_status_t ucp_stream_recv_request_test(void *handle, size_t *length_p)
     return status;
 }
 
-static void let_go(ucp_request_t *request, bool keep_callback)
+/* The flags of a request that is in progress may be changing, but then they do not matter. */
+__attribute__((no_sanitize("thread"))) static inline bool
+has_simply_succeeded(const ucp_request_t *request)
+{
+    return (request->flags |
+            (uint8_t)atomic_load_explicit(&request->status, memory_order_relaxed)) == 0;
+}
+
+static inline void put_back(ucp_worker_t *worker, ucp_request_t *request)
+{
+    request->flags = UCP_REQUEST_RELEASED;
+    ucs_pool_put(&worker->requests, request);
+}
+
+static UCS_F_NOINLINE void let_go(ucp_request_t *request, bool keep_callback)
 {
     if (request->flags & (UCP_REQUEST_USER_OWNED | UCP_REQUEST_RELEASED))
         return; /* not the library's to free, or freed already */
@@ -247,8 +261,7 @@ static void let_go(ucp_request_t *request, bool keep_callback)
     }
     if (atomic_load_explicit(&request->status, memory_order_relaxed) != UCS_INPROGRESS &&
         !(request->flags & UCP_REQUEST_IN_CALLBACK)) {
-        request->flags = UCP_REQUEST_RELEASED;
-        ucs_pool_put(&request->worker->requests, request);
+        put_back(request->worker, request);
         return;
     }
     request->flags |= UCP_REQUEST_RELEASED;
@@ -261,16 +274,11 @@ static UCS_F_NOINLINE void let_go_locked(ucp_request_t *request, bool keep_callb
     ucp_worker_t *worker = request->worker;
 
     ucp_worker_enter(worker);
-    let_go(request, keep_callback);
+    if (ucs_likely(has_simply_succeeded(request)))
+        put_back(worker, request);
+    else
+        let_go(request, keep_callback);
     ucp_worker_leave(worker);
-}
-
-/* The flags of a request that is in progress may be changing, but then they do not matter. */
-__attribute__((no_sanitize("thread"))) static inline bool
-has_simply_succeeded(const ucp_request_t *request)
-{
-    return (request->flags |
-            (uint8_t)atomic_load_explicit(&request->status, memory_order_relaxed)) == 0;
 }
 
 /*
@@ -284,12 +292,10 @@ static UCS_F_ALWAYS_INLINE void release(void *handle, bool keep_callback)
 
     ucp_request_t *request = ucp_request_of(handle);
     ucp_worker_t *worker = request->worker;
-    if (ucs_unlikely(worker->lock.is_shared || !has_simply_succeeded(request))) {
+    if (ucs_unlikely(worker->lock.is_shared || !has_simply_succeeded(request)))
         let_go_locked(request, keep_callback);
-    } else {
-        request->flags = UCP_REQUEST_RELEASED;
-        ucs_pool_put(&worker->requests, request);
-    }
+    else
+        put_back(worker, request);
 }
 
 void ucp_request_free(void *handle)

@@ -32,6 +32,7 @@ void ucp_access_track(ucp_access_t *access, uint64_t number)
     ucp_rma_ep_t *rma = ucp_rma_ep(access->op->ep);
 
     ucp_rma_mark_dirty(rma);
+    ucp_rma_worker(access->op->request.worker)->nudge_ns = 0;
     access->number = number;
     rma->unordered += access->is_unordered;
     rma->barriers += access->is_barrier;

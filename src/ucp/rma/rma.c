@@ -2,6 +2,30 @@
 
 #include <stdlib.h>
 
+/* The wait doubles from one nudge to the next. By the last, the target has looked anyway. */
+#define FIRST_NUDGE_NS (200 * UCS_NS_PER_US)
+#define LAST_NUDGE_NS (8 * UCS_NS_PER_MS)
+
+void ucp_rma_note_wait(ucp_worker_t *worker, bool has_just_begun, uint64_t now)
+{
+    ucp_rma_worker_t *state = ucp_rma_worker(worker);
+
+    if (has_just_begun || state->nudge_ns == 0) {
+        state->waiting_ns = now;
+        state->nudge_ns = FIRST_NUDGE_NS;
+    }
+    if (now - state->waiting_ns < state->nudge_ns)
+        return;
+    ucs_list_for_each (rma, &state->dirty, ucp_rma_ep_t, in_dirty) {
+        const ucp_conn_t *conn = rma->ep->conn;
+
+        if (!ucs_list_is_empty(&rma->ep->ops) && conn->link != NULL &&
+            conn->lane->ops->nudge != NULL)
+            conn->lane->ops->nudge(conn->link);
+    }
+    state->nudge_ns = state->nudge_ns < LAST_NUDGE_NS ? 2 * state->nudge_ns : UINT64_MAX;
+}
+
 static void init_worker(ucp_worker_t *worker)
 {
     ucs_list_init(&ucp_rma_worker(worker)->dirty);

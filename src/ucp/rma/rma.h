@@ -63,8 +63,10 @@ _Static_assert(sizeof(ucp_wire_range_t) == 16 && sizeof(ucp_wire_put_t) == 16 &&
                "the layouts are the wire format");
 
 typedef struct {
-    ucs_list_t dirty;   /* endpoints' states that a flush or fence has to consider */
-    ucs_status_t error; /* of a flush of the worker that nobody looked at, for the next */
+    ucs_list_t dirty;    /* endpoints' states that a flush or fence has to consider */
+    ucs_status_t error;  /* of a flush of the worker that nobody looked at, for the next */
+    uint64_t waiting_ns; /* since when its polls have found nothing */
+    uint64_t nudge_ns;   /* how long after that its targets are nudged next; 0 to start again */
 } ucp_rma_worker_t;
 
 typedef struct {
@@ -207,6 +209,12 @@ bool ucp_rma_lose_unconfirmed(ucp_ep_t *ep, ucs_status_t status);
 
 ucs_status_t ucp_flushed_handler(void *conn, uint64_t id, const void *body, size_t length);
 ucs_status_t ucp_served_handler(void *conn, uint64_t count, const void *body, size_t length);
+
+/*
+ * For a worker whose polls find nothing, now and then. If it has waited long, it nudges the targets
+ * of its accesses, whose progress threads look only seldom by themselves.
+ */
+void ucp_rma_note_wait(ucp_worker_t *worker, bool has_just_begun, uint64_t now);
 
 /* put_get.c */
 

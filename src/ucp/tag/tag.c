@@ -226,9 +226,9 @@ static UCS_F_ALWAYS_INLINE ucs_status_ptr_t await_message(ucp_request_t *request
     return ucp_request_handle(request);
 }
 
-static ucs_status_ptr_t post_receive(ucp_worker_t *worker, void *buffer, size_t count,
-                                     ucp_tag_t tag, ucp_tag_t mask,
-                                     const ucp_request_param_t *param)
+static UCS_F_NOINLINE ucs_status_ptr_t post_receive(ucp_worker_t *worker, void *buffer,
+                                                    size_t count, ucp_tag_t tag, ucp_tag_t mask,
+                                                    const ucp_request_param_t *param)
 {
     ucp_match_t *match = ucp_match_of(worker);
     ucs_status_t status;
@@ -251,6 +251,24 @@ static ucs_status_ptr_t post_receive(ucp_worker_t *worker, void *buffer, size_t 
     return await_message(request, match, tag, mask);
 }
 
+/* Whether a receive into plain memory has nothing to do but wait, and cannot fail. */
+static UCS_F_ALWAYS_INLINE bool may_just_wait(const ucp_worker_t *worker, const ucp_match_t *match)
+{
+    return ucs_likely(ucs_list_is_empty(&match->unexpected) && worker->requests.first_free != NULL);
+}
+
+static UCS_F_ALWAYS_INLINE ucs_status_ptr_t just_wait(ucp_worker_t *worker, ucp_match_t *match,
+                                                      void *buffer, size_t length, ucp_tag_t tag,
+                                                      ucp_tag_t mask,
+                                                      const ucp_request_param_t *param)
+{
+    ucp_request_t *request =
+        ucp_request_get(worker, param, UCP_REQUEST_TAG_RECEIVE, UCP_REQUEST_UNMATCHED);
+
+    ucp_buffer_init_host(&request->buffer, buffer, length);
+    return await_message(request, match, tag, mask);
+}
+
 static UCS_F_NOINLINE ucs_status_ptr_t receive_any(ucp_worker_t *worker, void *buffer, size_t count,
                                                    ucp_tag_t tag, ucp_tag_t mask,
                                                    const ucp_request_param_t *param)
@@ -259,7 +277,14 @@ static UCS_F_NOINLINE ucs_status_ptr_t receive_any(ucp_worker_t *worker, void *b
         return UCS_STATUS_PTR(ucp_refuse_call(worker, param, UCP_FEATURE_TAG));
 
     ucp_worker_enter(worker);
-    ucs_status_ptr_t result = post_receive(worker, buffer, count, tag, mask, param);
+    ucp_match_t *match = ucp_match_of(worker);
+    size_t length;
+    ucs_status_ptr_t result = !ucp_param_has(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) &&
+                                      !ucp_memory_is_in_doubt(param) &&
+                                      ucp_buffer_is_contiguous(buffer, count, param, &length) &&
+                                      may_just_wait(worker, match)
+                                  ? just_wait(worker, match, buffer, length, tag, mask, param)
+                                  : post_receive(worker, buffer, count, tag, mask, param);
     ucp_worker_leave(worker);
     return result;
 }
@@ -274,17 +299,12 @@ ucs_status_ptr_t ucp_tag_recv_nbx(ucp_worker_h worker, void *buffer, size_t coun
         return receive_any(worker, buffer, count, tag, tag_mask, param);
 
     ucp_match_t *match = ucp_match_of(worker);
-    if (ucs_unlikely(!ucs_list_is_empty(&match->unexpected) ||
-                     worker->requests.first_free == NULL)) {
+    if (!may_just_wait(worker, match)) {
         ucp_quick_call_end(worker, false);
         return receive_any(worker, buffer, count, tag, tag_mask, param);
     }
 
-    ucp_request_t *request =
-        ucp_request_get(worker, param, UCP_REQUEST_TAG_RECEIVE, UCP_REQUEST_UNMATCHED);
-    ucp_buffer_init_host(&request->buffer, buffer, length);
-
-    ucs_status_ptr_t handle = await_message(request, match, tag, tag_mask);
+    ucs_status_ptr_t handle = just_wait(worker, match, buffer, length, tag, tag_mask, param);
     ucp_quick_call_end(worker, true);
     return handle;
 }

@@ -1,5 +1,7 @@
 #include <ucp/worker/idle.h>
 
+#include <ucp/rma/rma.h>
+
 #include <sched.h>
 #include <sys/resource.h>
 
@@ -122,6 +124,9 @@ static void give_way(ucp_worker_t *worker, ucp_idle_t *idle)
 
 void ucp_idle_check(ucp_worker_t *worker, ucp_idle_t *idle)
 {
-    if (has_spun_enough(worker, idle))
+    bool yields = has_spun_enough(worker, idle);
+
+    ucp_rma_note_wait(worker, idle->polls == UCP_POLLS_PER_CHECK, idle->checked_ns);
+    if (yields)
         give_way(worker, idle);
 }

@@ -37,7 +37,8 @@ void ucp_parts_fill_events(const ucp_context_t *context, uct_events_t *events)
                              .accepted = ucp_conn_accept,
                              .departed = ucp_conn_settle_departures,
                              .failed = ucp_conn_fail,
-                             .wake = ucp_worker_wake_all};
+                             .wake = ucp_worker_wake_all,
+                             .nudged = ucp_progress_thread_nudge};
     for (unsigned type = 0; type < UCT_MESSAGE_TYPES; type++) {
         events->receive[type] = unknown_handler;
         for (unsigned id = 0; id < UCP_PART_COUNT; id++) {

@@ -90,5 +90,8 @@ unsigned ucp_worker_progress(ucp_worker_h worker)
             ucp_idle_poll(worker, &ucp_worker_top(worker)->idle);
     }
     ucp_worker_leave(worker);
+    if (count == 0 &&
+        ucs_unlikely(atomic_load_explicit(&worker->lock.waiters, memory_order_relaxed) > 0))
+        ucp_lock_give_way(&worker->lock);
     return count;
 }

@@ -11,7 +11,11 @@
 #include <sys/eventfd.h>
 
 /* An application is found to be away within two of these. */
-#define LOOK_NS (750 * UCS_NS_PER_US)
+#define MIN_LOOK_NS (250 * UCS_NS_PER_US)
+#define MAX_LOOK_NS (16 * UCS_NS_PER_MS)
+
+/* Before it looks again at a worker that it has, where no event would tell it to. */
+#define RECHECK_NS UCS_NS_PER_MS
 
 /* How long it polls on after the last message. The core may be the application's. */
 #define SPIN_NS (30 * UCS_NS_PER_US)
@@ -30,7 +34,7 @@ static struct {
     ucs_list_t workers;
     pthread_t id;
     int epoll_fd;
-    int wake_fd; /* an eventfd, whose every write is an edge, so that it need not be read */
+    atomic_int wake_fd; /* an eventfd, whose every write is an edge, so that it need not be read */
 } thread = {.life_lock = PTHREAD_MUTEX_INITIALIZER,
             .lock = PTHREAD_MUTEX_INITIALIZER,
             .workers = {&thread.workers, &thread.workers},
@@ -89,19 +93,20 @@ static uint64_t serve(ucp_served_worker_t *served, uint64_t now)
         ucs_count(&worker->counters, UCS_COUNTER_PROGRESS_THREAD_EVENTS, count);
         now = served->active_ns = ucs_now_ns();
         served->retry_ns = 0;
+        served->look_ns = MIN_LOOK_NS;
     }
     if (now - served->active_ns < SPIN_NS)
         return now;
     if (is_busy || !ucp_conns_are_waiting(worker) || ucp_arm_lanes(worker) != UCS_OK ||
         !watch_lanes(served)) {
         now += served->retry_ns;
-        served->retry_ns = ucs_size_clamp(2 * served->retry_ns, MIN_RETRY_NS, LOOK_NS);
+        served->retry_ns = ucs_size_clamp(2 * served->retry_ns, MIN_RETRY_NS, RECHECK_NS);
         return now;
     }
     served->is_armed = true;
     served->retry_ns = 0;
     /* Peers pay no fence for this sleep (uct_worker_t), so one may have missed the arming. */
-    return was_armed ? NEVER : now + LOOK_NS;
+    return was_armed ? NEVER : now + RECHECK_NS;
 }
 
 static void take_turn(ucp_served_worker_t *served, uint64_t now)
@@ -123,7 +128,7 @@ static void take_turn(ucp_served_worker_t *served, uint64_t now)
         ucp_worker_note_work(worker);
 }
 
-static bool take_over_if_away(ucp_served_worker_t *served)
+static bool take_over_if_away(ucp_served_worker_t *served, uint64_t now)
 {
     unsigned before = served->progress_count;
 
@@ -131,6 +136,8 @@ static bool take_over_if_away(ucp_served_worker_t *served)
     served->is_taken = served->progress_count == before &&
                        ucp_lock_take_over(&served->worker->lock, thread.wake_fd);
     served->is_armed = false;
+    served->due_ns = now + served->look_ns;
+    served->look_ns = ucs_size_min(2 * served->look_ns, MAX_LOOK_NS);
     return served->is_taken;
 }
 
@@ -141,14 +148,18 @@ static void look_at(ucp_served_worker_t *served, uint64_t now)
     if (served->is_taken && !lock->is_parked) {
         served->is_taken = false;
         served->progress_count = ucp_worker_peek_progress(served->worker);
-        served->due_ns = now + LOOK_NS;
+        served->due_ns = now + served->look_ns;
+    }
+    if (served->is_nudged && atomic_exchange(&served->is_nudged, false) && !served->is_taken) {
+        served->look_ns = MIN_LOOK_NS;
+        served->due_ns = now;
     }
     if (now < served->due_ns && !(served->is_taken && lock->has_event))
         return;
 
     bool was_asleep = served->due_ns == NEVER || (served->is_armed && now < served->due_ns);
-    served->due_ns = now + LOOK_NS;
-    if (!(served->is_taken ? ucp_lock_resume(lock) : take_over_if_away(served)))
+    served->due_ns = now + RECHECK_NS;
+    if (!(served->is_taken ? ucp_lock_resume(lock) : take_over_if_away(served, now)))
         return;
     if (atomic_exchange(&lock->has_event, false))
         served->is_armed = false;
@@ -225,7 +236,7 @@ static void unlock_thread(void)
 static void close_descriptors(void)
 {
     ucs_fd_close(&thread.epoll_fd);
-    ucs_fd_close(&thread.wake_fd);
+    ucs_fd_close(&(int){atomic_exchange(&thread.wake_fd, -1)});
 }
 
 static void start_if_needed(void)
@@ -258,12 +269,23 @@ void ucp_progress_thread_start(void)
     unlock_thread();
 }
 
+void ucp_progress_thread_nudge(void *arg)
+{
+    ucp_worker_t *worker = arg;
+
+    if (ucp_context_has_progress_thread(worker->context) && !worker->lock.is_parked &&
+        !atomic_exchange(&ucp_worker_top(worker)->served.is_nudged, true) && thread.wake_fd >= 0)
+        eventfd_write(thread.wake_fd, 1);
+}
+
 void ucp_progress_thread_add(ucp_served_worker_t *served, ucp_worker_t *worker)
 {
     if (!ucp_context_has_progress_thread(worker->context))
         return;
     lock_thread();
-    *served = (ucp_served_worker_t){.worker = worker, .progress_count = worker->progress_count - 1};
+    served->worker = worker;
+    served->progress_count = worker->progress_count - 1;
+    served->look_ns = MAX_LOOK_NS / 4;
     ucs_list_append(&thread.workers, &served->link);
     thread.holders++;
     if (thread.is_running)

@@ -49,6 +49,7 @@ static void init(ucp_worker_t *worker, ucp_context_t *context)
     worker->context = context;
     worker->features = (uint32_t)context->features;
     worker->wake_fd = top->epoll_fd = top->user_epoll_fd = -1;
+    ucp_lock_init(&worker->lock, false, 0);
     ucs_counters_open(&worker->counters);
     ucp_requests_init(worker);
     ucp_parts_fill_events(context, &top->events);
@@ -120,7 +121,6 @@ void ucp_worker_destroy(ucp_worker_h worker)
     ucs_counters_close(&worker->counters);
     uct_region_guard_cleanup(&worker->guard);
     ucp_worker_leave(worker);
-    ucp_lock_cleanup(&worker->lock);
     ucp_progress_thread_release(&ucp_worker_top(worker)->served);
     free(worker);
 }

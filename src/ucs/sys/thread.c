@@ -15,7 +15,9 @@
 /* Far longer than any processor keeps a store to itself. */
 #define STORE_DELAY_NS (200 * UCS_NS_PER_US)
 
-#define SPIN_ROUNDS 256
+/* The pauses of a round double, so that a busy thread gets to make several calls in a row. */
+#define DOUBLINGS 4
+#define SPIN_ROUNDS 48
 #define MAX_NAP_US 500
 
 int ucs_thread_create(pthread_t *id, void *(*run)(void *arg), void *arg)
@@ -54,8 +56,8 @@ void ucs_heavy_fence(void)
 
 void ucs_back_off(unsigned round)
 {
-    if (round < SPIN_ROUNDS)
-        ucs_cpu_relax();
-    else
+    if (round >= SPIN_ROUNDS)
         usleep((useconds_t)ucs_size_min(round - SPIN_ROUNDS + 1, MAX_NAP_US));
+    for (size_t i = round < SPIN_ROUNDS ? 1U << ucs_size_min(round, DOUBLINGS) : 0; i > 0; i--)
+        ucs_cpu_relax();
 }

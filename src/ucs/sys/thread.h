@@ -11,6 +11,21 @@ BEGIN_C_DECLS
 /* Starts a thread with all signals blocked. Returns 0, or an errno. */
 int ucs_thread_create(pthread_t *id, void *(*run)(void *arg), void *arg);
 
+/* Tells the calling thread from all others that live, and is never 0. */
+static inline uintptr_t ucs_thread_id(void)
+{
+#if defined(__x86_64__)
+    uintptr_t id;
+
+    __asm__("mov %%fs:0, %0" : "=r"(id));
+    return id;
+#elif defined(__aarch64__)
+    return (uintptr_t)__builtin_thread_pointer();
+#else
+    return (uintptr_t)pthread_self();
+#endif
+}
+
 /*
  * Two threads that each store, fence, and then load what the other stores cannot both miss it, if
  * one uses the light fence and the other the heavy one. The heavy one takes microseconds.

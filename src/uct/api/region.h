@@ -10,7 +10,6 @@
 #include <ucs/memory/memory_type.h>
 #include <ucs/type/status.h>
 
-#include <pthread.h>
 #include <stdbool.h>
 
 BEGIN_C_DECLS
@@ -62,7 +61,7 @@ bool uct_region_find(uint64_t id, uct_region_t *region);
 /* Keeps one region from being destroyed while a worker accesses it for a peer. Starts as zeros. */
 typedef struct {
     uint64_t id;      /* of the region that it holds, or 0 */
-    pthread_t thread; /* that holds it */
+    uintptr_t thread; /* that holds it */
     bool is_listed;
     ucs_list_t link;
 } uct_region_guard_t;

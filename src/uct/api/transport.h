@@ -85,8 +85,11 @@ typedef struct {
     /* The last event of a link, after all that the peer is known to have sent. */
     void (*failed)(void *owner, ucs_status_t status, const char *why);
 
-    /* Ends the worker's sleep. The only event that any thread may raise, at any time. */
+    /* Ends the worker's sleep. Any thread may raise this event and the next, at any time. */
     void (*wake)(void *worker);
+
+    /* A peer has called nudge(). */
+    void (*nudged)(void *worker);
 } uct_events_t;
 
 /* The worker that an iface serves. */
@@ -195,6 +198,9 @@ typedef struct uct_transport_ops {
      * call, and either raises wake(). Never called from inside an event. NULL stands for "never".
      */
     bool (*is_accepting)(uct_iface_t *iface, uint64_t peer_id);
+
+    /* Tells the peer's process, apart from the link, that its worker is awaited. May be NULL. */
+    void (*nudge)(uct_link_t *link);
 
     /* Each of these is NULL in a transport that does not offer it. See transport_optional.h. */
     const uct_gather_ops_t *gather;

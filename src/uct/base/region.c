@@ -89,19 +89,21 @@ ucs_status_t uct_region_create(uct_region_t *region, uct_placement_t placement)
     return status;
 }
 
-static UCS_F_NOINLINE void list_guard(uct_region_guard_t *guard)
+static UCS_F_NOINLINE bool list_and_hold(uct_region_guard_t *guard, uint64_t id,
+                                         uct_region_t *region)
 {
     pthread_rwlock_wrlock(&guards_lock);
     ucs_list_append(&guards, &guard->link);
     guard->is_listed = true;
     pthread_rwlock_unlock(&guards_lock);
+    return uct_region_hold(guard, id, region);
 }
 
 bool uct_region_hold(uct_region_guard_t *guard, uint64_t id, uct_region_t *region)
 {
     if (ucs_unlikely(!guard->is_listed))
-        list_guard(guard);
-    __atomic_store_n(&guard->thread, pthread_self(), __ATOMIC_RELAXED);
+        return list_and_hold(guard, id, region);
+    __atomic_store_n(&guard->thread, ucs_thread_id(), __ATOMIC_RELAXED);
     __atomic_store_n(&guard->id, id, __ATOMIC_RELEASE);
     ucs_light_fence();
     return uct_region_find(id, region);
@@ -124,7 +126,7 @@ static void await_guards(uint64_t id)
         ucs_heavy_fence();
     ucs_list_for_each (guard, &guards, uct_region_guard_t, link) {
         if (__atomic_load_n(&guard->id, __ATOMIC_ACQUIRE) != 0 &&
-            pthread_equal(__atomic_load_n(&guard->thread, __ATOMIC_RELAXED), pthread_self()))
+            __atomic_load_n(&guard->thread, __ATOMIC_RELAXED) == ucs_thread_id())
             uct_region_release(guard);
     }
     ucs_list_for_each (guard, &guards, uct_region_guard_t, link) {

@@ -233,6 +233,14 @@ static void accept_handler(shm_process_t *process, const shm_control_t *accept, 
     call_attention(link);
 }
 
+void shm_nudge(uct_link_t *base)
+{
+    const shm_link_t *link = (shm_link_t *)base;
+
+    if (link->peer != NULL)
+        shm_process_tell(link->process, SHM_NUDGE, link->peer_id);
+}
+
 void shm_send_descriptor(uct_link_t *base, uint64_t token, int fd)
 {
     shm_link_t *link = (shm_link_t *)base;
@@ -287,7 +295,9 @@ void shm_link_control_handler(shm_process_t *process, const shm_control_t *contr
             end_link(link, link->side == 0 ? UCS_ERR_UNREACHABLE : UCS_ERR_CONNECTION_RESET);
     } else {
         const uct_iface_t *iface = ucs_map_get(&ifaces, 0, control->to_worker);
-        if (iface != NULL)
+        if (iface != NULL && control->kind == SHM_NUDGE)
+            iface->worker.events->nudged(iface->worker.worker);
+        else if (iface != NULL)
             uct_iface_wake(iface);
     }
 }

@@ -158,14 +158,14 @@ shm_outgoing_t *shm_process_post(shm_process_t *process, const shm_outgoing_t *o
     return NULL;
 }
 
-void shm_process_wake(shm_process_t *process, uint64_t worker)
+void shm_process_tell(shm_process_t *process, shm_control_kind_t kind, uint64_t worker)
 {
-    const shm_outgoing_t wake = {.control = {.kind = SHM_WAKE, .to_worker = worker}};
+    const shm_outgoing_t outgoing = {.control = {.kind = kind, .to_worker = worker}};
 
-    if (send_now(process, &wake))
+    if (send_now(process, &outgoing))
         return;
     ucs_async_lock();
-    shm_process_post(process, &wake);
+    shm_process_post(process, &outgoing);
     ucs_async_unlock();
 }
 

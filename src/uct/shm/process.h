@@ -22,6 +22,7 @@ typedef enum {
     SHM_ACCEPT,     /* accepts it; carries the other worker's area */
     SHM_REFUSE,     /* there is no such worker or link */
     SHM_WAKE,       /* ends a worker's sleep */
+    SHM_NUDGE,      /* raises its nudged() */
     SHM_DESCRIPTOR, /* carries one for a link's owner; `secret` is its token */
     SHM_ASK_HEAP,   /* names a region, to prove that its key was given to the sender */
     SHM_HEAP        /* carries the heap, or nothing if there is no such region */
@@ -109,8 +110,8 @@ shm_outgoing_t *shm_process_post(shm_process_t *process, const shm_outgoing_t *o
 /* Takes back a copy that is still waiting. */
 void shm_outgoing_withdraw(shm_outgoing_t *outgoing);
 
-/* Ends the sleep of one of its workers. Needs no lock. */
-void shm_process_wake(shm_process_t *process, uint64_t worker);
+/* Sends SHM_WAKE or SHM_NUDGE for one of its workers. Needs no lock. */
+void shm_process_tell(shm_process_t *process, shm_control_kind_t kind, uint64_t worker);
 
 /* ---- What process.c reports. A handler that keeps a descriptor sets it to -1. ---- */
 

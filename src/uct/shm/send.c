@@ -36,7 +36,7 @@ void shm_ring_peer(shm_link_t *link)
     }
     if (doorbell_ring(&peer->doorbell,
                       atomic_load_explicit(&link->out->doorbell_bit, memory_order_relaxed)))
-        shm_process_wake(link->process, link->peer_id);
+        shm_process_tell(link->process, SHM_WAKE, link->peer_id);
 }
 
 static bool is_in_burst(const shm_link_t *link)

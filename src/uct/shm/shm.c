@@ -88,6 +88,7 @@ const uct_transport_ops_t uct_shm_transport = {
     .reserve = shm_reserve,
     .commit = shm_commit,
     .is_flushed = shm_is_flushed,
+    .nudge = shm_nudge,
     .regions = &(const uct_region_ops_t){.register_region = shm_register_region},
     .bulk = &(const uct_bulk_ops_t){.register_buffer = shm_register_buffer,
                                     .rank_read = shm_rank_read,

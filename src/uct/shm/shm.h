@@ -234,6 +234,7 @@ ucs_status_t shm_connect(uct_iface_t *iface, const uct_peer_t *peer, uct_link_t 
                          char why[UCT_MAX_WHY]);
 bool shm_is_accepting(uct_iface_t *iface, uint64_t peer_id);
 bool shm_is_flushed(uct_link_t *link);
+void shm_nudge(uct_link_t *link);
 void shm_close_link(uct_link_t *link);
 
 /* Raises accepted() for the links that peers have opened. Returns how many. */
