@@ -235,6 +235,14 @@ ucs_status_t ucp_buffer_pack(ucp_buffer_t *buffer, void *to, size_t *length)
 
 ucs_status_t ucp_buffer_unpack(ucp_buffer_t *buffer, const void *from, size_t length)
 {
+    if (ucs_likely(buffer->kind == UCP_BUFFER_CONTIGUOUS && length - 1 < ucp_buffer_left(buffer))) {
+        char *to = buffer->base + buffer->offset;
+
+        buffer->offset += length;
+        if (to != from)
+            ucs_copy(to, from, length);
+        return UCS_OK;
+    }
     if (ucs_unlikely(buffer->kind == UCP_BUFFER_DEVICE))
         return ucp_device_ops->unpack(buffer, from, length);
     if (ucs_unlikely(buffer->kind == UCP_BUFFER_GENERIC))

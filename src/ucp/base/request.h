@@ -85,6 +85,23 @@ static inline uint32_t ucp_param_flags(const ucp_request_param_t *param)
     return ucp_param_has(param, UCP_OP_ATTR_FIELD_FLAGS) ? param->flags : 0;
 }
 
+/*
+ * Whether a call in a process without GPU drivers names contiguous host memory, and has none of the
+ * attributes `unless`. If so, it sets the length.
+ */
+static UCS_F_ALWAYS_INLINE bool ucp_call_is_plain(const void *address, size_t count,
+                                                  const ucp_request_param_t *param, uint32_t unless,
+                                                  size_t *length)
+{
+    /* UCC names the memory type in every call. */
+    return ucs_likely((ucs_likely(!ucp_param_has(param, UCP_OP_ATTR_FIELD_MEMORY_TYPE |
+                                                            UCP_OP_ATTR_FIELD_MEMH | unless)) ||
+                       (!ucp_param_has(param, UCP_OP_ATTR_FIELD_MEMH | unless) &&
+                        param->memory_type == UCS_MEMORY_TYPE_HOST)) &&
+                      ucs_likely(address != NULL) &&
+                      ucp_buffer_is_contiguous(address, count, param, length));
+}
+
 /* Returns `has_succeeded`. */
 static UCS_F_ALWAYS_INLINE bool ucp_quick_call_end(ucp_worker_t *worker, bool has_succeeded)
 {
@@ -93,9 +110,8 @@ static UCS_F_ALWAYS_INLINE bool ucp_quick_call_end(ucp_worker_t *worker, bool ha
 }
 
 /*
- * Whether a call needs no mutex and no question to a driver, has none of the attributes `unless`,
- * and names contiguous memory. If so, it sets the length and locks the worker, until
- * ucp_quick_call_end. The commonest calls are then served by code that saves few registers.
+ * Whether a call needs no mutex, and is plain. If so, it locks the worker until ucp_quick_call_end.
+ * The commonest calls are then served by code that saves few registers.
  */
 static UCS_F_ALWAYS_INLINE bool ucp_quick_call_begin(ucp_worker_t *worker, uint32_t feature,
                                                      const void *address, size_t count,
@@ -105,13 +121,7 @@ static UCS_F_ALWAYS_INLINE bool ucp_quick_call_begin(ucp_worker_t *worker, uint3
     if (ucs_unlikely(worker == NULL || param == NULL ||
                      !ucp_lock_try_quick(&worker->lock, feature)))
         return false;
-    /* UCC names the memory type in every call. */
-    return ucs_likely((ucs_likely(!ucp_param_has(param, UCP_OP_ATTR_FIELD_MEMORY_TYPE |
-                                                            UCP_OP_ATTR_FIELD_MEMH | unless)) ||
-                       (!ucp_param_has(param, UCP_OP_ATTR_FIELD_MEMH | unless) &&
-                        param->memory_type == UCS_MEMORY_TYPE_HOST)) &&
-                      ucs_likely(address != NULL) &&
-                      ucp_buffer_is_contiguous(address, count, param, length)) ||
+    return ucp_call_is_plain(address, count, param, unless, length) ||
            ucp_quick_call_end(worker, false);
 }
 

@@ -113,7 +113,7 @@ static void release_those_awaiting_receives(ucp_conn_t *conn)
         ucp_op_complete(oldest, UCS_OK);
 }
 
-static void end_op(ucp_request_t *request)
+void ucp_op_end(ucp_request_t *request)
 {
     ucp_op_t *op = ucp_op_of(request);
     ucp_conn_t *conn = op->conn;
@@ -135,52 +135,12 @@ static void end_op(ucp_request_t *request)
         release_those_awaiting_receives(conn);
 }
 
-bool ucp_request_is_op(const ucp_request_t *request)
-{
-    return (request->flags & UCP_REQUEST_HAS_END) && request->end == end_op;
-}
-
-ucp_op_t *ucp_op_init(ucp_request_t *request, const ucp_op_class_t *class, ucp_conn_t *conn,
-                      ucp_ep_t *ep)
-{
-    ucp_op_t *op = ucp_op_of(request);
-
-    request->flags |= UCP_REQUEST_HAS_END;
-    request->end = end_op;
-    request->since = ucp_coarse_seconds();
-    ucs_list_init(&request->link);
-    op->class = class;
-    op->conn = conn;
-    op->ep = ep;
-    op->id = 0;
-    op->must_end_at_once = op->is_gathering = op->has_begun = op->polls = false;
-    op->is_in_transport = op->was_answered = op->is_stopped = false;
-    ucs_list_append(&conn->ops, &op->in_conn);
-    if (ep != NULL)
-        ucs_list_append(&ep->ops, &op->in_owner);
-    else if (class->role == UCP_ROLE_RECEIVE)
-        ucs_list_append(&conn->receives, &op->in_owner);
-    else
-        ucs_list_init(&op->in_owner);
-    return op;
-}
-
 ucp_op_t *ucp_op_new_internal(const ucp_op_class_t *class, ucp_conn_t *conn, ucp_ep_t *ep,
                               ucp_request_t *parent)
 {
     ucp_request_t *request = ucp_request_new_internal(conn->worker, parent);
 
     return request == NULL ? NULL : ucp_op_init(request, class, conn, ep);
-}
-
-bool ucp_op_assign_id(ucp_op_t *op)
-{
-    ucp_conns_t *conns = ucp_conns(op->request.worker);
-    uint32_t slot;
-
-    if (op->id == 0 && ucs_slots_add(&conns->ops, op, &slot))
-        op->id = UCP_OP_ID_BIT | (uint64_t)++conns->last_serial << 32 | slot;
-    return op->id != 0;
 }
 
 void ucp_op_complete(ucp_op_t *op, ucs_status_t status)
@@ -239,7 +199,8 @@ static bool flush_link(ucp_conn_t *conn)
 {
     bool is_flushed = conn->lane->ops->is_flushed(conn->link);
 
-    ucp_conn_settle_departures(conn);
+    if (!ucs_list_is_empty(&conn->departing))
+        ucp_conn_settle_departures(conn);
     return is_flushed;
 }
 

@@ -187,6 +187,13 @@ static inline bool ucp_conn_would_hold(const ucp_conn_t *conn, size_t length)
 /* Whether nothing is queued in order, and all that was sent would outlive this process. */
 bool ucp_conn_is_flushed(ucp_conn_t *conn);
 
+/* The cases of that which need no call. */
+static inline bool ucp_conn_holds_nothing(const ucp_conn_t *conn)
+{
+    return conn == &ucp_no_conn || (ucs_list_is_empty(&conn->ordered) && conn->link != NULL &&
+                                    conn->link->is_always_flushed);
+}
+
 /* Flow control */
 
 /*

@@ -19,8 +19,8 @@
 struct ucp_ep {
     ucp_conn_t *conn; /* ucp_no_conn before first use and after a failure */
     ucp_worker_t *worker;
-    ucs_status_t status;
-    uint32_t id; /* within its worker; below 2^31, and never 0 */
+    _Atomic ucs_status_t status; /* direct accesses read it without the lock */
+    uint32_t id;                 /* within its worker; below 2^31, and never 0 */
     void *parts[UCP_PART_COUNT];
 
     ucp_peer_t *peer; /* NULL while a client awaits its server */
@@ -57,6 +57,32 @@ static inline ucp_worker_t *ucp_ep_worker(const ucp_ep_t *ep)
 static inline bool ucp_ep_is_closing(const ucp_ep_t *ep)
 {
     return ep->when_idle != NULL;
+}
+
+/* Makes a request an operation on `conn`. It also ends when `ep`, which may be NULL, is aborted. */
+static inline ucp_op_t *ucp_op_init(ucp_request_t *request, const ucp_op_class_t *class,
+                                    ucp_conn_t *conn, ucp_ep_t *ep)
+{
+    ucp_op_t *op = ucp_op_of(request);
+
+    request->flags |= UCP_REQUEST_HAS_END;
+    request->end = ucp_op_end;
+    request->since = ucp_coarse_seconds();
+    ucs_list_init(&request->link);
+    op->class = class;
+    op->conn = conn;
+    op->ep = ep;
+    op->id = 0;
+    op->must_end_at_once = op->is_gathering = op->has_begun = op->polls = false;
+    op->is_in_transport = op->was_answered = op->is_stopped = false;
+    ucs_list_append(&conn->ops, &op->in_conn);
+    if (ep != NULL)
+        ucs_list_append(&ep->ops, &op->in_owner);
+    else if (class->role == UCP_ROLE_RECEIVE)
+        ucs_list_append(&conn->receives, &op->in_owner);
+    else
+        ucs_list_init(&op->in_owner);
+    return op;
 }
 
 /* The id by which the other end of a pair knows itself. */

@@ -69,19 +69,29 @@ static inline ucp_op_t *ucp_op_of(ucp_request_t *request)
     return (ucp_op_t *)request;
 }
 
+/* The `end` of every operation's request. */
+void ucp_op_end(ucp_request_t *request);
+
 /* Whether a request is an operation that has not ended. */
-bool ucp_request_is_op(const ucp_request_t *request);
+static inline bool ucp_request_is_op(const ucp_request_t *request)
+{
+    return (request->flags & UCP_REQUEST_HAS_END) && request->end == ucp_op_end;
+}
 
-/* Makes a request an operation on `conn`. It also ends when `ep`, which may be NULL, is aborted. */
-ucp_op_t *ucp_op_init(ucp_request_t *request, const ucp_op_class_t *class, ucp_conn_t *conn,
-                      ucp_ep_t *ep);
-
-/* Makes an internal request (ucp_request_new_internal) and ucp_op_init. NULL for want of memory. */
+/* ucp_request_new_internal, and then ucp_op_init (ep.h). NULL for want of memory. */
 ucp_op_t *ucp_op_new_internal(const ucp_op_class_t *class, ucp_conn_t *conn, ucp_ep_t *ep,
                               ucp_request_t *parent);
 
 /* Gives an operation an id, unless it has one. False for want of memory. */
-bool ucp_op_assign_id(ucp_op_t *op);
+static inline bool ucp_op_assign_id(ucp_op_t *op)
+{
+    ucp_conns_t *conns = ucp_conns(op->request.worker);
+    uint32_t slot;
+
+    if (op->id == 0 && ucs_slots_add(&conns->ops, op, &slot))
+        op->id = UCP_OP_ID_BIT | (uint64_t)++conns->last_serial << 32 | slot;
+    return op->id != 0;
+}
 
 /* The operation with an id that a peer has sent, on any connection to that peer; or NULL. */
 static inline ucp_op_t *ucp_op_find_for_peer(const ucp_conn_t *conn, uint64_t id)

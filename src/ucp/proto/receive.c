@@ -219,11 +219,10 @@ static ucp_recv_t *find_receiver(ucp_conn_t *conn, uint64_t id)
     ucp_recv_t *recv = id == 0              ? ucp_proto_conn(conn)->filling_recv
                        : id & UCP_OP_ID_BIT ? ucp_recv_find(conn, id)
                                             : find_borrower(conn, id | UCP_OP_ID_BIT);
-    uct_region_t region;
 
     if (recv == NULL || (id != 0 && recv->state != UCP_RECV_AWAITING_DATA))
         return NULL;
-    if (recv->region != 0 && !uct_region_hold(&conn->worker->guard, recv->region, &region)) {
+    if (recv->region != 0 && !uct_region_hold_again(&conn->worker->guard, recv->region)) {
         ucp_request_note(&recv->op.request, UCS_ERR_INVALID_ADDR);
         recv->op.request.buffer.length = recv->op.request.buffer.offset;
     }

@@ -173,9 +173,8 @@ static bool push_step(ucp_op_t *op)
 {
     ucp_send_t *send = (ucp_send_t *)op;
     size_t start = buffer_of(send)->offset;
-    uct_region_t region;
 
-    if (send->region != 0 && !uct_region_hold(&op->conn->worker->guard, send->region, &region)) {
+    if (send->region != 0 && !uct_region_hold_again(&op->conn->worker->guard, send->region)) {
         ucp_op_abort(op, UCS_ERR_INVALID_ADDR);
         return true;
     }

@@ -98,8 +98,8 @@ ucs_status_t ucp_fetched_handler(void *conn, uint64_t word, const void *body, si
             continue;
 
         ucp_buffer_t *reply = &op->request.buffer;
-        if (ucs_likely(reply->kind == UCP_BUFFER_CONTIGUOUS))
-            memcpy(reply->base, fetched.former, reply->length);
+        if (ucs_likely(reply->kind == UCP_BUFFER_CONTIGUOUS && reply->length == sizeof(uint64_t)))
+            memcpy(reply->base, fetched.former, sizeof(uint64_t));
         else
             ucp_request_note(&op->request, ucp_buffer_unpack(reply, fetched.former, reply->length));
         ucp_op_complete(op, UCS_OK);
@@ -200,10 +200,11 @@ static ucs_status_ptr_t send_fetching(ucp_ep_t *ep, const ucp_wire_atomic_t *wan
     if ((reply_memory == NULL || ucp_gpu_adopt(&request->buffer, reply_memory) == UCS_OK) &&
         ucp_op_assign_id(&atomic->op)) {
         const ucp_wire_atomic_t wire = with_id(wanted, atomic->op.id);
+        bool is_sent = send_direct(ep->conn, region, &wire);
 
         ucp_rma_ep(ep)->last_atomic = ucp_rma_issue(ep, true);
         ucp_access_track(&atomic->access, ucp_rma_ep(ep)->last_atomic);
-        if (!send_direct(ep->conn, region, &wire))
+        if (!is_sent)
             post(atomic, region, &wire);
     } else {
         ucp_op_complete(&atomic->op, UCS_ERR_NO_MEMORY);
@@ -220,6 +221,7 @@ static UCS_F_NOINLINE ucs_status_ptr_t by_message(ucp_ep_t *ep, const ucp_wire_a
 
     if (status != UCS_OK)
         return UCS_STATUS_PTR(status);
+    ucp_rma_ep(ep)->direct_features = 0;
     if (fetches)
         return send_fetching(ep, atomic, rkey->id, param, reply_memory);
 
@@ -229,17 +231,24 @@ static UCS_F_NOINLINE ucs_status_ptr_t by_message(ucp_ep_t *ep, const ucp_wire_a
     return result;
 }
 
+static UCS_F_ALWAYS_INLINE void apply_directly(ucp_ep_t *ep, const ucp_wire_atomic_t *atomic,
+                                               const struct ucp_rkey *rkey, void *reply)
+{
+    ucs_count(&ep->worker->counters, UCS_COUNTER_MAPPED_BYTES, atomic->size);
+    apply(atomic, ucp_rkey_local(rkey, atomic->address), reply);
+}
+
 static UCS_F_ALWAYS_INLINE ucs_status_ptr_t carry_out(ucp_ep_t *ep, const ucp_wire_atomic_t *atomic,
                                                       const struct ucp_rkey *rkey, void *reply,
                                                       const ucp_request_param_t *param)
 {
-    const ucp_rma_ep_t *rma = ucp_rma_ep(ep);
+    ucp_rma_ep_t *rma = ucp_rma_ep(ep);
 
     if (rkey->mapping == NULL || ep->status != UCS_OK || !ucp_rma_may_overtake(rma) ||
         rma->acknowledged < rma->last_atomic)
         return by_message(ep, atomic, rkey, reply != NULL, param, NULL);
-    ucs_count(&ep->worker->counters, UCS_COUNTER_MAPPED_BYTES, atomic->size);
-    apply(atomic, ucp_rkey_local(rkey, atomic->address), reply);
+    apply_directly(ep, atomic, rkey, reply);
+    ucp_rma_note_direct(rma);
     return ucs_unlikely(ucp_param_has(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL))
                ? ucp_request_return_done(ep->worker, param)
                : NULL;
@@ -298,14 +307,21 @@ ucs_status_ptr_t ucp_atomic_op_nbx(ucp_ep_h ep, ucp_atomic_op_t opcode, const vo
     ucp_wire_atomic_t atomic = {.address = remote_addr, .operation = opcode, .size = size};
     ucs_status_ptr_t result;
 
-    ucp_worker_enter(worker);
     if (ucs_unlikely(ucp_detects_devices)) {
+        ucp_worker_enter(worker);
         result = carry_out_anywhere(ep, atomic, rkey, buffer, reply, param);
-    } else {
-        atomic.operand = load(buffer, size);
-        atomic.swap = opcode == UCP_ATOMIC_OP_CSWAP ? load(reply, size) : 0;
-        result = carry_out(ep, &atomic, rkey, reply, param);
+        ucp_worker_leave(worker);
+        return result;
     }
+    atomic.operand = load(buffer, size);
+    atomic.swap = opcode == UCP_ATOMIC_OP_CSWAP ? load(reply, size) : 0;
+    if (rkey->mapping != NULL && ucp_rma_is_direct(ep, feature) &&
+        !ucp_param_has(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)) {
+        apply_directly(ep, &atomic, rkey, reply);
+        return NULL;
+    }
+    ucp_worker_enter(worker);
+    result = carry_out(ep, &atomic, rkey, reply, param);
     ucp_worker_leave(worker);
     return result;
 }

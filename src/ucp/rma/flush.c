@@ -27,18 +27,6 @@ static ucp_access_t *access_of(ucp_op_t *op)
     return (ucp_access_t *)((char *)op + ((const ucp_access_class_t *)op->class)->access_offset);
 }
 
-void ucp_access_track(ucp_access_t *access, uint64_t number)
-{
-    ucp_rma_ep_t *rma = ucp_rma_ep(access->op->ep);
-
-    ucp_rma_mark_dirty(rma);
-    ucp_rma_worker(access->op->request.worker)->nudge_ns = 0;
-    access->number = number;
-    rma->unordered += access->is_unordered;
-    rma->barriers += access->is_barrier;
-    ucs_list_append(&rma->tracked, &access->in_tracked);
-}
-
 static bool is_oldest(const ucp_access_t *access)
 {
     return access->op->ep == NULL ||
@@ -133,7 +121,9 @@ void ucp_access_end(ucp_op_t *op, ucp_ep_t *ep)
         ucp_request_watch_error(&op->request, blame_flush);
     ucp_request_announce(&op->request);
     /* Only now, so that a flush is seen to end after what it waited for. */
-    if (ep != NULL && !ucs_list_is_empty(&ucp_rma_ep(ep)->tracked))
+    const ucp_access_t *oldest =
+        ep != NULL ? ucs_list_first(&ucp_rma_ep(ep)->tracked, ucp_access_t, in_tracked) : NULL;
+    if (oldest != NULL && oldest->awaits_earlier)
         ucp_rma_release_flushes(ep);
 }
 
@@ -278,6 +268,16 @@ static ucs_status_ptr_t flush_ep(ucp_ep_t *ep, const ucp_request_param_t *param)
     return ucp_request_return(request, param, UCP_RETURN_ANY);
 }
 
+static UCS_F_NOINLINE ucs_status_ptr_t flush_any(ucp_ep_t *ep, const ucp_request_param_t *param)
+{
+    ucp_worker_t *worker = ep->worker;
+
+    ucp_worker_enter(worker);
+    ucs_status_ptr_t result = flush_ep(ep, param);
+    ucp_worker_leave(worker);
+    return result;
+}
+
 ucs_status_ptr_t ucp_ep_flush_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
 {
     if (ep == NULL || param == NULL)
@@ -285,10 +285,13 @@ ucs_status_ptr_t ucp_ep_flush_nbx(ucp_ep_h ep, const ucp_request_param_t *param)
 
     ucp_worker_t *worker = ep->worker;
     atomic_thread_fence(memory_order_seq_cst); /* for direct accesses */
-    ucp_worker_enter(worker);
-    ucs_status_ptr_t result = flush_ep(ep, param);
-    ucp_worker_leave(worker);
-    return result;
+    if (ucp_lock_try_quick(&worker->lock, UINT32_MAX) &&
+        ucp_quick_call_end(worker, ep->status == UCS_OK && is_clean(ucp_rma_ep(ep)) &&
+                                       ep->peer != NULL && ucp_conn_holds_nothing(ep->conn) &&
+                                       !ucp_events_are_due(worker) &&
+                                       !ucp_param_has(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL)))
+        return NULL;
+    return flush_any(ep, param);
 }
 
 /* Flushing a worker */
@@ -391,6 +394,7 @@ static ucs_status_t fence_ep(ucp_rma_ep_t *rma)
         ucs_list_item(&rma->tracked, rma->tracked.previous, offsetof(ucp_access_t, in_tracked));
 
     rma->fenced = rma->issued;
+    rma->direct_features = 0;
     if (rma->unordered == 0 || newest->is_barrier)
         return UCS_OK;
 

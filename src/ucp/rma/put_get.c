@@ -384,42 +384,67 @@ static ucs_status_ptr_t put_list(ucp_ep_t *ep, const ucp_dt_local_sgl_t *local, 
     return ucp_request_return(whole, param, UCP_RETURN_ANY);
 }
 
-/* Whether a call on plain memory needs no request. Errors are left for the long way to report. */
-static UCS_F_ALWAYS_INLINE bool is_simple(const ucp_ep_t *ep, size_t length, uint64_t address,
-                                          const struct ucp_rkey *rkey, unsigned access,
-                                          const ucp_request_param_t *param)
-{
-    return ep->status == UCS_OK && ucp_rkey_allows(rkey, address, length, access) &&
-           !ucp_param_has(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-}
-
-/* For a simple call. False if it has to go another way. */
-static UCS_F_ALWAYS_INLINE bool access_directly(ucp_ep_t *ep, void *buffer, size_t length,
+/* For a checked call on plain memory, whose key has a mapping. */
+static UCS_F_ALWAYS_INLINE void access_directly(ucp_ep_t *ep, void *buffer, size_t length,
                                                 uint64_t address, const struct ucp_rkey *rkey,
                                                 unsigned access)
 {
-    if (rkey->mapping == NULL || !ucp_rma_may_overtake(ucp_rma_ep(ep)))
-        return false;
-
     void *remote = ucp_rkey_local(rkey, address);
+
     ucs_count(&ep->worker->counters, UCS_COUNTER_MAPPED_BYTES, length);
     ucs_copy(access == UCT_ACCESS_WRITE ? remote : buffer,
              access == UCT_ACCESS_WRITE ? buffer : remote, length);
+}
+
+/* Whether a checked call on plain memory can give its one message straight to the link. */
+static UCS_F_ALWAYS_INLINE bool is_short(const ucp_conn_t *conn, size_t length,
+                                         const struct ucp_rkey *rkey)
+{
+    return length > 0 && length + sizeof(ucp_wire_put_t) < conn->direct_limit &&
+           length < conn->lane->thresholds.bulk_rma && rkey->mapping == NULL &&
+           rkey->memory_type == UCS_MEMORY_TYPE_HOST;
+}
+
+static UCS_F_ALWAYS_INLINE bool send_short_put(ucp_ep_t *ep, const void *buffer, size_t length,
+                                               uint64_t address, const struct ucp_rkey *rkey)
+{
+    const ucp_conn_t *conn = ep->conn;
+    size_t room = sizeof(ucp_wire_put_t) + length;
+    char *to = conn->lane->ops->reserve(conn->link, &room);
+
+    if (to == NULL || room < sizeof(ucp_wire_put_t) + length)
+        return false;
+    memcpy(to, &(ucp_wire_put_t){address, ucp_rma_source(ep)}, sizeof(ucp_wire_put_t));
+    ucs_copy(to + sizeof(ucp_wire_put_t), buffer, length);
+    conn->lane->ops->commit(conn->link, UCP_WIRE_PUT, rkey->id, room);
+    ucp_rma_issue(ep, false);
     return true;
 }
 
-static bool send_short_put(ucp_ep_t *ep, const void *buffer, size_t length, uint64_t address,
-                           const struct ucp_rkey *rkey)
+/* Its message leaves first, and the books are kept while that travels. */
+static ucs_status_ptr_t send_short_get(ucp_ep_t *ep, void *buffer, size_t length, uint64_t address,
+                                       const struct ucp_rkey *rkey,
+                                       const ucp_request_param_t *param)
 {
-    ucp_wire_put_t put = {address, ucp_rma_source(ep)};
-    const ucp_dt_iov_t pieces[] = {{&put, sizeof(put)}, {(void *)buffer, length}};
+    ucp_request_t *request =
+        ucp_request_get(ep->worker, param, UCP_REQUEST_SEND, UCP_REQUEST_POSTING);
 
-    if (ep->conn->direct_limit == 0 || length >= ep->conn->lane->thresholds.bulk_rma ||
-        rkey->memory_type != UCS_MEMORY_TYPE_HOST ||
-        !ucp_conn_send_direct_iov(ep->conn, UCP_WIRE_PUT, rkey->id, pieces, 2))
-        return false;
-    ucp_rma_issue(ep, false);
-    return true;
+    if (request == NULL)
+        return UCS_STATUS_PTR(UCS_ERR_NO_MEMORY);
+    ucp_buffer_init_host(&request->buffer, buffer, length);
+
+    transfer_t *transfer = (transfer_t *)ucp_op_init(request, &get_class.op, ep->conn, ep);
+    ucp_access_init(&transfer->access, &transfer->op);
+    transfer->bulk = NULL;
+    transfer->region = rkey->id;
+    transfer->address = address;
+    ucp_recv_init(&transfer->op);
+    if (!send_get(&transfer->op))
+        ucp_op_queue(&transfer->op, &ep->conn->ordered, send_get);
+    transfer->access.is_unordered = true;
+    if (!transfer->op.is_stopped)
+        ucp_access_track(&transfer->access, ucp_rma_ep(ep)->issued);
+    return ucp_request_return(request, param, UCP_RETURN_ANY);
 }
 
 static UCS_F_ALWAYS_INLINE ucs_status_ptr_t access_any(ucp_ep_t *ep, void *buffer, size_t count,
@@ -437,21 +462,28 @@ static UCS_F_ALWAYS_INLINE ucs_status_ptr_t access_any(ucp_ep_t *ep, void *buffe
         return UCS_STATUS_PTR(ucp_refuse_call(worker, param, UCP_FEATURE_RMA));
 
     ucp_worker_enter(worker);
-    bool is_plain = ucp_buffer_is_plain(buffer, count, param, &length);
-    if (ucs_unlikely(ucp_param_has(param, UCP_OP_ATTR_FLAG_MULTI_SEND)) && is_plain &&
-        ucp_rkey_allows(rkey, address, length, access) &&
-        ucp_batch_suits(ep, length, rkey, param, writes))
-        result = ucp_batch_add(ep, buffer, length, address, rkey, param, writes);
-    else if (is_plain && is_simple(ep, length, address, rkey, access, param) &&
-             (access_directly(ep, buffer, length, address, rkey, access) ||
-              (writes && rkey->mapping == NULL && length > 0 &&
-               send_short_put(ep, buffer, length, address, rkey))))
+    bool is_plain = ucp_buffer_is_plain(buffer, count, param, &length) && ep->status == UCS_OK &&
+                    ucp_rkey_allows(rkey, address, length, access);
+    bool is_simple = is_plain && !ucp_param_has(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+    if (is_simple && rkey->mapping != NULL && ucp_rma_may_overtake(ucp_rma_ep(ep))) {
+        access_directly(ep, buffer, length, address, rkey, access);
+        ucp_rma_note_direct(ucp_rma_ep(ep));
         result = NULL;
-    else if (writes && ucp_param_has(param, UCP_OP_ATTR_FIELD_DATATYPE) &&
-             param->datatype == ucp_dt_make_sgl())
+    } else if (ucs_unlikely(ucp_param_has(param, UCP_OP_ATTR_FLAG_MULTI_SEND)) && is_plain &&
+               ucp_batch_suits(ep, length, rkey, param, writes)) {
+        result = ucp_batch_add(ep, buffer, length, address, rkey, param, writes);
+    } else if (writes && is_simple && is_short(ep->conn, length, rkey) &&
+               send_short_put(ep, buffer, length, address, rkey)) {
+        result = NULL;
+    } else if (!writes && is_plain && is_short(ep->conn, length, rkey) &&
+               !ucp_param_has(param, UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)) {
+        result = send_short_get(ep, buffer, length, address, rkey, param);
+    } else if (writes && ucp_param_has(param, UCP_OP_ATTR_FIELD_DATATYPE) &&
+               param->datatype == ucp_dt_make_sgl()) {
         result = put_list(ep, buffer, count, param);
-    else
+    } else {
         result = post(ep, writes ? &put_class : &get_class, buffer, count, address, rkey, param);
+    }
     ucp_worker_leave(worker);
     return result;
 }
@@ -474,14 +506,17 @@ static UCS_F_ALWAYS_INLINE bool access_quickly(ucp_ep_t *ep, void *buffer, size_
                                                uint64_t address, const struct ucp_rkey *rkey,
                                                const ucp_request_param_t *param, unsigned access)
 {
-    ucp_worker_t *worker = ucp_ep_worker(ep);
     size_t length;
 
-    return ucp_quick_call_begin(worker, UCP_FEATURE_RMA, buffer, count, param, 0, &length) &&
-           ucp_quick_call_end(worker,
-                              length <= UCS_CACHE_LINE &&
-                                  is_simple(ep, length, address, rkey, access, param) &&
-                                  access_directly(ep, buffer, length, address, rkey, access));
+    /* Errors are left for the long way to report. */
+    if (!ucs_likely(
+            rkey != NULL && rkey->mapping != NULL && ucp_rma_is_direct(ep, UCP_FEATURE_RMA) &&
+            param != NULL &&
+            ucp_call_is_plain(buffer, count, param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL, &length) &&
+            length <= UCS_CACHE_LINE && ucp_rkey_allows(rkey, address, length, access)))
+        return false;
+    access_directly(ep, buffer, length, address, rkey, access);
+    return true;
 }
 
 ucs_status_ptr_t ucp_put_nbx(ucp_ep_h ep, const void *buffer, size_t count, uint64_t remote_addr,

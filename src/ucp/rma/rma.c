@@ -10,7 +10,9 @@ void ucp_rma_note_wait(ucp_worker_t *worker, bool has_just_begun, uint64_t now)
 {
     ucp_rma_worker_t *state = ucp_rma_worker(worker);
 
-    if (has_just_begun || state->nudge_ns == 0) {
+    /* The wait is for an access that was posted in the middle of a run of polls in vain, too. */
+    if (has_just_begun || state->seen_ops != ucp_conns(worker)->last_serial) {
+        state->seen_ops = ucp_conns(worker)->last_serial;
         state->waiting_ns = now;
         state->nudge_ns = FIRST_NUDGE_NS;
     }

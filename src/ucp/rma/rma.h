@@ -66,7 +66,8 @@ typedef struct {
     ucs_list_t dirty;    /* endpoints' states that a flush or fence has to consider */
     ucs_status_t error;  /* of a flush of the worker that nobody looked at, for the next */
     uint64_t waiting_ns; /* since when its polls have found nothing */
-    uint64_t nudge_ns;   /* how long after that its targets are nudged next; 0 to start again */
+    uint64_t nudge_ns;   /* how long after that its targets are nudged next */
+    uint32_t seen_ops;   /* the serial number of the last operation with an id, at that time */
 } ucp_rma_worker_t;
 
 typedef struct {
@@ -89,6 +90,7 @@ typedef struct {
 
 /* Operations that the target carries out when their message arrives are numbered, in that order. */
 typedef struct {
+    uint32_t direct_features; /* see ucp_rma_note_direct */
     uint64_t issued;
     uint64_t acknowledged; /* the last that the target is known to have carried out */
     uint64_t fenced;       /* `issued` at the last fence */
@@ -147,6 +149,23 @@ static inline bool ucp_rma_may_overtake(const ucp_rma_ep_t *rma)
     return rma->acknowledged >= rma->fenced && rma->barriers == 0;
 }
 
+/*
+ * After a direct access: lets the next ones go without the lock or any test of order, if that is
+ * safe. Only a fence or an atomic by message ends that, and the progress thread makes neither.
+ */
+static inline void ucp_rma_note_direct(ucp_rma_ep_t *rma)
+{
+    if (rma->acknowledged >= rma->last_atomic)
+        rma->direct_features = rma->ep->worker->lock.unrevoked_features;
+}
+
+/* Whether a call on an endpoint, which may be NULL, may access mapped memory in that way. */
+static UCS_F_ALWAYS_INLINE bool ucp_rma_is_direct(const ucp_ep_t *ep, uint32_t feature)
+{
+    return ucs_likely(ep != NULL && (ucp_rma_ep(ep)->direct_features & feature) &&
+                      atomic_load_explicit(&ep->status, memory_order_relaxed) == UCS_OK);
+}
+
 static inline void ucp_rma_mark_dirty(ucp_rma_ep_t *rma)
 {
     if (ucs_list_is_empty(&rma->in_dirty))
@@ -184,6 +203,18 @@ static inline void ucp_access_init(ucp_access_t *access, ucp_op_t *op)
     access->is_unordered = access->is_barrier = access->awaits_earlier = false;
 }
 
+/* Makes flushes wait for an operation. If it `is_unordered`, fences wait too. */
+static inline void ucp_access_track(ucp_access_t *access, uint64_t number)
+{
+    ucp_rma_ep_t *rma = ucp_rma_ep(access->op->ep);
+
+    ucp_rma_mark_dirty(rma);
+    access->number = number;
+    rma->unordered += access->is_unordered;
+    rma->barriers += access->is_barrier;
+    ucs_list_append(&rma->tracked, &access->in_tracked);
+}
+
 /* flush.c */
 
 void ucp_access_leave_ep(ucp_op_t *op, ucp_ep_t *ep);
@@ -191,9 +222,6 @@ void ucp_access_end(ucp_op_t *op, ucp_ep_t *ep);
 
 /* What the class of every operation with a ucp_access_t has. */
 #define UCP_ACCESS_CLASS .leave_ep = ucp_access_leave_ep, .end = ucp_access_end
-
-/* Makes flushes wait for an operation. If it `is_unordered`, fences wait too. */
-void ucp_access_track(ucp_access_t *access, uint64_t number);
 
 /* Ends the flushes of an endpoint that have nothing before them any more. */
 void ucp_rma_release_flushes(ucp_ep_t *ep);

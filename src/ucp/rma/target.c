@@ -27,21 +27,23 @@ _Static_assert(sizeof(incoming_put_t) <= UCP_REQUEST_SIZE, "it is a type of requ
 _Static_assert(sizeof(ucp_wire_first_t) + UCT_MAX_KEY + sizeof(ucp_wire_put_t) <= UCT_MIN_BODY,
                "the header of a put always comes in its first message");
 
-/* Returns the type of the memory, or UCS_MEMORY_TYPE_UNKNOWN to refuse. */
-static ucs_memory_type_t check(const ucp_conn_t *conn, uint64_t id, uint64_t address,
-                               uint64_t length, unsigned access)
+static __attribute__((cold)) void log_refusal(uint64_t address, uint64_t length)
 {
-    uct_region_t region;
-
-    if (ucs_likely(uct_region_hold(&conn->worker->guard, id, &region) &&
-                   (region.access & access) == access &&
-                   ucs_range_contains(region.address, region.length, address, length)))
-        return (ucs_memory_type_t)region.memory_type;
     ucs_log_once(UCS_LOG_LEVEL_WARN,
                  "refused a peer's access to %" PRIu64 " bytes at 0x%" PRIx64
                  ": its key is stale, or does not cover that access",
                  length, address);
-    return UCS_MEMORY_TYPE_UNKNOWN;
+}
+
+/* Returns the type of the memory, or UCS_MEMORY_TYPE_UNKNOWN to refuse. */
+static inline ucs_memory_type_t check(const ucp_conn_t *conn, uint64_t id, uint64_t address,
+                                      uint64_t length, unsigned access)
+{
+    ucs_memory_type_t type = uct_region_hold(&conn->worker->guard, id, address, length, access);
+
+    if (ucs_unlikely(type == UCS_MEMORY_TYPE_UNKNOWN))
+        log_refusal(address, length);
+    return type;
 }
 
 ucs_status_t ucp_ranges_handler(void *conn, uint64_t first, const void *body, size_t length)
@@ -120,7 +122,7 @@ void ucp_rma_answer(ucp_event_t *task)
 }
 
 /* Counts a put or atomic that has no answer of its own, and tells its source if it failed. */
-static void note_served(ucp_conn_t *conn, uint64_t source, ucs_status_t status)
+static inline void note_served(ucp_conn_t *conn, uint64_t source, ucs_status_t status)
 {
     ucp_rma_conn_t *rma = ucp_rma_conn(conn);
 

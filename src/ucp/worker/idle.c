@@ -124,9 +124,10 @@ static void give_way(ucp_worker_t *worker, ucp_idle_t *idle)
 
 void ucp_idle_check(ucp_worker_t *worker, ucp_idle_t *idle)
 {
+    bool has_just_begun = idle->polls <= idle->unchecked + 1;
     bool yields = has_spun_enough(worker, idle);
 
-    ucp_rma_note_wait(worker, idle->polls == UCP_POLLS_PER_CHECK, idle->checked_ns);
+    ucp_rma_note_wait(worker, has_just_begun, idle->checked_ns);
     if (yields)
         give_way(worker, idle);
 }

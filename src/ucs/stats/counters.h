@@ -67,7 +67,8 @@ void ucs_counters_close(ucs_counters_t *counters);
 /* Adds to a counter. With one writer a store is enough; a builtin, since C++ includes this. */
 static inline void ucs_count(ucs_counters_t *counters, ucs_counter_t counter, uint64_t amount)
 {
-    __atomic_store_n(&counters->values[counter], counters->values[counter] + amount,
+    __atomic_store_n(&counters->values[counter],
+                     __atomic_load_n(&counters->values[counter], __ATOMIC_RELAXED) + amount,
                      __ATOMIC_RELAXED);
 }
 

@@ -66,8 +66,15 @@ typedef struct {
     ucs_list_t link;
 } uct_region_guard_t;
 
-/* As uct_region_find, and holds the region until the guard's next use, which must come soon. */
-bool uct_region_hold(uct_region_guard_t *guard, uint64_t id, uct_region_t *region);
+/*
+ * The memory type of a region that allows `access` to a range; else UCS_MEMORY_TYPE_UNKNOWN. It
+ * holds the region until the guard's next use, which must come soon.
+ */
+ucs_memory_type_t uct_region_hold(uct_region_guard_t *guard, uint64_t id, uint64_t address,
+                                  uint64_t length, unsigned access);
+
+/* Holds a region of which a range has been checked before. False if it exists no longer. */
+bool uct_region_hold_again(uct_region_guard_t *guard, uint64_t id);
 
 static inline void uct_region_release(uct_region_guard_t *guard)
 {

@@ -247,8 +247,9 @@ struct uct_link {
     const char *netdev; /* the name of the one that it goes through */
     ucs_wire_t wire;    /* what both ends speak; set before connect() returns or accepted() runs */
     bool may_defer;     /* this message can wait where it is, and is not the first of its poll */
-    uint64_t taken;     /* the bytes sent so far, where the transport gathers; else 0 */
-    uint64_t departed;  /* those of them that have left this process */
+    bool is_always_flushed; /* is_flushed() need not be asked any more; set by that */
+    uint64_t taken;         /* the bytes sent so far, where the transport gathers; else 0 */
+    uint64_t departed;      /* those of them that have left this process */
 };
 
 /* ---- For transports ---- */

@@ -89,24 +89,44 @@ ucs_status_t uct_region_create(uct_region_t *region, uct_placement_t placement)
     return status;
 }
 
-static UCS_F_NOINLINE bool list_and_hold(uct_region_guard_t *guard, uint64_t id,
-                                         uct_region_t *region)
+static UCS_F_NOINLINE void list_guard(uct_region_guard_t *guard)
 {
     pthread_rwlock_wrlock(&guards_lock);
     ucs_list_append(&guards, &guard->link);
     guard->is_listed = true;
     pthread_rwlock_unlock(&guards_lock);
-    return uct_region_hold(guard, id, region);
 }
 
-bool uct_region_hold(uct_region_guard_t *guard, uint64_t id, uct_region_t *region)
+/* The region's entry, which does not change while it is held; or NULL. */
+static UCS_F_ALWAYS_INLINE const uct_region_t *hold(uct_region_guard_t *guard, uint64_t id)
 {
     if (ucs_unlikely(!guard->is_listed))
-        return list_and_hold(guard, id, region);
+        list_guard(guard);
     __atomic_store_n(&guard->thread, ucs_thread_id(), __ATOMIC_RELAXED);
     __atomic_store_n(&guard->id, id, __ATOMIC_RELEASE);
     ucs_light_fence();
-    return uct_region_find(id, region);
+
+    const uct_region_t *table = atomic_load_explicit(&own_table, memory_order_acquire);
+    return table != NULL && id != 0 &&
+                   __atomic_load_n(&table[id % UCT_MAX_REGIONS].id, __ATOMIC_ACQUIRE) == id
+               ? &table[id % UCT_MAX_REGIONS]
+               : NULL;
+}
+
+ucs_memory_type_t uct_region_hold(uct_region_guard_t *guard, uint64_t id, uint64_t address,
+                                  uint64_t length, unsigned access)
+{
+    const uct_region_t *region = hold(guard, id);
+
+    return region != NULL && (region->access & access) == access &&
+                   ucs_range_contains(region->address, region->length, address, length)
+               ? (ucs_memory_type_t)region->memory_type
+               : UCS_MEMORY_TYPE_UNKNOWN;
+}
+
+bool uct_region_hold_again(uct_region_guard_t *guard, uint64_t id)
+{
+    return hold(guard, id) != NULL;
 }
 
 void uct_region_guard_cleanup(uct_region_guard_t *guard)

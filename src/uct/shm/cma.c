@@ -89,19 +89,17 @@ static void end_offer(shm_link_t *link, bool is_done)
 /* Copies the ranges of an offer that lie here, and checks them. Returns their length, or 0. */
 static size_t check_offer(shm_link_t *link, size_t count, bool is_put, struct iovec *ranges)
 {
+    uint64_t region = link->in->offer.region;
     size_t length = 0;
-    uct_region_t region;
 
-    if (count > SHM_LIST_LENGTH || !shm_cma_is_allowed(link->base.iface->transport) ||
-        !uct_region_hold(link->base.iface->worker.guard, link->in->offer.region, &region) ||
-        region.memory_type != UCS_MEMORY_TYPE_HOST ||
-        !(region.access & (is_put ? UCT_ACCESS_WRITE : UCT_ACCESS_READ)))
+    if (count > SHM_LIST_LENGTH || !shm_cma_is_allowed(link->base.iface->transport))
         return 0;
     memcpy(ranges, link->area->lists[!link->side].target, count * sizeof(*ranges));
     for (size_t i = 0; i < count; length += ranges[i++].iov_len) {
         if (ranges[i].iov_len > MAX_OFFER - length ||
-            !ucs_range_contains(region.address, region.length, (uintptr_t)ranges[i].iov_base,
-                                ranges[i].iov_len))
+            uct_region_hold(link->base.iface->worker.guard, region, (uintptr_t)ranges[i].iov_base,
+                            ranges[i].iov_len,
+                            is_put ? UCT_ACCESS_WRITE : UCT_ACCESS_READ) != UCS_MEMORY_TYPE_HOST)
             return 0;
     }
     return length;

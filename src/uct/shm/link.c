@@ -371,7 +371,7 @@ bool shm_is_accepting(uct_iface_t *base, uint64_t peer_id)
 /* Once its introduction is in the socket, the peer gets the link even if this process ends. */
 bool shm_is_flushed(uct_link_t *link)
 {
-    return ((shm_link_t *)link)->introduced;
+    return link->is_always_flushed = ((shm_link_t *)link)->introduced;
 }
 
 static void say_closed(shm_link_t *link)
