@@ -83,7 +83,7 @@ static inline void uct_region_release(uct_region_guard_t *guard)
 
 void uct_region_guard_cleanup(uct_region_guard_t *guard);
 
-/* A region, of this process or another, that was attached here. */
+/* A region, of this process or another, that was attached here. Of a GPU's, only `live` tells. */
 typedef struct uct_mapping {
     uct_region_t region;
     void *base;           /* where it is mapped here; NULL if only copy() reaches it */

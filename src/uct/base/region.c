@@ -226,15 +226,14 @@ ucs_status_t uct_region_attach(uint64_t id, uct_mapping_t **mapping)
 
     if (!uct_region_find(id, &region))
         return UCS_ERR_INVALID_ADDR;
-    if (region.memory_type != UCS_MEMORY_TYPE_HOST)
-        return UCS_ERR_UNSUPPORTED;
     *mapping = malloc(sizeof(**mapping));
     if (*mapping == NULL)
         return UCS_ERR_NO_MEMORY;
-    **mapping = (uct_mapping_t){.region = region,
-                                .base = (void *)region.address,
-                                .live = uct_region_table_live(own_table, id),
-                                .release = free_mapping};
+    **mapping = (uct_mapping_t){
+        .region = region,
+        .base = region.memory_type == UCS_MEMORY_TYPE_HOST ? (void *)region.address : NULL,
+        .live = uct_region_table_live(own_table, id),
+        .release = free_mapping};
     return UCS_OK;
 }
 

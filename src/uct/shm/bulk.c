@@ -188,8 +188,6 @@ uint64_t shm_revocations(uct_link_t *link, bool of_peer)
 ucs_status_t shm_register_region(uct_transport_t *transport, const uct_region_t *region,
                                  uct_key_t *key, void **handle)
 {
-    if (region->memory_type != UCS_MEMORY_TYPE_HOST)
-        return UCS_ERR_UNSUPPORTED;
     return uct_key_pack(&(shm_key_t){region->address, region->id, 0, uct_heap_fd()},
                         sizeof(shm_key_t), key);
 }

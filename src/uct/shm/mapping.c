@@ -233,8 +233,7 @@ static ucs_status_t try_to_attach(shm_process_t *process, const shm_key_t *where
         int fd;
         ucs_status_t status = borrow_heap(process, where, &fd);
 
-        if (status == UCS_OK && uct_region_table_find(heap->table, where->region, &region) &&
-            region.memory_type == UCS_MEMORY_TYPE_HOST)
+        if (status == UCS_OK && uct_region_table_find(heap->table, where->region, &region))
             mapping = create_mapping(process, fd, &region);
         return_heap(process, fd);
         if (mapping == NULL)
