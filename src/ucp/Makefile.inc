@@ -60,6 +60,8 @@ libucp_la_SOURCES = \
     src/ucp/rma/atomic.c \
     src/ucp/rma/batch.c \
     src/ucp/rma/batch.h \
+    src/ucp/rma/device.c \
+    src/ucp/rma/device.h \
     src/ucp/rma/flush.c \
     src/ucp/rma/put_get.c \
     src/ucp/rma/rkey.c \

@@ -46,6 +46,7 @@ class Agent:
         self.arrays: list[Any] = []
         self.registered: dict[int, Any] = {}
         self.notes: list[bytes] = []
+        self.is_asleep = False
 
     def allocate(self, size: int, seed: int) -> int:
         if self.memory == "VRAM":
@@ -104,6 +105,9 @@ class Agent:
         self.finish(batch)
         batch.release()
 
+    def sleep_until_called(self) -> None:
+        self.is_asleep = True
+
     def evidence(self) -> evidence.Evidence:
         return evidence.collect()
 
@@ -112,11 +116,12 @@ def serve(pipe: Connection, name: str, thread: bool, options: dict[str, str]) ->
     agent = Agent(name, thread, **options)
     while True:
         # With a progress thread, the application makes no call while its memory is accessed.
-        while not thread and not pipe.poll():
+        while not thread and not agent.is_asleep and not pipe.poll():
             agent.progress()
             os.sched_yield()
         if (call := pipe.recv()) is None:
             return
+        agent.is_asleep = False
         pipe.send(getattr(agent, call[0])(*call[1:]))
 
 

@@ -83,6 +83,25 @@ class Job(unittest.TestCase):
         operations = ["READ", "WRITE"] * 2
         self.prove(sum(self.check_batch(name, seed) for seed, name in enumerate(operations)))
 
+    def check_withdrawals(self) -> None:
+        """NIXL frees every request but the last, so only the flush can bring the error."""
+        for operation in "READ", "WRITE":
+            for size in 64, MIB:
+                withdrawn = self.ask("allocate", size, 4)
+                self.agent.nixl.remove_remote_agent("target")
+                self.agent.nixl.add_remote_agent(self.ask("metadata"))
+                here: list[Block] = [(self.here, size, 0), (self.here + 2 * MIB, size, 0)]
+                there = [(withdrawn, size, 0), (self.there, size, 0)]
+                batch = self.agent.prepare(operation, "target", here, there)
+                self.ask("withdraw", withdrawn)
+                with self.subTest(operation=operation, size=size):
+                    with self.assertRaises((nixl.nixlBackendError, nixl.nixlInvalidParamError)):
+                        self.agent.nixl.transfer(batch)
+                        self.agent.finish(batch)
+                    self.assertTrue(self.ask("contents", withdrawn, size) == pattern(size, 4))
+                del batch
+        self.check_batches()
+
 
 class Host(Job):
     def test_scattered_batches(self) -> None:
@@ -157,24 +176,8 @@ class Host(Job):
         self.check_batches()
 
     def test_memory_withdrawn_under_a_batch(self) -> None:
-        """NIXL frees every request but the last, so only the flush can bring the error."""
         self.start()
-        for operation in "READ", "WRITE":
-            for size in 64, MIB:
-                withdrawn = self.ask("allocate", size, 4)
-                self.agent.nixl.remove_remote_agent("target")
-                self.agent.nixl.add_remote_agent(self.ask("metadata"))
-                here: list[Block] = [(self.here, size, 0), (self.here + 2 * MIB, size, 0)]
-                there = [(withdrawn, size, 0), (self.there, size, 0)]
-                batch = self.agent.prepare(operation, "target", here, there)
-                self.ask("withdraw", withdrawn)
-                with self.subTest(operation=operation, size=size):
-                    with self.assertRaises((nixl.nixlBackendError, nixl.nixlInvalidParamError)):
-                        self.agent.nixl.transfer(batch)
-                        self.agent.finish(batch)
-                    self.assertTrue(self.ask("contents", withdrawn, size) == pattern(size, 4))
-                del batch
-        self.check_batches()
+        self.check_withdrawals()
 
 
 class Device(Job):
@@ -191,6 +194,28 @@ class Device(Job):
 
     def test_progress_thread(self) -> None:
         self.check_device_batches(thread=True)
+
+    def test_cache_of_a_sleeping_target(self) -> None:
+        """Blocks in runs of 8, as an inference server moves them. The target makes no call."""
+        self.start(memory="VRAM")
+        block, count = SIZE // 2048, 2048
+        offsets = [(i // 8 * 37 % (count // 8) * 8 + i % 8) * block for i in range(count)]
+        here = [(self.here + offset, block, 0) for offset in offsets]
+        for operation, there_at in ("READ", self.there), ("WRITE", self.ask("allocate", SIZE, 3)):
+            self.agent.nixl.remove_remote_agent("target")
+            self.agent.nixl.add_remote_agent(self.ask("metadata"))
+            self.ask("sleep_until_called")
+            there = [(there_at + offset, block, 0) for offset in offsets]
+            self.agent.move(operation, "target", here, there)
+            self.assertTrue(self.agent.contents(self.here, SIZE) == pattern(SIZE, 2), operation)
+            self.assertTrue(self.ask("contents", there_at, SIZE) == pattern(SIZE, 2), operation)
+        counters = evidence.collect().counters - self.before
+        is_local = "shm" in os.environ.get("UCX_TLS", "shm")
+        self.assertEqual(counters["gpu.ipc_bytes"], 2 * SIZE if is_local else 0)
+
+    def test_memory_withdrawn_under_a_batch(self) -> None:
+        self.start(memory="VRAM")
+        self.check_withdrawals()
 
     def test_calls_from_kernels_are_refused(self) -> None:
         self.start(memory="VRAM")

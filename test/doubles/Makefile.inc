@@ -18,6 +18,7 @@ libdouble_cuda_la_SOURCES = \
     test/doubles/cuda/context.c \
     test/doubles/cuda/memory.c \
     test/doubles/cuda/obsolete.c \
+    test/doubles/cuda/pools.c \
     test/doubles/cuda/sharing.c \
     test/doubles/cuda/stream.c
 
@@ -26,6 +27,12 @@ test_doubles_cuda_libcuda_la_SOURCES =
 test_doubles_cuda_libcuda_la_LIBADD = libdouble_cuda.la
 test_doubles_cuda_libcuda_la_LDFLAGS = \
     $(DOUBLE_LDFLAGS) $(DOUBLE_EXPORTS)/cuda/current.map
+
+GPU_DOUBLES += test/doubles/cuda-12/libcuda.la
+test_doubles_cuda_12_libcuda_la_SOURCES =
+test_doubles_cuda_12_libcuda_la_LIBADD = libdouble_cuda.la
+test_doubles_cuda_12_libcuda_la_LDFLAGS = \
+    $(DOUBLE_LDFLAGS) $(DOUBLE_EXPORTS)/cuda/12.map
 
 GPU_DOUBLES += test/doubles/cuda-old/libcuda.la
 test_doubles_cuda_old_libcuda_la_SOURCES =
@@ -40,7 +47,8 @@ libdouble_rocm_la_CPPFLAGS = $(AM_CPPFLAGS) $(ROCM_CPPFLAGS)
 libdouble_rocm_la_LIBADD = libdouble.la
 libdouble_rocm_la_SOURCES = \
     test/doubles/rocm/memory.c \
-    test/doubles/rocm/runtime.c
+    test/doubles/rocm/runtime.c \
+    test/doubles/rocm/virtual.c
 
 GPU_DOUBLES += test/doubles/rocm/libhsa-runtime64.la
 test_doubles_rocm_libhsa_runtime64_la_SOURCES =

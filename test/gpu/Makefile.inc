@@ -35,8 +35,10 @@ laneway_gpu_test_LDADD = libgpu_app.la $(HARNESS_LIBS) libuct.la
 laneway_gpu_test_LDFLAGS = $(AM_LDFLAGS) -no-install
 EXTRA_laneway_gpu_test_DEPENDENCIES = $(GPU_DOUBLES) $(module_LTLIBRARIES)
 laneway_gpu_test_SOURCES = \
+    test/gpu/batch_test.cc \
     test/gpu/double_test.cc \
     test/gpu/fixture.cc \
+    test/gpu/framework_test.cc \
     test/gpu/ipc_test.cc \
     test/gpu/message_test.cc \
     test/gpu/rma_test.cc \

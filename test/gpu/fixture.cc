@@ -146,8 +146,9 @@ const char *Gpu::copy_call() const
 
 std::string name_of(Kind kind)
 {
-    static const char *const names[] = {"device",          "managed", "pinned", "vmm",
-                                        "unshareable vmm", "pool",    "host"};
+    static const char *const names[] = {"device",          "managed",    "pinned", "vmm",
+                                        "unshareable vmm", "fabric vmm", "pool",   "shareable pool",
+                                        "fabric pool",     "host"};
     return names[static_cast<int>(kind)];
 }
 
@@ -329,7 +330,7 @@ std::vector<Setup> setups(const std::vector<std::string> &transport_names,
             bool is_added =
                 transport.lane != "self" && transport.lane != "shm" && transport.lane != "tcp";
             std::string role = is_added ? "tcp4" : transport.name;
-            if ((vendor.empty() || vendor == each) &&
+            if ((vendor.empty() || vendor.find(each) != std::string::npos) &&
                 std::count(transport_names.begin(), transport_names.end(), role) > 0) {
                 transport.settings["UCX_TLS"] += ",cuda,rocm,ze";
                 list.push_back({each, transport});

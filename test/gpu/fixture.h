@@ -22,7 +22,7 @@ bool on_hardware();
 class Gpu
 {
   public:
-    /* `variant` is a vendor, or cuda-old or rocm-old. */
+    /* `variant` is a vendor, or cuda-12, cuda-old or rocm-old. */
     explicit Gpu(const std::string &variant);
 
     void start();
@@ -58,7 +58,10 @@ enum class Kind {
     pinned = GPU_PINNED,
     vmm = GPU_VMM,
     vmm_unshareable = GPU_VMM_UNSHAREABLE,
+    vmm_fabric = GPU_VMM_FABRIC,
     pool = GPU_POOL,
+    pool_shareable = GPU_POOL_SHAREABLE,
+    pool_fabric = GPU_POOL_FABRIC,
     host
 };
 
@@ -130,7 +133,7 @@ void PrintTo(const Setup &setup, std::ostream *stream);
 std::string setup_name(const testing::TestParamInfo<Setup> &info);
 std::vector<std::string> vendors();
 
-/* Each vendor, or the one named, over each of the transports self, shm and tcp4 that is named. */
+/* Each vendor, or those named, over each of the transports self, shm and tcp4 that is named. */
 std::vector<Setup> setups(const std::vector<std::string> &transport_names,
                           const std::string &vendor = "");
 

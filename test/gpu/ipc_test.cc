@@ -218,7 +218,7 @@ TEST_P(Ipc, AnImportInUseOutlivesEvictionAndItsEndpoint)
             for (void *request : requests) {
                 rank.wait(request);
             }
-            EXPECT_EQ(gpu.count("live.imports"), 0) << "a dead peer's imports must go";
+            rank.progress_until([&] { return gpu.count("live.imports") == 0; });
             rank.take_output();
         } else {
             rank.progress_until([] { return false; });
@@ -340,8 +340,11 @@ TEST_P(Ipc, AFailedImportIsStagedAndNotTriedAgain)
         Block block(gpu, Kind::device, 2 * MiB), other(gpu, Kind::device, 2 * MiB);
         gpu.fail(gpu.import_call());
         expect_fallback(rank, block, 1, gpu.import_call());
-        pass(rank, other, 5);
         EXPECT_EQ(gpu.count(gpu.import_call()), rank.id);
+
+        gpu.fail(gpu.import_call(), 0);
+        pass(rank, other, 5);
+        EXPECT_EQ(ucs_counter_read("gpu.ipc_bytes"), 2 * MiB * rank.id) << "another may succeed";
     });
 }
 
@@ -394,41 +397,12 @@ TEST_P(Cuda, AlreadyMappedEmptiesTheCacheAndRetries)
     });
 }
 
-TEST_P(Cuda, VmmSegmentsTravelAsDescriptors)
-{
-    run([](Rank &rank, Gpu &gpu) {
-        for (uint64_t round = 0; round < 2; round++) {
-            Block block(gpu, Kind::vmm, 5 * MiB);
-            Counters counters;
-            rank.barrier();
-            pass(rank, block, 2 * round);
-            pass(rank, block, 2 * round + 1);
-            EXPECT_EQ(counters["gpu.ipc_bytes"], 10 * MiB * rank.id);
-            EXPECT_EQ(counters["gpu.ipc_cache_misses"], 3U * rank.id);
-            EXPECT_EQ(counters["gpu.ipc_cache_hits"], 3U * rank.id);
-        }
-    });
-}
-
 TEST_P(Cuda, VmmMemoryThatReportsAsHostIsStillCopied)
 {
     run([](Rank &rank, Gpu &gpu) {
         gpu.set_mode("vmm_reports_host");
         Block block(gpu, Kind::vmm, 1000);
         pass(rank, block, 1);
-    });
-}
-
-TEST_P(Cuda, ALaterSegmentThatFailsIsStagedFromThere)
-{
-    run([](Rank &rank, Gpu &gpu) {
-        Block block(gpu, Kind::vmm, 5 * MiB);
-        gpu.fail("cuMemExportToShareableHandle", 1, 1);
-        pass(rank, block, 1);
-        EXPECT_EQ(ucs_counter_read("gpu.ipc_bytes") + ucs_counter_read("gpu.to_device_bytes"),
-                  5 * MiB * rank.id);
-        EXPECT_EQ(ucs_counter_read("gpu.ipc_bytes") > 0, rank.id == 1);
-        EXPECT_EQ(occurrences(rank.take_output(), "Laneway warn"), 1U - rank.id);
     });
 }
 
@@ -548,15 +522,20 @@ TEST_P(Rocm, AnAttachThatStallsIsTriedOnce)
         gpu.set_mode("attach_stalls");
         Block block(gpu, Kind::device, 2 * MiB);
         expect_fallback(rank, block, 1, "network namespace");
+        Block other(gpu, Kind::device, 2 * MiB);
+        pass(rank, other, 5);
         EXPECT_EQ(gpu.count(gpu.import_call()), rank.id);
     });
 }
 
-TEST_P(Rocm, VirtualMemoryIsStaged)
+/* That release gives it the pointer type that ROCm 7 gives managed memory, which the CPU may read.
+ */
+TEST_P(Rocm, VirtualMemoryOfRocm6IsCopiedByTheGpuThatHasIt)
 {
     run([](Rank &rank, Gpu &gpu) {
-        gpu.set_mode("allocate_virtual");
-        Block block(gpu, Kind::device, 2 * MiB);
+        gpu.set_mode("rocm_6");
+        gpu.app.select(1);
+        Block block(gpu, Kind::vmm, 2 * MiB);
         expect_fallback(rank, block, 0, "hipMalloc");
     });
 }

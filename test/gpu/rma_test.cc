@@ -1,6 +1,8 @@
 /* Symmetric heaps: mapping, put, get and atomics on each memory type. */
 #include "fixture.h"
 
+#include <ucs/net/wire.h>
+
 namespace gpu_test
 {
 namespace
@@ -275,6 +277,8 @@ INSTANTIATE_GPU(LocalHeaps, {"shm"});
 
 TEST_P(LocalHeaps, TheTargetHearsOfAGetThatWasAborted)
 {
+    /* An initiator that cannot watch the target's regions asks by message. */
+    before_loading = [](Rank &rank) { ucs_wire_supported.features &= ~UCS_WIRE_ATTACH; };
     run([](Rank &rank, Gpu &gpu) {
         Block heap(gpu, Kind::device, HEAP_SIZE), in(gpu, Kind::device, HEAP_SIZE);
         Window window(rank, map_params(heap.data(), HEAP_SIZE));

@@ -54,6 +54,20 @@ static void register_with_transports(struct ucp_mem *memh)
     }
 }
 
+/* Whether a peer on this machine could copy the memory on its own device. */
+static bool may_share(const struct ucp_mem *memh)
+{
+    const ucp_context_t *context = memh->context;
+    bool has_local_lane = false;
+
+    for (unsigned i = 0; i < context->resource_count; i++) {
+        const uct_transport_t *transport = context->resources[i].transport;
+        has_local_lane |= transport != NULL && (transport->ops.caps & UCT_CAP_LOCAL);
+    }
+    return has_local_lane && memh->memory.domain != NULL &&
+           uct_domain_has_ipc(memh->memory.domain, context->settings.transports);
+}
+
 /* Allocates device memory, or finds out what given memory is. */
 static ucs_status_t place_in_domain(struct ucp_mem *memh, const ucp_mem_map_params_t *params,
                                     uct_region_t *region, unsigned *flags)
@@ -80,6 +94,10 @@ static ucs_status_t place_in_domain(struct ucp_mem *memh, const ucp_mem_map_para
     region->memory_type = memh->memory.domain != NULL ? memh->memory.md.type : UCS_MEMORY_TYPE_HOST;
     if (memh->memory.domain != NULL)
         *flags &= ~(unsigned)UCP_MEM_MAP_LOCK;
+    /* So that no transfer with this handle has to ask the driver. */
+    if (may_share(memh))
+        uct_share_find_extent(&memh->memory, (const void *)region->address, region->length,
+                              &memh->memory.extent);
     return status;
 }
 
@@ -159,6 +177,9 @@ static void destroy(struct ucp_mem *memh)
         memh->imported->release(memh->imported);
     else if (memh->region.id != 0)
         uct_region_destroy(&memh->region);
+    /* Only now, so that an importer that has let go sees that it must not map it again. */
+    if (memh->memory.domain != NULL)
+        uct_exporter_withdraw(memh->region.address, memh->region.length);
     if (memh->allocation.domain != NULL)
         uct_memory_release(&memh->allocation);
     free(memh);
@@ -264,6 +285,25 @@ static ucs_status_t add_exports(const struct ucp_mem *memh, void *packed)
     return status;
 }
 
+static void add_sections(const struct ucp_mem *memh, void *packed)
+{
+    uct_share_key_t share;
+
+    for (unsigned i = 0; i < memh->context->resource_count; i++) {
+        if (!memh->registrations[i].exists)
+            continue;
+
+        const uct_transport_ops_t *ops = &memh->context->resources[i].transport->ops;
+        bool only_watches = memh->memory.domain != NULL && (ops->caps & UCT_CAP_LOCAL);
+        ucp_packed_add_section(packed, only_watches ? ucp_watch_section(ops) : ops->wire_id,
+                               memh->registrations[i].key.bytes, memh->registrations[i].key.length);
+    }
+    /* Without it, accesses go by message, and the first one logs why. */
+    if (may_share(memh) && uct_share_make_key(&memh->memory, (const void *)memh->region.address,
+                                              memh->region.length, &share) == UCS_OK)
+        ucp_packed_add_section(packed, UCP_SECTION_DEVICE, &share, sizeof(share));
+}
+
 ucs_status_t ucp_memh_pack(ucp_mem_h memh, const ucp_memh_pack_params_t *params, void **buffer_p,
                            size_t *buffer_size_p)
 {
@@ -285,12 +325,8 @@ ucs_status_t ucp_memh_pack(ucp_mem_h memh, const ucp_memh_pack_params_t *params,
         memh->context->expect_rma();
     ucp_packed_start(packed, is_export ? UCP_PACKED_EXPORT : UCP_PACKED_RKEY, &header,
                      sizeof(header));
-    for (unsigned i = 0; i < memh->context->resource_count && !is_export; i++) {
-        if (memh->registrations[i].exists)
-            ucp_packed_add_section(packed, memh->context->resources[i].transport->ops.wire_id,
-                                   memh->registrations[i].key.bytes,
-                                   memh->registrations[i].key.length);
-    }
+    if (!is_export)
+        add_sections(memh, packed);
 
     ucs_status_t status = is_export ? add_exports(memh, packed) : UCS_OK;
     if (status != UCS_OK)

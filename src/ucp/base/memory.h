@@ -4,7 +4,7 @@
 
 #include <ucp/base/context.h>
 #include <ucp/base/packed.h>
-#include <uct/device/domain.h>
+#include <uct/device/share.h>
 
 struct ucp_mem {
     uct_region_t region; /* its id is 0 if it is empty */
@@ -29,6 +29,18 @@ typedef struct UCS_S_PACKED {
     uint8_t memory_type;
     uint8_t is_allocated;
 } ucp_key_header_t;
+
+/* The section of a packed key that holds a uct_share_key_t. No transport has this wire id. */
+#define UCP_SECTION_DEVICE 64
+
+/*
+ * The section for a local transport's key of device memory. The transport cannot read or write
+ * that, but attaching it shows the peer whether the memory is still mapped.
+ */
+static inline uint8_t ucp_watch_section(const uct_transport_ops_t *ops)
+{
+    return ops->wire_id ^ UCP_SECTION_DEVICE;
+}
 
 static inline const struct ucp_mem *ucp_param_memh(const ucp_request_param_t *param)
 {

@@ -152,8 +152,53 @@ ucp_staging_t *ucp_gpu_staging(ucp_request_t *request)
         device->is_staging = true;
     }
     /* Whoever asks is about to start a copy, or to wait for one. */
-    ucp_worker_defer_work(request->worker);
+    ucp_gpu_keep_polling(request->worker);
     return &device->staging;
+}
+
+/* Whether all of a queued send's data will go as fragments, from memory that is still mapped. */
+static bool will_be_staged(const ucp_op_t *op)
+{
+    const ucp_send_t *send = (const ucp_send_t *)op;
+    uct_region_t region;
+
+    if (send->state == UCP_SEND_PUSHING)
+        return send->region == 0 || uct_region_find(send->region, &region);
+    return send->protocol == UCP_PROTOCOL_EAGER ||
+           (send->protocol == UCP_PROTOCOL_ANY && !op->conn->is_throttled &&
+            op->request.buffer.length <
+                ucs_size_min(UCT_SMALL_STAGE_SIZE, op->conn->lane->thresholds.device_rendezvous));
+}
+
+static bool has_fetched_all(const ucp_staging_t *staging)
+{
+    return staging->fetch_offset == staging->length;
+}
+
+/*
+ * Starts the copies of the sends that are queued behind one, each once all before it have theirs.
+ * Not past a fence, which is a different step.
+ */
+static void look_ahead(ucp_op_t *first)
+{
+    bool is_pushing = ((ucp_send_t *)first)->state == UCP_SEND_PUSHING;
+    const ucs_list_t *queue = is_pushing ? &first->conn->pushes : &first->conn->ordered;
+    ucp_op_t *next = ucs_list_first(queue, ucp_op_t, request.link);
+
+    if (next != first || !has_fetched_all(&ucp_device_of(first)->staging))
+        return;
+    for (int i = 0; i < LOOK_AHEAD; i++) {
+        next = ucs_list_after(queue, next, ucp_op_t, request.link);
+        if (next == NULL || (!is_pushing && next->step != ucp_send_step))
+            return;
+        if (ucp_device_of(next) == NULL || !will_be_staged(next))
+            continue;
+
+        ucp_staging_t *staging = ucp_gpu_staging(&next->request);
+        ucp_staging_fetch_ahead(staging);
+        if (!has_fetched_all(staging))
+            return;
+    }
 }
 
 static ucs_status_t pack(ucp_buffer_t *buffer, void *to, size_t *length)
@@ -171,6 +216,7 @@ static ucs_status_t pack(ucp_buffer_t *buffer, void *to, size_t *length)
         ucs_copy((char *)to + done, data, ready);
         ucp_staging_consume(staging, ready);
     }
+    look_ahead(ucp_op_of(buffer->device->request));
     /* After a failure nothing is sent, and the peer must see that data is missing. */
     *length = staging->status == UCS_OK ? done : 0;
     buffer->offset += *length;
@@ -192,25 +238,9 @@ static void finish(ucp_buffer_t *buffer)
 {
     if (buffer->device->is_staging)
         ucp_staging_finish_now(&buffer->device->staging);
+    if (buffer->device->ipc.import != NULL)
+        uct_import_release(buffer->device->ipc.import);
     free(buffer->device);
-}
-
-/* Starts the copies of the short sends behind one. Not past a fence, which is a different step. */
-static void look_ahead(ucp_op_t *next)
-{
-    const ucp_conn_t *conn = next->conn;
-    const void *data;
-
-    for (int i = 0; i < LOOK_AHEAD; i++) {
-        next = ucs_list_after(&conn->ordered, next, ucp_op_t, request.link);
-        if (next == NULL || next->step != ucp_send_step)
-            return;
-        if (ucp_device_of(next) != NULL && !ucp_device_of(next)->is_staging &&
-            ((ucp_send_t *)next)->protocol != UCP_PROTOCOL_RENDEZVOUS && !conn->is_throttled &&
-            next->request.buffer.length <
-                ucs_size_min(UCT_SMALL_STAGE_SIZE, conn->lane->thresholds.device_rendezvous))
-            ucp_staging_peek(ucp_gpu_staging(&next->request), &data);
-    }
 }
 
 static bool is_fetching(ucp_request_t *send)

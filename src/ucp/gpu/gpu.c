@@ -74,7 +74,7 @@ static void explain_pair(const ucp_lane_t *lane, const ucp_printer_t *printer, e
         snprintf(large, sizeof(large), "%s", staged);
 
     size_t large_rma = strcmp(large, staged) == 0 ? SIZE_MAX
-                       : is_direct                ? rendezvous
+                       : is_direct                ? 0
                                                   : lane->thresholds.bulk_rma;
     const ucp_lane_row_t rows[] = {{"tag, am", 0, rendezvous, "eager", ", ", staged},
                                    {"tag, am", rendezvous, SIZE_MAX, "rendezvous", ", ", large},
@@ -102,6 +102,16 @@ static void explain(const ucp_lane_t *lane, const ucp_printer_t *to)
         explain_pair(lane, to, ends[i / count], ends[i % count]);
 }
 
+ucp_copy_engine_t *ucp_gpu_engine(const ucp_worker_t *worker)
+{
+    return &ucp_gpu_worker(worker)->engine;
+}
+
+void ucp_gpu_keep_polling(ucp_worker_t *worker)
+{
+    ucp_worker_defer_work(worker);
+}
+
 void ucp_gpu_drain(ucp_worker_t *worker)
 {
     while (ucp_copy_engine_is_busy(&ucp_gpu_worker(worker)->engine))
@@ -117,7 +127,7 @@ static unsigned do_deferred_work(ucp_worker_t *worker)
 
     count += ucp_relays_progress(worker);
     if (ucp_copy_engine_is_busy(engine))
-        ucp_worker_defer_work(worker);
+        ucp_gpu_keep_polling(worker);
     return count;
 }
 

@@ -6,8 +6,8 @@
 #ifndef UCP_GPU_GPU_H
 #define UCP_GPU_GPU_H
 
+#include <ucp/gpu/staging.h>
 #include <ucp/proto/rndv.h>
-#include <uct/device/domain.h>
 
 extern const ucp_part_t ucp_gpu_part;
 extern const ucp_rndv_way_t ucp_gpu_ipc_way;
@@ -38,6 +38,18 @@ ucs_status_t ucp_gpu_adopt(ucp_buffer_t *buffer, const uct_memory_t *memory);
  */
 ucs_status_t ucp_gpu_init_in_region(ucp_buffer_t *buffer, uint64_t address, size_t length,
                                     ucs_memory_type_t type);
+
+ucp_copy_engine_t *ucp_gpu_engine(const ucp_worker_t *worker);
+
+/* For one who has started a copy or an import: no event announces its end, so progress looks. */
+void ucp_gpu_keep_polling(ucp_worker_t *worker);
+
+/*
+ * Makes a local peer's device memory usable in copies with `key->local`. As uct_import_acquire,
+ * except that *import stays NULL if the memory is this process's, where `address` serves as it is.
+ */
+ucs_status_t ucp_gpu_reach(ucp_conn_t *conn, const uct_import_key_t *key, uint64_t address,
+                           uct_import_t **import);
 
 /* Reads a few bytes from any memory, waiting for the device. */
 ucs_status_t ucp_gpu_read(ucp_worker_t *worker, const void *address, size_t length,

@@ -2,24 +2,19 @@
  * A rendezvous from device to device, between workers of one machine.
  *
  *   sender                                   receiver
- *   RTS(offer), or OFFER for a get ->        has the extent mapped? If not:
- *                                         <- ASK(handle)
- *   OFFER(handle), and its descriptor ->     maps it, for this and later messages
+ *   RTS(offer), or OFFER for a get ->        finds the extent in its cache, or has it mapped
  *                                            copies. If the buffer goes on in another extent:
  *                                         <- ASK(offer), and so on
  *                                         <- ATS, when its copies have ended
  *
  * Either side may refuse at any point. The receiver then says ASK(stage) with how far it came, and
- * gets the rest through a relay, or says RTR. A connection has one question open at a time, which
- * bounds its descriptors.
+ * gets the rest through a relay, or says RTR. Handles and descriptors travel apart from all this,
+ * between the threads of uct/device/share.h.
  */
 #include <ucp/gpu/state.h>
 
-#include <ucs/sys/fd.h>
-
 typedef enum {
     ASK_OFFER,
-    ASK_HANDLE,
     ASK_STAGE,
     ASK_STAGE_AND_WARN /* it could have used IPC, had the offer named an extent */
 } question_t;
@@ -32,14 +27,10 @@ typedef struct {
 
 typedef struct {
     uint64_t send_id;
-    uint8_t has_handle;
-    uint8_t has_descriptor;
-    uint8_t unused[6];
     ucp_offer_t offer;
-    uct_md_handle_t handle;
 } wire_offer_t;
 
-_Static_assert(sizeof(wire_ask_t) == 24 && sizeof(ucp_offer_t) == 80 && sizeof(wire_offer_t) == 192,
+_Static_assert(sizeof(wire_ask_t) == 24 && sizeof(ucp_offer_t) == 80 && sizeof(wire_offer_t) == 88,
                "the layouts are the wire format");
 _Static_assert(sizeof(ucp_offer_t) <= UCT_MAX_KEY && sizeof(wire_offer_t) <= UCT_MIN_BODY,
                "an offer always fits");
@@ -53,20 +44,6 @@ static bool has_ipc(const ucp_conn_t *conn, const uct_domain_t *domain)
 {
     return conn->lane->ops->descriptors != NULL &&
            uct_domain_has_ipc(domain, conn->worker->context->settings.transports);
-}
-
-static void warn_of_staging(ucp_conn_t *conn, const uct_domain_t *domain, bool is_export)
-{
-    static atomic_bool has_warned[2][UCT_MAX_DOMAINS];
-
-    ucs_count(&conn->worker->counters, UCS_COUNTER_GPU_IPC_REFUSALS, 1);
-    ucs_log(atomic_exchange(&has_warned[is_export][domain - uct_domain_at(0)], true)
-                ? UCS_LOG_LEVEL_DEBUG
-                : UCS_LOG_LEVEL_WARN,
-            "%s_ipc cannot %s, so it is staged through the host, which is slower: %s. To stage "
-            "without trying, set UCX_TLS=^%s_ipc",
-            domain->name, is_export ? "export a buffer" : "import a peer's buffer",
-            uct_md_failure(), domain->name);
 }
 
 /* The sender's side. */
@@ -90,10 +67,14 @@ static ucs_status_t describe(const ucp_send_t *send, size_t offset, ucp_offer_t 
     if (!has_ipc(conn, domain))
         return UCS_OK;
 
-    uct_md_extent_t extent = {0};
-    ucs_status_t status = domain->ops.find_extent(&span->memory.md, address, &extent);
-    if (status == UCS_OK && !ucs_range_contains(extent.base, extent.length, offer->address, 1))
-        status = uct_md_fail(UCS_ERR_INVALID_ADDR, "the driver gave a range without the buffer");
+    uct_md_extent_t extent = span->memory.extent;
+    offer->is_registered =
+        ucs_range_contains(extent.base, extent.length, offer->address, offer->length);
+    ucs_status_t status = offer->is_registered ? UCS_OK
+                                               : uct_share_find_extent(&span->memory, address,
+                                                                       offer->length, &extent);
+    if (status == UCS_OK)
+        status = uct_exporter_start();
     if (status == UCS_OK) {
         offer->extent = extent;
         offer->length = ucs_size_min(offer->length, extent.base + extent.length - offer->address);
@@ -124,10 +105,10 @@ static size_t make_offer(ucp_send_t *send, void *key)
     return sizeof(offer);
 }
 
+/* UCX_RNDV_THRESH has no say: it is about messages, which a receiver may have to buffer. */
 static bool suits_rma(const ucp_send_t *send)
 {
-    return may_offer(send) &&
-           send->op.request.buffer.length >= send->op.conn->lane->thresholds.device_rendezvous;
+    return may_offer(send) && send->op.request.buffer.length >= UCT_SMALL_STAGE_SIZE;
 }
 
 static bool answer_get(ucp_send_t *send, uint64_t receive_id)
@@ -145,23 +126,6 @@ bool ucp_ipc_is_on_offer(const ucp_send_t *send, uint64_t offset, uint64_t lengt
 {
     return may_offer(send) && send->is_registered && send->receive_id == 0 &&
            ucs_range_contains(0, send->op.request.buffer.length, offset, length);
-}
-
-static void add_handle(const ucp_send_t *send, uint64_t receive_id, wire_offer_t *message)
-{
-    ucp_conn_t *conn = send->op.conn;
-    const uct_memory_t *memory = &span_at(&send->op, message->offer.offset)->memory;
-    int descriptor = -1;
-
-    if (memory->domain->ops.export_extent(&memory->md, &message->offer.extent, &message->handle,
-                                          &descriptor) != UCS_OK) {
-        warn_of_staging(conn, memory->domain, true);
-        return;
-    }
-    message->has_handle = true;
-    message->has_descriptor = descriptor >= 0;
-    if (descriptor >= 0)
-        conn->lane->ops->descriptors->send(conn->link, receive_id, ucs_fd_keep(descriptor));
 }
 
 ucs_status_t ucp_ipc_ask_handler(void *arg, uint64_t send_id, const void *body, size_t length)
@@ -182,16 +146,14 @@ ucs_status_t ucp_ipc_ask_handler(void *arg, uint64_t send_id, const void *body, 
                               : describe(send, ask.offset, &answer.offer);
     if (send != NULL && ask.question >= ASK_STAGE) {
         if (status != UCS_OK)
-            warn_of_staging(conn, span_at(&send->op, ask.offset)->memory.domain, true);
+            uct_share_warn(span_at(&send->op, ask.offset)->memory.domain, true);
         /* It may have been fetched for an eager send, before the peer ran out of room. */
         if (ucp_device_of(&send->op)->is_staging)
             ucp_staging_finish_now(&ucp_device_of(&send->op)->staging);
         ucp_device_of(&send->op)->is_staging = false;
         send->op.request.buffer.offset = ask.offset;
     }
-    if (ask.question == ASK_HANDLE && answer.offer.extent.length > 0)
-        add_handle(send, ask.receive_id, &answer);
-    if (ask.question < ASK_STAGE)
+    if (ask.question == ASK_OFFER)
         ucp_conn_send_control(conn, UCP_WIRE_IPC_OFFER, ask.receive_id, &answer, sizeof(answer));
     return UCS_OK;
 }
@@ -205,13 +167,12 @@ static void send_ask(const ucp_recv_t *recv, question_t question)
     ucp_conn_send_control(recv->op.conn, UCP_WIRE_IPC_ASK, recv->send_id, &ask, sizeof(ask));
 }
 
-static ucs_status_t ask(ucp_recv_t *recv, question_t question)
+static ucs_status_t ask_for_offer(ucp_recv_t *recv)
 {
     if (!ucp_op_assign_id(&recv->op))
         return UCS_ERR_NO_MEMORY;
-    ucp_device_of(&recv->op)->ipc.answer = UCS_INPROGRESS;
-    ucp_device_of(&recv->op)->ipc.has_handle = question == ASK_HANDLE;
-    send_ask(recv, question);
+    ucp_device_of(&recv->op)->ipc.is_asking = true;
+    send_ask(recv, ASK_OFFER);
     return UCS_INPROGRESS;
 }
 
@@ -223,88 +184,76 @@ static bool hold_peer(ucp_conn_t *conn, uint64_t process)
     return ucp_gpu_conn(conn)->imports_from == process && process != 0;
 }
 
-/* UCS_INPROGRESS while the handle or its descriptor is on its way. */
-static ucs_status_t get_import(ucp_recv_t *recv, const uct_memory_t *local, uct_import_t **import)
+static bool is_same_vendor(const uct_memory_t *local, uint64_t type)
 {
-    ucp_conn_t *conn = recv->op.conn;
-    ucp_device_buffer_t *device = ucp_device_of(&recv->op);
-    const uct_import_key_t key = {device->ipc.offer.process, device->ipc.offer.extent, local};
-
-    if (!hold_peer(conn, key.process))
-        return UCS_ERR_NO_MEMORY;
-    if (device->ipc.answer != UCS_OK) {
-        uct_import_refuse(&key);
-        return device->ipc.answer;
-    }
-    if (!device->ipc.has_handle) {
-        ucs_status_t status = uct_import_find(&key, import);
-        return status == UCS_ERR_NO_ELEM ? ask(recv, ASK_HANDLE) : status;
-    }
-
-    int descriptor = device->ipc.awaits_descriptor && conn->lane->ops->descriptors != NULL
-                         ? conn->lane->ops->descriptors->take(conn->link, recv->op.id)
-                         : -1;
-    if (device->ipc.awaits_descriptor && descriptor < 0) {
-        ucp_worker_defer_work(conn->worker);
-        return UCS_INPROGRESS;
-    }
-    device->ipc.has_handle = false;
-
-    ucs_status_t status = uct_import_open(&key, &device->ipc.handle, descriptor, import);
-    ucs_fd_close(&descriptor);
-    if (status != UCS_OK)
-        warn_of_staging(conn, local->domain, false);
-    return status;
+    return local->domain != NULL && type < UCS_MEMORY_TYPE_LAST &&
+           (local->domain->ops.memory_types & UCS_BIT(type));
 }
 
-static bool can_reach(const ucp_offer_t *offer, const uct_memory_t *local)
+static bool can_reach(const uct_import_key_t *key, const void *address)
 {
-    const void *address = (const void *)(uintptr_t)offer->address;
     uct_memory_t theirs;
 
-    return uct_memory_detect(address, (ucs_memory_type_t)offer->memory_type, &theirs) == UCS_OK &&
-           theirs.domain == local->domain &&
-           local->domain->ops.can_reach(&local->md, &theirs.md, address);
+    return uct_memory_detect(address, key->type, &theirs) == UCS_OK &&
+           theirs.domain == key->local->domain &&
+           theirs.domain->ops.can_reach(&key->local->md, &theirs.md, address);
+}
+
+ucs_status_t ucp_gpu_reach(ucp_conn_t *conn, const uct_import_key_t *key, uint64_t address,
+                           uct_import_t **import)
+{
+    if (!is_same_vendor(key->local, key->type))
+        return UCS_ERR_UNSUPPORTED;
+    if (key->process == uct_process_id())
+        return can_reach(key, (const void *)address) ? UCS_OK : UCS_ERR_UNSUPPORTED;
+    if (!has_ipc(conn, key->local->domain))
+        return UCS_ERR_UNSUPPORTED;
+    if (key->extent.length == 0)
+        return UCS_ERR_NO_ELEM;
+    /* No device has addresses this high, and with them a window's end could wrap around. */
+    if ((key->extent.base | key->extent.length) >> 62 != 0 || !hold_peer(conn, key->process))
+        return UCS_ERR_UNSUPPORTED;
+
+    ucs_status_t status = uct_import_acquire(key, import);
+    if (status == UCS_INPROGRESS)
+        ucp_gpu_keep_polling(conn->worker);
+    return status;
 }
 
 /* Starts one copy from what is on offer. Any error means that the rest has to be staged. */
 static ucs_status_t pull_piece(ucp_recv_t *recv)
 {
     ucp_buffer_t *buffer = &recv->op.request.buffer;
-    const ucp_offer_t *offer = &buffer->device->ipc.offer;
+    ucp_ipc_recv_t *ipc = &buffer->device->ipc;
+    const ucp_offer_t *offer = &ipc->offer;
     const ucp_span_t *span = span_at(&recv->op, buffer->offset);
-    const uct_domain_t *domain = span->memory.domain;
-    uintptr_t from = offer->address + (buffer->offset - offer->offset);
-    uct_import_t *import = NULL;
+    const uct_import_key_t key = {.process = offer->process,
+                                  .extent = offer->extent,
+                                  .type = (ucs_memory_type_t)offer->memory_type,
+                                  .is_registered = offer->is_registered != 0,
+                                  .local = &span->memory};
+    uint64_t from = offer->address + (buffer->offset - offer->offset);
 
-    if (domain == NULL || offer->memory_type >= UCS_MEMORY_TYPE_LAST ||
-        !(domain->ops.memory_types & UCS_BIT(offer->memory_type)))
+    if (key.extent.length > 0 &&
+        !ucs_range_contains(key.extent.base, key.extent.length, offer->address, offer->length))
         return UCS_ERR_UNSUPPORTED;
-    if (offer->process == uct_process_id()) {
-        if (!can_reach(offer, &span->memory))
-            return UCS_ERR_UNSUPPORTED;
-    } else {
-        if (!has_ipc(recv->op.conn, domain))
-            return UCS_ERR_UNSUPPORTED;
-        buffer->device->ipc.wants_reason = offer->extent.length == 0;
-        if (!ucs_range_contains(offer->extent.base, offer->extent.length, offer->address,
-                                offer->length))
-            return UCS_ERR_UNSUPPORTED;
 
-        ucs_status_t status = get_import(recv, &span->memory, &import);
-        if (status != UCS_OK)
-            return status;
-        from = (uintptr_t)uct_import_address(import) + (from - offer->extent.base);
-    }
+    ucs_status_t status = ucp_gpu_reach(recv->op.conn, &key, offer->address, &ipc->import);
+    ipc->wants_reason = status == UCS_ERR_NO_ELEM;
+    if (status != UCS_OK)
+        return status;
 
     size_t end = ucs_size_min(span->offset + span->length, buffer->length);
-    size_t length =
-        ucs_size_min(end - buffer->offset, offer->length - (buffer->offset - offer->offset));
+    const uct_md_copy_t copy = {
+        span->address + (buffer->offset - span->offset),
+        ipc->import != NULL ? uct_import_address(ipc->import, from) : (const void *)from,
+        ucs_size_min(end - buffer->offset, offer->length - (buffer->offset - offer->offset))};
     ucp_staging_t *staging = ucp_gpu_staging(&recv->op.request);
-    ucp_staging_pull(staging, buffer->offset, (const void *)from, length, import);
-    if (import != NULL)
-        uct_import_release(import);
-    buffer->offset += length;
+    ucp_staging_copy_inside(staging, &span->memory, &copy, 1, ipc->import);
+    if (ipc->import != NULL)
+        uct_import_release(ipc->import);
+    ipc->import = NULL;
+    buffer->offset += copy.length;
     return staging->status;
 }
 
@@ -349,13 +298,13 @@ static bool pull_step(ucp_op_t *op)
     ucp_recv_t *recv = (ucp_recv_t *)op;
     ucp_buffer_t *buffer = &recv->op.request.buffer;
     const ucp_offer_t *offer = &buffer->device->ipc.offer;
-    ucs_status_t status = buffer->device->ipc.answer == UCS_INPROGRESS ? UCS_INPROGRESS : UCS_OK;
+    ucs_status_t status = buffer->device->ipc.is_asking ? UCS_INPROGRESS : UCS_OK;
 
     while (status == UCS_OK && ucp_buffer_left(buffer) > 0) {
         if (offer->length == 0 || was_abandoned(recv))
             status = UCS_ERR_UNSUPPORTED;
         else if (buffer->offset - offer->offset >= offer->length)
-            status = ask(recv, ASK_OFFER);
+            status = ask_for_offer(recv);
         else
             status = pull_piece(recv);
     }
@@ -413,18 +362,14 @@ ucs_status_t ucp_ipc_offer_handler(void *arg, uint64_t id, const void *body, siz
         return UCS_OK;
     }
 
-    ucp_device_buffer_t *device =
-        ucp_device_of(&recv->op) != NULL ? ucp_device_of(&recv->op) : NULL;
-    if (device == NULL || device->ipc.answer != UCS_INPROGRESS ||
+    ucp_device_buffer_t *device = ucp_device_of(&recv->op);
+    if (device == NULL || !device->ipc.is_asking ||
         (message.offer.length > 0 && message.offer.offset != recv->op.request.buffer.offset))
         return UCS_ERR_INVALID_PARAM;
 
     /* The count of the first offer covers all that has been copied. */
     message.offer.revocations = device->ipc.offer.revocations;
-    device->ipc.answer =
-        device->ipc.has_handle && !message.has_handle ? UCS_ERR_UNSUPPORTED : UCS_OK;
     device->ipc.offer = message.offer;
-    device->ipc.handle = message.handle;
-    device->ipc.awaits_descriptor = message.has_descriptor;
+    device->ipc.is_asking = false;
     return UCS_OK;
 }

@@ -11,9 +11,13 @@
 /* How long a reader goes without a stage before it takes one from a reader whose peer is slow. */
 #define STARVATION_NS UCS_NS_PER_MS
 
+/* Where each copy has an event or a signal of its own, a batch takes no more of them at a time. */
+#define MAX_SEPARATE_COPIES 256
+
 typedef struct {
     ucs_list_t link;
     void *ticket;
+    bool has_landed; /* and waits for its import to be closed */
     ucp_staging_t *staging;
     uct_stage_t *stage;
     uct_import_t *import;
@@ -104,9 +108,11 @@ ucs_status_t ucp_copy_engine_pin(ucp_copy_engine_t *engine, const uct_memory_t *
     return status;
 }
 
+/* One ticket's worth. NULL after a failure, or if the domain does not take several at once. */
 static copy_t *submit(ucp_staging_t *staging, uct_queue_t *queue, uct_md_direction_t direction,
-                      void *to, const void *from, size_t length)
+                      const uct_md_copy_t *copies, size_t count)
 {
+    const uct_memory_domain_t *ops = &queue->domain->ops;
     ucp_copy_engine_t *engine = staging->engine;
     copy_t *copy = ucs_pool_get(&engine->copies);
     if (copy == NULL) {
@@ -116,11 +122,13 @@ static copy_t *submit(ucp_staging_t *staging, uct_queue_t *queue, uct_md_directi
     }
 
     *copy = (copy_t){.staging = staging};
-    ucs_status_t status =
-        queue->domain->ops.copy(queue->handle, direction, to, from, length, &copy->ticket);
+    ucs_status_t status = count > 1 ? ops->copy_batch(queue->handle, copies, count, &copy->ticket)
+                                    : ops->copy(queue->handle, direction, copies->to, copies->from,
+                                                copies->length, &copy->ticket);
     if (status != UCS_OK) {
         ucs_pool_put(&engine->copies, copy);
-        fail(staging, status, queue->domain, direction);
+        if (count == 1 || status != UCS_ERR_UNSUPPORTED)
+            fail(staging, status, queue->domain, direction);
         return NULL;
     }
     ucs_list_append(&queue->running[direction], &copy->link);
@@ -161,13 +169,17 @@ static unsigned retire(ucp_copy_engine_t *engine, uct_queue_t *queue, uct_md_dir
 
     for (copy_t *copy; (copy = ucs_list_first(&queue->running[direction], copy_t, link)) != NULL;
          count++) {
-        ucs_status_t status = queue->domain->ops.copy_test(queue->handle, copy->ticket);
+        ucs_status_t status =
+            copy->has_landed ? UCS_OK : queue->domain->ops.copy_test(queue->handle, copy->ticket);
         if (status == UCS_INPROGRESS)
             break;
 
         ucp_staging_t *staging = copy->staging;
         if (status != UCS_OK)
             fail(staging, status, queue->domain, direction);
+        copy->has_landed = true;
+        if (copy->import != NULL && !uct_import_may_release(copy->import))
+            break;
         if (copy->stage != NULL && --copy->stage->copies == 0 && direction == UCT_MD_TO_DEVICE &&
             copy->stage->home != NULL)
             uct_stage_put(copy->stage, direction);
@@ -265,9 +277,10 @@ void ucp_staging_copy(ucp_staging_t *staging, uct_stage_t *stage, uct_md_directi
         size_t length = ucs_size_min(span_end(staging, span) - offset, stage->length - done);
         char *staged = stage->device + done;
         char *user = span->address + (offset - span->offset);
-        copy_t *copy = direction == UCT_MD_TO_HOST
-                           ? submit(staging, stage->queue, direction, staged, user, length)
-                           : submit(staging, stage->queue, direction, user, staged, length);
+        const uct_md_copy_t piece = direction == UCT_MD_TO_HOST
+                                        ? (uct_md_copy_t){staged, user, length}
+                                        : (uct_md_copy_t){user, staged, length};
+        copy_t *copy = submit(staging, stage->queue, direction, &piece, 1);
         if (copy != NULL) {
             copy->stage = stage;
             stage->copies++;
@@ -302,7 +315,7 @@ static void take_from_others(ucp_staging_t *staging, const uct_queue_t *queue)
     }
 }
 
-static bool fetch_one(ucp_staging_t *staging)
+static bool fetch_one(ucp_staging_t *staging, bool is_due)
 {
     const ucp_span_t *span = span_at(staging, staging->fetch_offset);
     if (span->memory.domain == NULL) {
@@ -312,14 +325,15 @@ static bool fetch_one(ucp_staging_t *staging)
 
     /* Fetching ahead leaves half of the pool for other readers' first stages. */
     uct_queue_t *queue = queue_for(staging, &span->memory, UCT_MD_TO_HOST);
-    if (queue == NULL || (staging->fetched_count > 0 &&
-                          2 * queue->pools[UCT_MD_TO_HOST].large_in_use >= queue->max_fragments))
+    bool is_urgent = is_due && staging->fetched_count == 0;
+    if (queue == NULL ||
+        (!is_urgent && 2 * queue->pools[UCT_MD_TO_HOST].large_in_use >= queue->max_fragments))
         return false;
 
     uct_stage_t *stage;
     size_t wanted = run_length(staging, queue, staging->fetch_offset);
     ucs_status_t status = uct_stage_get(queue, UCT_MD_TO_HOST, wanted, &stage);
-    if (status == UCS_ERR_NO_RESOURCE && staging->fetched_count == 0) {
+    if (status == UCS_ERR_NO_RESOURCE && is_urgent) {
         take_from_others(staging, queue);
         status = uct_stage_get(queue, UCT_MD_TO_HOST, wanted, &stage);
     }
@@ -341,18 +355,23 @@ static bool fetch_one(ucp_staging_t *staging)
     return true;
 }
 
-static void fetch(ucp_staging_t *staging)
+static void fetch(ucp_staging_t *staging, bool is_due)
 {
     while (staging->status == UCS_OK && staging->fetch_offset < staging->length &&
-           staging->fetched_count < FETCH_DEPTH && fetch_one(staging)) {
+           staging->fetched_count < FETCH_DEPTH && fetch_one(staging, is_due)) {
     }
+}
+
+void ucp_staging_fetch_ahead(ucp_staging_t *staging)
+{
+    fetch(staging, false);
 }
 
 size_t ucp_staging_peek(ucp_staging_t *staging, const void **data)
 {
     size_t offset = staging->read_offset;
 
-    fetch(staging);
+    fetch(staging, true);
     if (staging->status != UCS_OK || offset == staging->length)
         return 0;
 
@@ -380,7 +399,7 @@ void ucp_staging_consume(ucp_staging_t *staging, size_t length)
         ucs_list_remove(&stage->link);
         staging->fetched_count--;
         uct_stage_put(stage, UCT_MD_TO_HOST);
-        fetch(staging);
+        fetch(staging, true);
     }
 }
 
@@ -459,23 +478,37 @@ void ucp_staging_write(ucp_staging_t *staging, size_t offset, const void *data, 
         done += write_span(staging, offset + done, (const char *)data + done, length - done);
 }
 
-void ucp_staging_pull(ucp_staging_t *staging, size_t offset, const void *from, size_t length,
-                      uct_import_t *import)
+static bool submit_inside(ucp_staging_t *staging, uct_queue_t *queue, const uct_md_copy_t *copies,
+                          size_t count, uct_import_t *import)
 {
-    const ucp_span_t *span = span_at(staging, offset);
-    uct_queue_t *queue =
-        staging->status == UCS_OK ? queue_for(staging, &span->memory, UCT_MD_INSIDE_DEVICE) : NULL;
-    copy_t *copy = queue == NULL ? NULL
-                                 : submit(staging, queue, UCT_MD_INSIDE_DEVICE,
-                                          span->address + (offset - span->offset), from, length);
+    copy_t *copy = submit(staging, queue, UCT_MD_INSIDE_DEVICE, copies, count);
     if (copy == NULL)
-        return;
+        return false;
 
     copy->import = import;
     if (import != NULL)
         uct_import_hold(import);
-    ucs_count(staging->engine->counters,
-              import != NULL ? UCS_COUNTER_GPU_IPC_BYTES : UCS_COUNTER_GPU_DIRECT_BYTES, length);
+    for (size_t i = 0; i < count; i++)
+        ucs_count(staging->engine->counters,
+                  import != NULL ? UCS_COUNTER_GPU_IPC_BYTES : UCS_COUNTER_GPU_DIRECT_BYTES,
+                  copies[i].length);
+    return true;
+}
+
+size_t ucp_staging_copy_inside(ucp_staging_t *staging, const uct_memory_t *local,
+                               const uct_md_copy_t *copies, size_t count, uct_import_t *import)
+{
+    uct_queue_t *queue =
+        staging->status == UCS_OK ? queue_for(staging, local, UCT_MD_INSIDE_DEVICE) : NULL;
+    size_t done = 0;
+
+    if (queue == NULL || (count > 1 && queue->domain->ops.copy_batch != NULL &&
+                          submit_inside(staging, queue, copies, count, import)))
+        return count;
+    while (done < count && staging->status == UCS_OK &&
+           (count == 1 || staging->engine->running < MAX_SEPARATE_COPIES))
+        submit_inside(staging, queue, &copies[done++], 1, import);
+    return staging->status == UCS_OK ? done : count;
 }
 
 void ucp_staging_finish(ucp_staging_t *staging, void (*report)(ucp_staging_t *staging))

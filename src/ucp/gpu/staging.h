@@ -86,15 +86,21 @@ const ucp_span_t *ucp_span_at(const ucp_span_t *spans, size_t span_count, size_t
 size_t ucp_staging_peek(ucp_staging_t *staging, const void **data);
 void ucp_staging_consume(ucp_staging_t *staging, size_t length);
 
+/* For a reader whose turn is yet to come: starts its copies, as far as stages are to spare. */
+void ucp_staging_fetch_ahead(ucp_staging_t *staging);
+
 /* Takes the bytes at once. It waits only if every staging buffer is on its way to the device. */
 void ucp_staging_write(ucp_staging_t *staging, size_t offset, const void *data, size_t length);
 
 /* Starts copying the range that a stage names, all on its device. It ends when `copies` is 0. */
 void ucp_staging_copy(ucp_staging_t *staging, uct_stage_t *stage, uct_md_direction_t direction);
 
-/* Copies inside the device, to one span. `import`, if given, is held meanwhile. */
-void ucp_staging_pull(ucp_staging_t *staging, size_t offset, const void *from, size_t length,
-                      uct_import_t *import);
+/*
+ * Starts copies between `local` and memory that its device can reach, and returns how many. After
+ * fewer than `count`, the rest has to wait until some have ended. `import` is held meanwhile.
+ */
+size_t ucp_staging_copy_inside(ucp_staging_t *staging, const uct_memory_t *local,
+                               const uct_md_copy_t *copies, size_t count, uct_import_t *import);
 
 /* Sends off what was written, and drops what was not read. */
 void ucp_staging_finish(ucp_staging_t *staging, void (*report)(ucp_staging_t *staging));

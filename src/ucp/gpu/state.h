@@ -3,7 +3,6 @@
 #define UCP_GPU_STATE_H
 
 #include <ucp/gpu/gpu.h>
-#include <ucp/gpu/staging.h>
 #include <ucp/proto/receive.h>
 #include <ucp/proto/send.h>
 
@@ -27,18 +26,17 @@ typedef struct {
     uint64_t offset;      /* in the message */
     uint64_t length;      /* 0 if there is nothing to offer */
     uint64_t address;
-    uint64_t memory_type;
+    uint32_t memory_type;
+    uint32_t is_registered; /* it came with a memory handle */
     uct_md_extent_t extent; /* empty if no other process can import it */
 } ucp_offer_t;
 
 /* Of a receive that copies from the sender's device. */
 typedef struct {
     ucp_offer_t offer;
-    uct_md_handle_t handle;
-    ucs_status_t answer; /* UCS_INPROGRESS while the sender is being asked */
-    bool has_handle;
-    bool awaits_descriptor;
-    bool wants_reason; /* the sender is to log why it could not export */
+    uct_import_t *import; /* while that is being opened */
+    bool is_asking;       /* for the next offer */
+    bool wants_reason;    /* the sender is to log why it could not export */
 } ucp_ipc_recv_t;
 
 /* Of a receive that goes through a relay. */

@@ -50,12 +50,10 @@ _Static_assert(sizeof(batch_t) <= UCP_REQUEST_SIZE, "it is a type of request");
 
 /* Pieces */
 
-ucs_status_ptr_t ucp_piece_add(ucs_list_t *pieces, ucp_request_t *piece, const ucp_ep_t *ep,
-                               const ucp_request_param_t *param)
+void ucp_piece_add(ucs_list_t *pieces, ucp_request_t *piece, const ucp_ep_t *ep)
 {
     ((piece_t *)piece)->source = ucp_rma_source(ep);
     ucs_list_append(pieces, &piece->link);
-    return ucp_request_return(piece, param, UCP_RETURN_ANY);
 }
 
 static void blame_flush(ucp_request_t *request)
@@ -309,5 +307,6 @@ ucs_status_ptr_t ucp_batch_add(ucp_ep_t *ep, void *buffer, size_t length, uint64
     if (batch == NULL || !add_run(batch, (uct_run_t){buffer, address - rkey->address, length}))
         return ucp_request_refuse(piece, UCS_ERR_NO_MEMORY);
     ucp_buffer_init_host(&piece->buffer, buffer, length);
-    return ucp_piece_add(&batch->pieces, piece, ep, param);
+    ucp_piece_add(&batch->pieces, piece, ep);
+    return ucp_request_return(piece, param, UCP_RETURN_ANY);
 }

@@ -9,9 +9,8 @@
 #include <ucp/rma/rkey.h>
 #include <ucp/rma/rma.h>
 
-/* Makes a bare request a piece, in a batch's list of them. Returns what its call does. */
-ucs_status_ptr_t ucp_piece_add(ucs_list_t *pieces, ucp_request_t *piece, const ucp_ep_t *ep,
-                               const ucp_request_param_t *param);
+/* Makes a bare request a piece, in a batch's list of them. */
+void ucp_piece_add(ucs_list_t *pieces, ucp_request_t *piece, const ucp_ep_t *ep);
 
 /* Ends them all, with the status of their batch. */
 void ucp_pieces_end(ucs_list_t *pieces, ucs_status_t status);

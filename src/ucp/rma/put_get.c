@@ -4,6 +4,7 @@
 #include <ucp/proto/receive.h>
 #include <ucp/proto/send.h>
 #include <ucp/rma/batch.h>
+#include <ucp/rma/device.h>
 
 #include <stdlib.h>
 
@@ -272,6 +273,12 @@ static void start(ucp_op_t *op, uint64_t address, const struct ucp_rkey *rkey)
         ucp_rma_ask_acknowledgement(ep);
 }
 
+void ucp_rma_start_part(ucp_request_t *part, ucp_ep_t *ep, bool writes, uint64_t address,
+                        const struct ucp_rkey *rkey)
+{
+    start(ucp_op_init(part, writes ? &put_class.op : &get_class.op, ep->conn, ep), address, rkey);
+}
+
 static UCS_F_NOINLINE ucs_status_ptr_t post(ucp_ep_t *ep, const ucp_access_class_t *class,
                                             const void *buffer, size_t count, uint64_t address,
                                             const struct ucp_rkey *rkey,
@@ -469,6 +476,8 @@ static UCS_F_ALWAYS_INLINE ucs_status_ptr_t access_any(ucp_ep_t *ep, void *buffe
         access_directly(ep, buffer, length, address, rkey, access);
         ucp_rma_note_direct(ucp_rma_ep(ep));
         result = NULL;
+    } else if (ucp_device_batch_takes(buffer, count, address, rkey, param, access, &length)) {
+        result = ucp_device_batch_add(ep, buffer, length, address, rkey, param, writes);
     } else if (ucs_unlikely(ucp_param_has(param, UCP_OP_ATTR_FLAG_MULTI_SEND)) && is_plain &&
                ucp_batch_suits(ep, length, rkey, param, writes)) {
         result = ucp_batch_add(ep, buffer, length, address, rkey, param, writes);

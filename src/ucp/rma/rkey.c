@@ -6,29 +6,45 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-/* Where the memory can be mapped here, accesses need neither a message nor a system call. */
-static void try_to_attach(ucp_ep_t *ep, struct ucp_rkey *rkey, bool is_allocated)
+/* The region of a key, as the endpoint's transport sees it from here; or NULL. */
+static uct_mapping_t *attach(ucp_ep_t *ep, const struct ucp_rkey *rkey)
 {
+    const ucp_lane_t *lane = ucp_ep_lane(ep);
+    uct_mapping_t *mapping;
     uct_key_t key;
 
-    if (ep->peer == NULL ||
-        (!is_allocated && ep->peer->id != ucp_conns(ep->worker)->lanes.identity.id))
-        return;
-
-    const ucp_lane_t *lane = ucp_ep_lane(ep);
     if (lane == NULL || lane->ops->mappings == NULL || ucp_ep_connect(ep) != UCS_OK ||
-        ep->conn->link == NULL || ep->conn->lane->ops->mappings == NULL ||
-        !ucp_key_section(rkey->packed, ep->conn->lane->ops->wire_id, &key) ||
-        ep->conn->lane->ops->mappings->attach(ep->conn->link, &key, &rkey->mapping) != UCS_OK) {
-        rkey->mapping = NULL;
-        return;
-    }
+        ep->conn->link == NULL || ep->conn->lane->ops->mappings == NULL)
+        return NULL;
 
-    const uct_region_t *region = &rkey->mapping->region;
-    if (rkey->mapping->base == NULL || region->id != rkey->id || region->address != rkey->address ||
-        region->length != rkey->length || region->access != rkey->access) {
-        rkey->mapping->release(rkey->mapping);
-        rkey->mapping = NULL;
+    const uct_transport_ops_t *ops = ep->conn->lane->ops;
+    bool is_host = rkey->memory_type == UCS_MEMORY_TYPE_HOST;
+    if (!ucp_key_section(rkey->packed, is_host ? ops->wire_id : ucp_watch_section(ops), &key) ||
+        ops->mappings->attach(ep->conn->link, &key, &mapping) != UCS_OK)
+        return NULL;
+
+    const uct_region_t *region = &mapping->region;
+    if ((mapping->base != NULL) == is_host && region->id == rkey->id &&
+        region->address == rkey->address && region->length == rkey->length &&
+        region->access == rkey->access)
+        return mapping;
+    mapping->release(mapping);
+    return NULL;
+}
+
+/* Where the memory can be mapped here, accesses need no message. */
+static void try_to_attach(ucp_ep_t *ep, struct ucp_rkey *rkey, bool is_allocated)
+{
+    size_t length;
+
+    if (ep->peer == NULL)
+        return;
+    if (rkey->memory_type != UCS_MEMORY_TYPE_HOST) {
+        if (ucp_packed_section(rkey->packed, UCP_SECTION_DEVICE, &length) != NULL &&
+            length >= sizeof(uct_share_key_t))
+            rkey->watched = attach(ep, rkey);
+    } else if (is_allocated || ep->peer->id == ucp_conns(ep->worker)->lanes.identity.id) {
+        rkey->mapping = attach(ep, rkey);
     }
 }
 
@@ -51,7 +67,8 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h
                               .address = header.address,
                               .length = header.length,
                               .access = header.access,
-                              .memory_type = (ucs_memory_type_t)header.memory_type};
+                              .memory_type = (ucs_memory_type_t)header.memory_type,
+                              .holders = 1};
     memcpy(rkey->packed, rkey_buffer, ucp_packed_length(rkey_buffer));
 
     ep->worker->context->expect_rma();
@@ -64,8 +81,12 @@ ucs_status_t ucp_ep_rkey_unpack(ucp_ep_h ep, const void *rkey_buffer, ucp_rkey_h
 
 void ucp_rkey_destroy(ucp_rkey_h rkey)
 {
-    if (rkey != NULL && rkey->mapping != NULL)
+    if (rkey == NULL || --rkey->holders > 0)
+        return;
+    if (rkey->mapping != NULL)
         rkey->mapping->release(rkey->mapping);
+    if (rkey->watched != NULL)
+        rkey->watched->release(rkey->watched);
     free(rkey);
 }
 

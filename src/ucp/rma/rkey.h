@@ -11,6 +11,8 @@ struct ucp_rkey {
     unsigned access;
     ucs_memory_type_t memory_type;
     uct_mapping_t *mapping; /* if it is mapped here */
+    uct_mapping_t *watched; /* for device memory that can be imported: whether it still exists */
+    atomic_uint holders;    /* the application, and its batches (device.c) */
     uint8_t packed[];
 };
 

@@ -41,8 +41,24 @@ typedef struct uct_md_extent {
     uint64_t length;
     uint64_t id;     /* Differs for different memory that is later allocated at the same place */
     uint32_t device; /* The exporter's index of the device */
-    uint32_t route;  /* Extents with equal device and route can all be imported, or none can */
+    uint32_t route;  /* The domain's number for the way in which such memory is shared */
 } uct_md_extent_t;
+
+/* What `route_flags` says of the extents of a route. */
+enum {
+    /* An import may be the destination of a copy, so the initiator of a put can make that. */
+    UCT_MD_ROUTE_WRITABLE = 1 << 0,
+
+    /*
+     * They are chunks of virtual memory, and a buffer may span many. `find_extent` is asked about
+     * each. `import_extent` finds `import->address` set, to a place within `reserve_addresses`,
+     * and maps the chunk there.
+     */
+    UCT_MD_ROUTE_CHUNKS = 1 << 1,
+
+    /* An import must be closed before its exporter frees the memory. */
+    UCT_MD_ROUTE_CLOSES_FIRST = 1 << 2
+};
 
 /* Travels to another process of the same machine, perhaps along with a descriptor. */
 typedef struct uct_md_handle {
@@ -68,8 +84,14 @@ typedef struct uct_md_device_info {
 typedef enum uct_md_direction {
     UCT_MD_TO_HOST,      /* From the device to staging memory */
     UCT_MD_TO_DEVICE,    /* From staging memory to the device */
-    UCT_MD_INSIDE_DEVICE /* To the device, from an import or from memory that it can reach */
+    UCT_MD_INSIDE_DEVICE /* Between the device and an import, or memory that it can reach */
 } uct_md_direction_t;
+
+typedef struct uct_md_copy {
+    void *to;
+    const void *from;
+    size_t length;
+} uct_md_copy_t;
 
 /* `name`, `memory_types`, `detect` and `copy` are required. The rest have the stated defaults. */
 typedef struct uct_memory_domain {
@@ -149,7 +171,8 @@ typedef struct uct_memory_domain {
     /*
      * Maps another process's extent for the queues of `memory`. The descriptor stays the caller's.
      * UCS_ERR_ALREADY_EXISTS means that an older import is in the way, and UCS_ERR_NO_MEMORY that
-     * room is short: the caller closes imports and tries again.
+     * room is short: the caller closes imports and tries again. UCS_ERR_UNREACHABLE means that no
+     * extent of that device and route can be imported, and any other error that this one cannot.
      */
     ucs_status_t (*import_extent)(const uct_md_memory_t *memory, const uct_md_extent_t *extent,
                                   const uct_md_handle_t *handle, int descriptor,
@@ -171,6 +194,20 @@ typedef struct uct_memory_domain {
      */
     ucs_status_t (*pin)(void *queue, uct_md_staging_t *staging);
     void (*unpin)(void *queue, const uct_md_staging_t *staging);
+
+    /* UCT_MD_ROUTE_* for a route, which comes from a peer and may be any number. Default: none. */
+    unsigned (*route_flags)(uint32_t route);
+
+    /* Addresses with no memory behind them, for UCT_MD_ROUTE_CHUNKS. They outlive contexts. */
+    ucs_status_t (*reserve_addresses)(const uct_md_memory_t *memory, size_t length, void **address);
+    void (*free_addresses)(void *address, size_t length);
+
+    /*
+     * Starts several UCT_MD_INSIDE_DEVICE copies, with one ticket. After an error none is running,
+     * and after UCS_ERR_UNSUPPORTED each goes to `copy`. Default: that.
+     */
+    ucs_status_t (*copy_batch)(void *queue, const uct_md_copy_t *copies, size_t count,
+                               void **ticket);
 } uct_memory_domain_t;
 
 /* Each module defines this. */

@@ -5,6 +5,9 @@
 
 #define DIRECTIONS (UCT_MD_INSIDE_DEVICE + 1)
 
+/* Newer than some headers. */
+#define SOURCE_IN_STREAM_ORDER 1
+
 typedef struct event {
     struct event *next;
     CUevent handle;
@@ -130,41 +133,94 @@ static ucs_status_t prepare(queue_t *queue, uct_md_direction_t direction)
     return UCS_OK;
 }
 
-static ucs_status_t submit(queue_t *queue, CUstream stream, void *to, const void *from,
-                           size_t length, void **ticket)
+/* UCS_ERR_UNSUPPORTED if the driver has no such call. */
+static ucs_status_t start_together(CUstream stream, const uct_md_copy_t *copies, size_t count)
 {
-    ucs_status_t status =
-        uct_cuda_check(uct_cuda.cuMemcpyAsync((CUdeviceptr)to, (CUdeviceptr)from, length, stream),
-                       "cuMemcpyAsync");
-    if (status != UCS_OK)
-        return status;
+    uct_cuda_copy_attributes_t attributes = {.source_order = SOURCE_IN_STREAM_ORDER};
 
-    event_t *event = queue->spare_events;
-    status = uct_cuda_check(uct_cuda.cuEventRecord(event->handle, stream), "cuEventRecord");
-    if (status != UCS_OK) {
-        /* The copy is running, and nothing else would tell when its buffers are free. */
-        uct_cuda.cuStreamSynchronize(stream);
-        return status;
+    if (uct_cuda.copy_batch_12 == NULL && uct_cuda.copy_batch_13 == NULL)
+        return UCS_ERR_UNSUPPORTED;
+
+    CUdeviceptr *to = malloc(count * (2 * sizeof(CUdeviceptr) + sizeof(size_t)));
+    if (to == NULL)
+        return UCS_ERR_UNSUPPORTED;
+
+    CUdeviceptr *from = to + count;
+    size_t *lengths = (size_t *)(from + count);
+    for (size_t i = 0; i < count; i++) {
+        to[i] = (CUdeviceptr)copies[i].to;
+        from[i] = (CUdeviceptr)copies[i].from;
+        lengths[i] = copies[i].length;
     }
-    queue->spare_events = event->next;
-    *ticket = event;
-    return UCS_OK;
+    CUresult result =
+        uct_cuda.copy_batch_13 != NULL
+            ? uct_cuda.copy_batch_13(to, from, lengths, count, &attributes, &(size_t){0}, 1, stream)
+            : uct_cuda.copy_batch_12(to, from, lengths, count, &attributes, &(size_t){0}, 1,
+                                     &(size_t){0}, stream);
+    free(to);
+    return result == CUDA_ERROR_NOT_SUPPORTED ? UCS_ERR_UNSUPPORTED
+                                              : uct_cuda_check(result, "cuMemcpyBatchAsync");
 }
 
-ucs_status_t uct_cuda_copy(void *opaque, uct_md_direction_t direction, void *to, const void *from,
-                           size_t length, void **ticket)
+static ucs_status_t start_copies(CUstream stream, const uct_md_copy_t *copies, size_t count)
 {
-    queue_t *queue = opaque;
+    ucs_status_t status = count > 1 ? start_together(stream, copies, count) : UCS_ERR_UNSUPPORTED;
+    if (status != UCS_ERR_UNSUPPORTED)
+        return status;
+
+    CUresult result = CUDA_SUCCESS;
+    for (size_t i = 0; i < count && result == CUDA_SUCCESS; i++)
+        result = uct_cuda.cuMemcpyAsync((CUdeviceptr)copies[i].to, (CUdeviceptr)copies[i].from,
+                                        copies[i].length, stream);
+    return uct_cuda_check(result, "cuMemcpyAsync");
+}
+
+static ucs_status_t mark_end(queue_t *queue, CUstream stream, void **ticket)
+{
+    event_t *event = queue->spare_events;
+    ucs_status_t status =
+        uct_cuda_check(uct_cuda.cuEventRecord(event->handle, stream), "cuEventRecord");
+
+    if (status == UCS_OK) {
+        queue->spare_events = event->next;
+        *ticket = event;
+    }
+    return status;
+}
+
+static ucs_status_t submit(queue_t *queue, uct_md_direction_t direction,
+                           const uct_md_copy_t *copies, size_t count, void **ticket)
+{
     CUstreamCaptureMode mode;
     ucs_status_t status = uct_cuda_enter(queue->context->handle, &mode);
     if (status != UCS_OK)
         return status;
 
     status = prepare(queue, direction);
-    if (status == UCS_OK)
-        status = submit(queue, queue->streams[direction], to, from, length, ticket);
+    if (status == UCS_OK) {
+        CUstream stream = queue->streams[direction];
+
+        status = start_copies(stream, copies, count);
+        if (status == UCS_OK)
+            status = mark_end(queue, stream, ticket);
+        /* Some may be running, and nothing else would tell when their buffers are free. */
+        if (status != UCS_OK)
+            uct_cuda.cuStreamSynchronize(stream);
+    }
     uct_cuda_leave(mode);
     return status;
+}
+
+ucs_status_t uct_cuda_copy(void *opaque, uct_md_direction_t direction, void *to, const void *from,
+                           size_t length, void **ticket)
+{
+    return submit(opaque, direction, &(uct_md_copy_t){to, from, length}, 1, ticket);
+}
+
+ucs_status_t uct_cuda_copy_batch(void *opaque, const uct_md_copy_t *copies, size_t count,
+                                 void **ticket)
+{
+    return submit(opaque, UCT_MD_INSIDE_DEVICE, copies, count, ticket);
 }
 
 ucs_status_t uct_cuda_copy_test(void *opaque, void *ticket)

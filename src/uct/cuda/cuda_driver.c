@@ -36,6 +36,7 @@ ucs_status_t uct_cuda_load(void)
         UCT_MD_SYMBOL(uct_cuda, cuMemHostAlloc, false),
         UCT_MD_SYMBOL(uct_cuda, cuMemHostRegister, false),
         UCT_MD_SYMBOL(uct_cuda, cuMemHostUnregister, false),
+        UCT_MD_SYMBOL(uct_cuda, cuPointerGetAttribute, false),
         UCT_MD_SYMBOL(uct_cuda, cuPointerGetAttributes, false),
         UCT_MD_SYMBOL(uct_cuda, cuPointerSetAttribute, false),
         UCT_MD_SYMBOL(uct_cuda, cuStreamCreate, false),
@@ -53,7 +54,15 @@ ucs_status_t uct_cuda_load(void)
         UCT_MD_SYMBOL(uct_cuda, cuMemRelease, true),
         UCT_MD_SYMBOL(uct_cuda, cuMemSetAccess, true),
         UCT_MD_SYMBOL(uct_cuda, cuMemUnmap, true),
+        UCT_MD_SYMBOL(uct_cuda, cuMemPoolDestroy, true),
+        UCT_MD_SYMBOL(uct_cuda, cuMemPoolExportPointer, true),
+        UCT_MD_SYMBOL(uct_cuda, cuMemPoolExportToShareableHandle, true),
+        UCT_MD_SYMBOL(uct_cuda, cuMemPoolImportFromShareableHandle, true),
+        UCT_MD_SYMBOL(uct_cuda, cuMemPoolImportPointer, true),
+        UCT_MD_SYMBOL(uct_cuda, cuMemPoolSetAccess, true),
         UCT_MD_SYMBOL(uct_cuda, cuMemRetainAllocationHandle, true),
+        {"cuMemcpyBatchAsync", &uct_cuda.copy_batch_12, true},
+        {"cuMemcpyBatchAsync_v2", &uct_cuda.copy_batch_13, true},
     };
 
     return uct_md_load_library("libcuda.so.1", symbols, sizeof(symbols) / sizeof(symbols[0]));
@@ -87,6 +96,7 @@ ucs_status_t uct_cuda_check(CUresult result, const char *call)
         break;
     case CUDA_ERROR_PEER_ACCESS_UNSUPPORTED:
     case CUDA_ERROR_INVALID_DEVICE:
+        status = UCS_ERR_UNREACHABLE;
         advice = "; the two GPUs have no peer access, check nvidia-smi topo -p2p r and "
                  "CUDA_VISIBLE_DEVICES";
         break;

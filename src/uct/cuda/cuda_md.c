@@ -182,4 +182,8 @@ const uct_memory_domain_t uct_memory_domain = {
     .import_extent = uct_cuda_import_extent,
     .close_import = uct_cuda_close_import,
     .export_dmabuf = uct_cuda_export_dmabuf,
+    .route_flags = uct_cuda_route_flags,
+    .reserve_addresses = uct_cuda_reserve_addresses,
+    .free_addresses = uct_cuda_free_addresses,
+    .copy_batch = uct_cuda_copy_batch,
 };

@@ -7,6 +7,13 @@
 #include <cuda.h>
 #include <stdatomic.h>
 
+/* CUmemcpyAttributes, which headers before 12.8 lack. */
+typedef struct {
+    int source_order;
+    CUmemLocation hints[2];
+    unsigned flags;
+} uct_cuda_copy_attributes_t;
+
 /* cuda.h renames many of these by macro. The plain names in the library have an obsolete ABI. */
 typedef struct {
     UCT_MD_FUNCTION(cuCtxGetCurrent);
@@ -39,6 +46,7 @@ typedef struct {
     UCT_MD_FUNCTION(cuMemHostAlloc);
     UCT_MD_FUNCTION(cuMemHostRegister);
     UCT_MD_FUNCTION(cuMemHostUnregister);
+    UCT_MD_FUNCTION(cuPointerGetAttribute);
     UCT_MD_FUNCTION(cuPointerGetAttributes);
     UCT_MD_FUNCTION(cuPointerSetAttribute);
     UCT_MD_FUNCTION(cuStreamCreate);
@@ -58,7 +66,21 @@ typedef struct {
     UCT_MD_FUNCTION(cuMemRelease);
     UCT_MD_FUNCTION(cuMemSetAccess);
     UCT_MD_FUNCTION(cuMemUnmap);
+    UCT_MD_FUNCTION(cuMemPoolDestroy);
+    UCT_MD_FUNCTION(cuMemPoolExportPointer);
+    UCT_MD_FUNCTION(cuMemPoolExportToShareableHandle);
+    UCT_MD_FUNCTION(cuMemPoolImportFromShareableHandle);
+    UCT_MD_FUNCTION(cuMemPoolImportPointer);
+    UCT_MD_FUNCTION(cuMemPoolSetAccess);
     UCT_MD_FUNCTION(cuMemRetainAllocationHandle);
+
+    /* cuMemcpyBatchAsync of CUDA 12.8 and of 13, whichever header this is built with. */
+    CUresult (*copy_batch_12)(CUdeviceptr *to, CUdeviceptr *from, size_t *lengths, size_t count,
+                              uct_cuda_copy_attributes_t *attributes, size_t *firsts,
+                              size_t attribute_count, size_t *failed, CUstream stream);
+    CUresult (*copy_batch_13)(CUdeviceptr *to, CUdeviceptr *from, size_t *lengths, size_t count,
+                              uct_cuda_copy_attributes_t *attributes, size_t *firsts,
+                              size_t attribute_count, CUstream stream);
 } uct_cuda_driver_t;
 
 extern uct_cuda_driver_t uct_cuda;
@@ -115,6 +137,8 @@ ucs_status_t uct_cuda_pin(void *opaque, uct_md_staging_t *staging);
 void uct_cuda_unpin(void *opaque, const uct_md_staging_t *staging);
 ucs_status_t uct_cuda_copy(void *opaque, uct_md_direction_t direction, void *to, const void *from,
                            size_t length, void **ticket);
+ucs_status_t uct_cuda_copy_batch(void *opaque, const uct_md_copy_t *copies, size_t count,
+                                 void **ticket);
 ucs_status_t uct_cuda_copy_test(void *opaque, void *ticket);
 
 bool uct_cuda_can_reach(const uct_md_memory_t *memory, const uct_md_memory_t *other,
@@ -127,6 +151,10 @@ ucs_status_t uct_cuda_import_extent(const uct_md_memory_t *memory, const uct_md_
                                     const uct_md_handle_t *handle, int descriptor,
                                     uct_md_import_t *import);
 void uct_cuda_close_import(uint64_t context, const uct_md_import_t *import, size_t length);
+unsigned uct_cuda_route_flags(uint32_t route);
+ucs_status_t uct_cuda_reserve_addresses(const uct_md_memory_t *memory, size_t length,
+                                        void **address);
+void uct_cuda_free_addresses(void *address, size_t length);
 ucs_status_t uct_cuda_export_dmabuf(const uct_md_memory_t *memory, const void *address,
                                     size_t length, int *descriptor, uint64_t *offset);
 

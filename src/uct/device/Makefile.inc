@@ -4,9 +4,14 @@ PUBLIC_HEADERS_LIST += src/uct/api/memory_domain.h
 noinst_LTLIBRARIES += libuct_device.la
 libuct_device_la_SOURCES = \
     src/uct/device/domain.c \
+    src/uct/device/exporter.c \
     src/uct/device/import_cache.c \
+    src/uct/device/importer.c \
+    src/uct/device/mirror.c \
     src/uct/device/module.c \
-    src/uct/device/queue.c
+    src/uct/device/queue.c \
+    src/uct/device/share.c \
+    src/uct/device/share_wire.c
 
 DOMAIN_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 DOMAIN_LIBS = libuct.la
@@ -35,7 +40,8 @@ liblaneway_md_rocm_la_SOURCES = \
     src/uct/rocm/rocm_copy.c \
     src/uct/rocm/rocm_ipc.c \
     src/uct/rocm/rocm_md.c \
-    src/uct/rocm/rocm_runtime.c
+    src/uct/rocm/rocm_runtime.c \
+    src/uct/rocm/rocm_virtual.c
 endif
 
 if HAVE_ZE

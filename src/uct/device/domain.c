@@ -6,6 +6,7 @@
 #include <ucs/sys/system.h>
 #include <uct/device/import_cache.h>
 #include <uct/device/module.h>
+#include <uct/device/share_wire.h>
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -119,6 +120,8 @@ static ucs_status_t open_all(const ucs_settings_t *settings)
                     domain->why_inactive);
         }
     }
+    uct_share_open(settings->shm_dir);
+    uct_exporter_open();
     uct_import_cache_open(settings->gpu_ipc_cache_max_regions, settings->gpu_ipc_cache_max_size);
     return UCS_OK;
 }
@@ -143,6 +146,7 @@ void uct_domains_close(void)
 {
     pthread_mutex_lock(&lock);
     if (generation == ucs_fork_generation() && --users == 0) {
+        uct_exporter_close();
         uct_import_cache_close();
         while (active_count > 0)
             active[--active_count]->ops.close();
@@ -230,6 +234,7 @@ static ucs_status_t bind_memory(const uct_domain_t *domain, const void *address,
 ucs_status_t uct_memory_detect(const void *address, ucs_memory_type_t type, uct_memory_t *memory)
 {
     memory->domain = NULL;
+    memory->extent = (uct_md_extent_t){0};
     if (type == UCS_MEMORY_TYPE_UNKNOWN) {
         for (unsigned i = 0; i < active_count; i++)
             if (is_owner(active[i], address, memory))

@@ -122,6 +122,11 @@ static ucs_status_t default_export_dmabuf(const uct_md_memory_t *memory, const v
     return uct_md_fail(UCS_ERR_UNSUPPORTED, "its domain has no dma-buf export");
 }
 
+static unsigned default_route_flags(uint32_t route)
+{
+    return 0;
+}
+
 static void fill_defaults(uct_memory_domain_t *ops)
 {
     ops->is_installed = ops->is_installed ?: default_is_installed;
@@ -139,6 +144,7 @@ static void fill_defaults(uct_memory_domain_t *ops)
     ops->copy_test = ops->copy_test ?: default_copy_test;
     ops->can_reach = ops->can_reach ?: default_can_reach;
     ops->export_dmabuf = ops->export_dmabuf ?: default_export_dmabuf;
+    ops->route_flags = ops->route_flags ?: default_route_flags;
 }
 
 static ucs_status_t check_table(const uct_domain_t *domain)
@@ -160,6 +166,8 @@ static ucs_status_t check_table(const uct_domain_t *domain)
         return uct_md_fail(UCS_ERR_INVALID_PARAM, "its table has only one staging operation");
     if ((ops->pin == NULL) != (ops->unpin == NULL))
         return uct_md_fail(UCS_ERR_INVALID_PARAM, "its table has only one of pin and unpin");
+    if ((ops->reserve_addresses == NULL) != (ops->free_addresses == NULL))
+        return uct_md_fail(UCS_ERR_INVALID_PARAM, "its table has only one address operation");
     return UCS_OK;
 }
 

@@ -117,17 +117,24 @@ bool uct_rocm_can_reach(const uct_md_memory_t *memory, const uct_md_memory_t *ot
     return is_allowed;
 }
 
+unsigned uct_rocm_route_flags(uint32_t route)
+{
+    return UCT_MD_ROUTE_WRITABLE | (route == UCT_ROCM_ROUTE_VIRTUAL ? UCT_MD_ROUTE_CHUNKS : 0);
+}
+
 ucs_status_t uct_rocm_find_extent(const uct_md_memory_t *memory, const void *address,
                                   uct_md_extent_t *extent)
 {
+    extent->device = (uint32_t)memory->device;
+    if (uct_rocm_is_virtual(memory->own[UCT_ROCM_POINTER_TYPE]))
+        return uct_rocm_find_chunk(address, extent);
     if (memory->own[UCT_ROCM_POINTER_TYPE] != HSA_EXT_POINTER_TYPE_HSA) {
         return uct_md_fail(UCS_ERR_UNSUPPORTED,
-                           "imported or virtual memory cannot be shared; allocate with hipMalloc");
+                           "imported memory cannot be shared again; allocate with hipMalloc");
     }
 
     extent->base = memory->own[UCT_ROCM_BASE];
     extent->length = memory->own[UCT_ROCM_LENGTH];
-    extent->device = (uint32_t)memory->device;
 
     pthread_mutex_lock(&lock);
     watch_t **link = find_watch((void *)extent->base);
@@ -141,6 +148,9 @@ ucs_status_t uct_rocm_find_extent(const uct_md_memory_t *memory, const void *add
 ucs_status_t uct_rocm_export_extent(const uct_md_memory_t *memory, const uct_md_extent_t *extent,
                                     uct_md_handle_t *handle, int *descriptor)
 {
+    if (extent->route == UCT_ROCM_ROUTE_VIRTUAL)
+        return uct_rocm_export_chunk(extent->base, descriptor);
+
     hsa_amd_ipc_memory_t exported = {{0}};
     hsa_status_t result =
         uct_rocm.hsa_amd_ipc_memory_create((void *)extent->base, extent->length, &exported);
@@ -159,14 +169,22 @@ ucs_status_t uct_rocm_import_extent(const uct_md_memory_t *memory, const uct_md_
                                     const uct_md_handle_t *handle, int descriptor,
                                     uct_md_import_t *import)
 {
+    import->own[0] = extent->route;
+    if (extent->route == UCT_ROCM_ROUTE_VIRTUAL)
+        return uct_rocm_import_chunk(memory->device, descriptor, import->address, extent->length);
+
     hsa_amd_ipc_memory_t exported;
     memcpy(&exported, handle->bytes, sizeof(exported));
 
     hsa_status_t result = uct_rocm.hsa_amd_ipc_memory_attach(
         &exported, extent->length, 1, &uct_rocm_gpus[memory->device].agent, &import->address);
     if (result != HSA_STATUS_SUCCESS) {
+        /* The plain error comes after 10 s without the exporter's answer, which is not risked
+         * twice. */
         return uct_md_fail(
-            result == HSA_STATUS_ERROR_OUT_OF_RESOURCES ? UCS_ERR_NO_MEMORY : UCS_ERR_IO_ERROR,
+            result == HSA_STATUS_ERROR_OUT_OF_RESOURCES ? UCS_ERR_NO_MEMORY
+            : result == HSA_STATUS_ERROR                ? UCS_ERR_UNREACHABLE
+                                                        : UCS_ERR_IO_ERROR,
             "hsa_amd_ipc_memory_attach gave error 0x%x; the two processes need the same "
             "HSA_ENABLE_IPC_MODE_LEGACY, one network namespace, and GPUs with peer access",
             (unsigned)result);
@@ -176,7 +194,10 @@ ucs_status_t uct_rocm_import_extent(const uct_md_memory_t *memory, const uct_md_
 
 void uct_rocm_close_import(uint64_t context, const uct_md_import_t *import, size_t length)
 {
-    uct_rocm.hsa_amd_ipc_memory_detach(import->address);
+    if (import->own[0] == UCT_ROCM_ROUTE_VIRTUAL)
+        uct_rocm.hsa_amd_vmem_unmap(import->address, length);
+    else
+        uct_rocm.hsa_amd_ipc_memory_detach(import->address);
 }
 
 ucs_status_t uct_rocm_export_dmabuf(const uct_md_memory_t *memory, const void *address,

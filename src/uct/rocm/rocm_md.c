@@ -4,9 +4,6 @@
 #include <stdio.h>
 #include <unistd.h>
 
-/* Newer than some headers: address space that is reserved, as for managed memory in ROCm 7. */
-#define POINTER_TYPE_RESERVED 5
-
 static bool rocm_is_installed(void)
 {
     /* The second is the GPU of Linux under Windows. */
@@ -43,21 +40,29 @@ static bool rocm_detect(const void *address, uct_md_memory_t *memory)
     if (uct_rocm.hsa_amd_pointer_info(address, &info, NULL, NULL, NULL) != HSA_STATUS_SUCCESS ||
         info.type == HSA_EXT_POINTER_TYPE_UNKNOWN || info.type == HSA_EXT_POINTER_TYPE_LOCKED)
         return false;
-    if ((int)info.type == POINTER_TYPE_RESERVED) {
+
+    /* ROCm 7 reserves addresses for managed memory. ROCm 6 says the same of virtual device memory.
+     */
+    bool is_reserved = (int)info.type == UCT_ROCM_TYPE_RESERVED;
+    if (is_reserved && info.agentBaseAddress == NULL) {
         memory->type = UCS_MEMORY_TYPE_ROCM_MANAGED;
         return true;
     }
 
-    /* Pinned host memory has the same type as device memory. No owner means a hidden GPU. */
+    /*
+     * Pinned host memory has the same type as device memory. No owner means a hidden GPU. Virtual
+     * memory may be closed to the CPU wherever it lies.
+     */
     hsa_device_type_t kind = HSA_DEVICE_TYPE_GPU;
-    if (info.agentOwner.handle != 0)
+    if (info.agentOwner.handle != 0 && !uct_rocm_is_virtual(info.type))
         uct_rocm.hsa_agent_get_info(info.agentOwner, HSA_AGENT_INFO_DEVICE, &kind);
     if (kind != HSA_DEVICE_TYPE_GPU)
         return false;
 
     memory->type = UCS_MEMORY_TYPE_ROCM;
-    memory->own[UCT_ROCM_OWNER] = info.agentOwner.handle;
-    memory->own[UCT_ROCM_BASE] = (uintptr_t)info.agentBaseAddress;
+    memory->own[UCT_ROCM_OWNER] = is_reserved ? 0 : info.agentOwner.handle;
+    memory->own[UCT_ROCM_BASE] =
+        uct_rocm_is_virtual(info.type) ? 0 : (uintptr_t)info.agentBaseAddress;
     memory->own[UCT_ROCM_LENGTH] = info.sizeInBytes;
     memory->own[UCT_ROCM_POINTER_TYPE] = info.type;
     return true;
@@ -69,9 +74,18 @@ static ucs_status_t rocm_bind(const void *address, uct_md_memory_t *memory)
     if (status != UCS_OK)
         return status;
 
-    for (int device = 0; device < uct_rocm_gpu_count; device++)
-        if (uct_rocm_gpus[device].agent.handle == memory->own[UCT_ROCM_OWNER])
-            memory->device = device;
+    int device = 0;
+    while (device < uct_rocm_gpu_count &&
+           uct_rocm_gpus[device].agent.handle != memory->own[UCT_ROCM_OWNER])
+        device++;
+    if (device == uct_rocm_gpu_count && uct_rocm_is_virtual(memory->own[UCT_ROCM_POINTER_TYPE])) {
+        for (device = 0; device < uct_rocm_gpu_count && !uct_rocm_has_access(device, address);)
+            device++;
+        if (device == uct_rocm_gpu_count)
+            return uct_md_fail(UCS_ERR_INVALID_ADDR,
+                               "no GPU may read and write it; call hipMemSetAccess");
+    }
+    memory->device = device < uct_rocm_gpu_count ? device : 0;
     memory->context = (uint64_t)memory->device;
     return UCS_OK;
 }
@@ -136,4 +150,7 @@ const uct_memory_domain_t uct_memory_domain = {
     .import_extent = uct_rocm_import_extent,
     .close_import = uct_rocm_close_import,
     .export_dmabuf = uct_rocm_export_dmabuf,
+    .route_flags = uct_rocm_route_flags,
+    .reserve_addresses = uct_rocm_reserve_addresses,
+    .free_addresses = uct_rocm_free_addresses,
 };

@@ -9,6 +9,29 @@
 
 #define UCT_ROCM_MAX_GPUS 128
 
+/* Newer than some headers: pointer types, and hsa_amd_vmem_alloc_handle_t and its access list. */
+#define UCT_ROCM_TYPE_RESERVED 5
+#define UCT_ROCM_TYPE_VIRTUAL 6
+
+static inline bool uct_rocm_is_virtual(uint64_t type)
+{
+    return type == UCT_ROCM_TYPE_RESERVED || type == UCT_ROCM_TYPE_VIRTUAL;
+}
+
+typedef struct {
+    uint64_t handle;
+} uct_rocm_chunk_t;
+
+typedef struct {
+    hsa_access_permission_t permission;
+    hsa_agent_t agent;
+} uct_rocm_access_t;
+
+enum {
+    UCT_ROCM_ROUTE_POOL,
+    UCT_ROCM_ROUTE_VIRTUAL
+};
+
 typedef struct {
     UCT_MD_FUNCTION(hsa_agent_get_info);
     UCT_MD_FUNCTION(hsa_amd_agent_iterate_memory_pools);
@@ -37,6 +60,18 @@ typedef struct {
 
     /* NULL before ROCm 5.6, whose headers do not declare it. */
     hsa_status_t (*hsa_amd_portable_export_dmabuf)(const void *, size_t, int *, uint64_t *);
+
+    /* All NULL before ROCm 6. */
+    hsa_status_t (*hsa_amd_vmem_address_free)(void *, size_t);
+    hsa_status_t (*hsa_amd_vmem_address_reserve)(void **, size_t, uint64_t, uint64_t);
+    hsa_status_t (*hsa_amd_vmem_export_shareable_handle)(int *, uct_rocm_chunk_t, uint64_t);
+    hsa_status_t (*hsa_amd_vmem_get_access)(void *, hsa_access_permission_t *, hsa_agent_t);
+    hsa_status_t (*hsa_amd_vmem_handle_release)(uct_rocm_chunk_t);
+    hsa_status_t (*hsa_amd_vmem_import_shareable_handle)(int, uct_rocm_chunk_t *);
+    hsa_status_t (*hsa_amd_vmem_map)(void *, size_t, size_t, uct_rocm_chunk_t, uint64_t);
+    hsa_status_t (*hsa_amd_vmem_retain_alloc_handle)(uct_rocm_chunk_t *, void *);
+    hsa_status_t (*hsa_amd_vmem_set_access)(void *, size_t, const uct_rocm_access_t *, size_t);
+    hsa_status_t (*hsa_amd_vmem_unmap)(void *, size_t);
 } uct_rocm_runtime_t;
 
 typedef struct {
@@ -91,7 +126,17 @@ ucs_status_t uct_rocm_import_extent(const uct_md_memory_t *memory, const uct_md_
                                     const uct_md_handle_t *handle, int descriptor,
                                     uct_md_import_t *import);
 void uct_rocm_close_import(uint64_t context, const uct_md_import_t *import, size_t length);
+unsigned uct_rocm_route_flags(uint32_t route);
 ucs_status_t uct_rocm_export_dmabuf(const uct_md_memory_t *memory, const void *address,
                                     size_t length, int *descriptor, uint64_t *offset);
+
+/* rocm_virtual.c: for UCT_ROCM_ROUTE_VIRTUAL. */
+bool uct_rocm_has_access(int device, const void *address);
+ucs_status_t uct_rocm_find_chunk(const void *address, uct_md_extent_t *extent);
+ucs_status_t uct_rocm_export_chunk(uint64_t base, int *descriptor);
+ucs_status_t uct_rocm_import_chunk(int device, int descriptor, void *address, size_t length);
+ucs_status_t uct_rocm_reserve_addresses(const uct_md_memory_t *memory, size_t length,
+                                        void **address);
+void uct_rocm_free_addresses(void *address, size_t length);
 
 #endif

@@ -49,6 +49,16 @@ ucs_status_t uct_rocm_load(void)
         UCT_MD_SYMBOL(uct_rocm, hsa_signal_store_screlease, false),
         UCT_MD_SYMBOL(uct_rocm, hsa_status_string, false),
         UCT_MD_SYMBOL(uct_rocm, hsa_amd_portable_export_dmabuf, true),
+        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_address_free, true),
+        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_address_reserve, true),
+        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_export_shareable_handle, true),
+        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_get_access, true),
+        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_handle_release, true),
+        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_import_shareable_handle, true),
+        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_map, true),
+        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_retain_alloc_handle, true),
+        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_set_access, true),
+        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_unmap, true),
     };
 
     pthread_mutex_init(&lock, NULL);

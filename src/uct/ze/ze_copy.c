@@ -11,6 +11,7 @@
 typedef struct event {
     struct event *next;
     ze_event_handle_t handle;
+    ze_result_t failure; /* of starting a batch, some of which runs all the same */
 } event_t;
 
 typedef struct pool {
@@ -204,13 +205,18 @@ static ucs_status_t add_event(queue_t *queue)
     return status;
 }
 
+static ucs_status_t prepare(queue_t *queue, uct_md_direction_t direction)
+{
+    ucs_status_t status = queue->lists[direction] == NULL ? add_list(queue, direction) : UCS_OK;
+
+    return status == UCS_OK && queue->spare_events == NULL ? add_event(queue) : status;
+}
+
 ucs_status_t uct_ze_copy(void *opaque, uct_md_direction_t direction, void *to, const void *from,
                          size_t length, void **ticket)
 {
     queue_t *queue = opaque;
-    ucs_status_t status = queue->lists[direction] == NULL ? add_list(queue, direction) : UCS_OK;
-    if (status == UCS_OK && queue->spare_events == NULL)
-        status = add_event(queue);
+    ucs_status_t status = prepare(queue, direction);
     if (status != UCS_OK || queue->spare_events == NULL)
         return status;
 
@@ -219,6 +225,31 @@ ucs_status_t uct_ze_copy(void *opaque, uct_md_direction_t direction, void *to, c
                                                                length, event->handle, 0, NULL),
                           "zeCommandListAppendMemoryCopy");
     if (status == UCS_OK) {
+        queue->spare_events = event->next;
+        *ticket = event;
+    }
+    return status;
+}
+
+/* A list keeps no order, so a barrier marks the end. Only a lost device refuses one. */
+ucs_status_t uct_ze_copy_batch(void *opaque, const uct_md_copy_t *copies, size_t count,
+                               void **ticket)
+{
+    queue_t *queue = opaque;
+    ucs_status_t status = prepare(queue, UCT_MD_INSIDE_DEVICE);
+    if (status != UCS_OK || queue->spare_events == NULL)
+        return status;
+
+    ze_command_list_handle_t list = queue->lists[UCT_MD_INSIDE_DEVICE];
+    event_t *event = queue->spare_events;
+    ze_result_t result = ZE_RESULT_SUCCESS;
+    for (size_t i = 0; i < count && result == ZE_RESULT_SUCCESS; i++)
+        result = uct_ze.zeCommandListAppendMemoryCopy(list, copies[i].to, copies[i].from,
+                                                      copies[i].length, NULL, 0, NULL);
+    status = uct_ze_check(uct_ze.zeCommandListAppendBarrier(list, event->handle, 0, NULL),
+                          "zeCommandListAppendBarrier");
+    if (status == UCS_OK) {
+        event->failure = result;
         queue->spare_events = event->next;
         *ticket = event;
     }
@@ -238,5 +269,9 @@ ucs_status_t uct_ze_copy_test(void *opaque, void *ticket)
         event->next = queue->spare_events;
         queue->spare_events = event;
     }
-    return uct_ze_check(result, "zeEventQueryStatus");
+
+    ze_result_t failure = event->failure;
+    event->failure = ZE_RESULT_SUCCESS;
+    return failure != ZE_RESULT_SUCCESS ? uct_ze_check(failure, "zeCommandListAppendMemoryCopy")
+                                        : uct_ze_check(result, "zeEventQueryStatus");
 }

@@ -13,6 +13,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 ucs_status_t uct_ze_load(void)
 {
     static const uct_md_symbol_t symbols[] = {
+        UCT_MD_SYMBOL(uct_ze, zeCommandListAppendBarrier, false),
         UCT_MD_SYMBOL(uct_ze, zeCommandListAppendMemoryCopy, false),
         UCT_MD_SYMBOL(uct_ze, zeCommandListCreateImmediate, false),
         UCT_MD_SYMBOL(uct_ze, zeCommandListDestroy, false),

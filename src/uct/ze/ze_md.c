@@ -108,6 +108,11 @@ static void ze_release(void *address, void *cookie)
     uct_ze.zeMemFree(uct_ze_state.devices[0].context, address);
 }
 
+static unsigned ze_route_flags(uint32_t route)
+{
+    return UCT_MD_ROUTE_WRITABLE;
+}
+
 /* Managed memory migrates by page faults, which system calls do not take: it is copied. */
 const uct_memory_domain_t uct_memory_domain = {
     .version = UCT_MD_VERSION,
@@ -137,4 +142,6 @@ const uct_memory_domain_t uct_memory_domain = {
     .export_dmabuf = uct_ze_export_dmabuf,
     .pin = uct_ze_pin,
     .unpin = uct_ze_unpin,
+    .route_flags = ze_route_flags,
+    .copy_batch = uct_ze_copy_batch,
 };

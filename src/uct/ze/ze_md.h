@@ -13,6 +13,7 @@
 #define UCT_ZE_MAX_DEVICES 128
 
 typedef struct {
+    UCT_MD_FUNCTION(zeCommandListAppendBarrier);
     UCT_MD_FUNCTION(zeCommandListAppendMemoryCopy);
     UCT_MD_FUNCTION(zeCommandListCreateImmediate);
     UCT_MD_FUNCTION(zeCommandListDestroy);
@@ -89,6 +90,8 @@ ucs_status_t uct_ze_pin(void *opaque, uct_md_staging_t *staging);
 void uct_ze_unpin(void *opaque, const uct_md_staging_t *staging);
 ucs_status_t uct_ze_copy(void *opaque, uct_md_direction_t direction, void *to, const void *from,
                          size_t length, void **ticket);
+ucs_status_t uct_ze_copy_batch(void *opaque, const uct_md_copy_t *copies, size_t count,
+                               void **ticket);
 ucs_status_t uct_ze_copy_test(void *opaque, void *ticket);
 
 bool uct_ze_can_reach(const uct_md_memory_t *memory, const uct_md_memory_t *other,

@@ -20,6 +20,8 @@ typedef struct copy {
 } copy_t;
 
 static copy_t *pending; /* Oldest first */
+static copy_t **pending_end = &pending;
+static long in_flight;
 static uint64_t last_id;
 static uint64_t failures[REMEMBERED_FAILURES];
 
@@ -64,11 +66,9 @@ uint64_t double_copy_submit(uintptr_t to, uintptr_t from, size_t length, const v
                      .polls_left = FEWEST_POLLS + double_random(MORE_POLLS),
                      .fails = double_fails("copy")};
 
-    long in_flight = 1;
-    copy_t **link = &pending;
-    for (; *link != NULL; link = &(*link)->next)
-        in_flight++;
-    *link = copy;
+    *pending_end = copy;
+    pending_end = &copy->next;
+    in_flight++;
 
     double_raise("copies.most_in_flight", in_flight);
     double_add("copies.pageable", double_find(to) == NULL || double_find(from) == NULL);
@@ -81,15 +81,18 @@ uint64_t double_copy_submit(uintptr_t to, uintptr_t from, size_t length, const v
 
 static bool is_next_in_stream(const copy_t *copy)
 {
-    for (const copy_t *earlier = pending; earlier != copy; earlier = earlier->next)
-        if (copy->stream != NULL && earlier->stream == copy->stream)
+    for (const copy_t *earlier = pending; copy->stream != NULL && earlier != copy;
+         earlier = earlier->next)
+        if (earlier->stream == copy->stream)
             return false;
     return true;
 }
 
 static void let_time_pass(void)
 {
-    for (copy_t **link = &pending; *link != NULL;) {
+    copy_t **link = &pending;
+
+    while (*link != NULL) {
         copy_t *copy = *link;
         copy->polls_left -= copy->polls_left > 0;
         if (copy->polls_left > 0 || !is_next_in_stream(copy)) {
@@ -102,8 +105,10 @@ static void let_time_pass(void)
         else
             double_copy_now(copy->to, copy->from, copy->length);
         *link = copy->next;
+        in_flight--;
         free(copy);
     }
+    pending_end = link;
 }
 
 bool double_copy_is_pending(uint64_t id)
@@ -123,6 +128,17 @@ double_outcome_t double_copy_poll(uint64_t id)
         return DOUBLE_PENDING;
     }
     return id != 0 && failures[id % REMEMBERED_FAILURES] == id ? DOUBLE_FAILED : DOUBLE_DONE;
+}
+
+double_outcome_t double_copies_poll(uint64_t first, uint64_t last)
+{
+    for (const copy_t *copy = pending; copy != NULL && copy->id <= last; copy = copy->next)
+        if (copy->id >= first)
+            return double_copy_poll(copy->id);
+    for (uint64_t id = first; id <= last; id++)
+        if (id != 0 && failures[id % REMEMBERED_FAILURES] == id)
+            return DOUBLE_FAILED;
+    return DOUBLE_DONE;
 }
 
 void double_copy_wait(uint64_t id)
@@ -159,4 +175,6 @@ void double_forget_copies(void)
         pending = copy->next;
         free(copy);
     }
+    pending_end = &pending;
+    in_flight = 0;
 }

@@ -54,6 +54,7 @@ typedef struct double_block {
     size_t size;
     int device; /* Physical */
     uint64_t serial;
+    uintptr_t name; /* In its own process */
     int references;
     bool is_imported;
 } double_block_t;
@@ -80,6 +81,7 @@ typedef struct double_region {
 
     /* For each double's own use. */
     void *owner;
+    void *pool;
     unsigned flags;
     unsigned access; /* A bit for each physical device */
     int references;
@@ -101,6 +103,7 @@ int double_block_export(const double_block_t *block, size_t position);
 
 uintptr_t double_reserve(size_t size, bool is_for_import);
 void double_unreserve(uintptr_t base);
+void double_free_reservation(uintptr_t base, size_t size); /* For a whole, empty one */
 bool double_find_reservation(uintptr_t address, uintptr_t *base, size_t *size);
 
 /* With a granule, allocations of up to half a block share one. NULL when memory runs out. */
@@ -109,6 +112,9 @@ double_region_t *double_allocate_host(double_kind_t kind, size_t size);
 double_region_t *double_add_region(double_kind_t kind, uintptr_t base, size_t size, char *bytes);
 double_region_t *double_map(double_kind_t kind, uintptr_t base, double_block_t *block,
                             size_t offset, size_t size);
+
+/* Maps a whole block into a reservation. NULL unless there is room for it there. */
+double_region_t *double_map_chunk(uintptr_t base, size_t size, double_block_t *block);
 double_region_t *double_import(double_block_t *block, size_t offset, size_t size);
 void double_free(double_region_t *region);
 void double_forget_memory(void);
@@ -132,6 +138,7 @@ void double_copy_now(uintptr_t to, uintptr_t from, size_t length);
 /* Copies of one stream finish in order; with a NULL stream, in any order. */
 uint64_t double_copy_submit(uintptr_t to, uintptr_t from, size_t length, const void *stream);
 double_outcome_t double_copy_poll(uint64_t copy);
+double_outcome_t double_copies_poll(uint64_t first, uint64_t last); /* Of those ids, all together */
 bool double_copy_is_pending(uint64_t copy);
 void double_copy_wait(uint64_t copy);
 void double_copy_wait_all(void);

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 /* One half for this process's allocations and one for imports, so the two never coincide. */
-#define HALF_ARENA ((size_t)16 << 30)
+#define HALF_ARENA ((size_t)128 << 30)
 #define PRIVATE_RESERVED (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 
 /* Follows a block's bytes in its file. */
@@ -79,7 +79,9 @@ double_block_t *double_block_create(size_t size, int device, uintptr_t name)
     snprintf(trailer.vendor, sizeof(trailer.vendor), "%s", double_vendor);
     double_require(pwrite(descriptor, &trailer, sizeof(trailer), (off_t)size) == sizeof(trailer),
                    "cannot size a block");
-    return adopt_block(descriptor, size, &trailer);
+    double_block_t *block = adopt_block(descriptor, size, &trailer);
+    block->name = name;
+    return block;
 }
 
 void double_block_release(double_block_t *block)
@@ -246,6 +248,32 @@ double_region_t *double_map(double_kind_t kind, uintptr_t base, double_block_t *
     block->references++;
     double_add("imported_bytes", block->is_imported ? (long)size : 0);
     return region;
+}
+
+void double_free_reservation(uintptr_t base, size_t size)
+{
+    uintptr_t start;
+    size_t reserved;
+
+    double_require(double_find_reservation(base, &start, &reserved) && start == base &&
+                       reserved == size,
+                   "0x%lx is not a whole reservation", (unsigned long)base);
+    for (const double_region_t *region = regions; region != NULL; region = region->next)
+        double_require(region->base - base >= size, "a reservation was freed under a mapping");
+    double_unreserve(base);
+    double_add("live.reservations", -1);
+}
+
+double_region_t *double_map_chunk(uintptr_t base, size_t size, double_block_t *block)
+{
+    uintptr_t start;
+    size_t reserved;
+
+    return size == block->size && double_find(base) == NULL &&
+                   double_find_reservation(base, &start, &reserved) &&
+                   base + size <= start + reserved
+               ? double_map(DOUBLE_MAPPED, base, block, 0, size)
+               : NULL;
 }
 
 double_region_t *double_import(double_block_t *block, size_t offset, size_t size)

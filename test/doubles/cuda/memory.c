@@ -35,6 +35,7 @@ static CUresult release(bool must_fail, uintptr_t address, unsigned kinds, CUres
     if (region == NULL || region->base != address || !(kinds & (1U << region->kind)))
         return if_unknown;
     cuda_finish_synchronous(region);
+    cuda_leave_pool(region);
     double_free(region);
     return CUDA_SUCCESS;
 }
@@ -72,7 +73,9 @@ CUresult cuMemAllocAsync(CUdeviceptr *address, size_t size, CUstream stream)
 CUresult cuMemFree(CUdeviceptr address)
 {
     DOUBLE_CALL;
-    return release(must_fail, address, (1U << DOUBLE_DEVICE) | (1U << DOUBLE_MANAGED),
+    const double_region_t *region = double_find(address);
+    unsigned from_pool = region != NULL && (region->flags & FROM_POOL) ? 1U << DOUBLE_IMPORT : 0;
+    return release(must_fail, address, (1U << DOUBLE_DEVICE) | (1U << DOUBLE_MANAGED) | from_pool,
                    CUDA_ERROR_INVALID_VALUE);
 }
 
@@ -184,6 +187,9 @@ static CUresult read_attribute(const double_region_t *found, CUpointer_attribute
         break;
     case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
         value = region->flags & SHAREABLE ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : 0;
+        break;
+    case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
+        value = (uintptr_t)cuda_pool_of(region);
         break;
     default:
         return CUDA_ERROR_INVALID_VALUE;

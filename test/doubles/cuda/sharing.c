@@ -24,6 +24,15 @@ typedef struct {
     unsigned flags;
 } segment_t;
 
+/* Newer than some headers. */
+#define HANDLE_TYPE_FABRIC ((CUmemAllocationHandleType)8)
+
+typedef struct {
+    int64_t pid;
+    uint64_t name;
+    uint64_t unused[6];
+} fabric_handle_t;
+
 static const char segments[] = "live.segment_handles";
 
 CUresult cuIpcGetMemHandle(CUipcMemHandle *output, CUdeviceptr address)
@@ -131,6 +140,43 @@ CUresult cuIpcCloseMemHandle(CUdeviceptr address)
     return CUDA_SUCCESS;
 }
 
+unsigned cuda_sharing_flags(unsigned handle_types)
+{
+    return (handle_types & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR ? SHAREABLE : 0) |
+           (handle_types & HANDLE_TYPE_FABRIC ? FABRIC : 0);
+}
+
+uintptr_t cuda_block_name(void)
+{
+    static uintptr_t last;
+
+    return ++last;
+}
+
+CUresult cuda_export_block(void *output, const double_block_t *block, unsigned flags,
+                           CUmemAllocationHandleType type)
+{
+    if (!(flags & cuda_sharing_flags(type)))
+        return CUDA_ERROR_INVALID_VALUE;
+    if (type == HANDLE_TYPE_FABRIC) {
+        memcpy(output, &(fabric_handle_t){.pid = getpid(), .name = block->name},
+               sizeof(fabric_handle_t));
+        return CUDA_SUCCESS;
+    }
+    *(int *)output = double_block_export(block, 0);
+    return *(int *)output >= 0 ? CUDA_SUCCESS : CUDA_ERROR_OPERATING_SYSTEM;
+}
+
+double_block_t *cuda_import_block(void *shareable, CUmemAllocationHandleType type)
+{
+    fabric_handle_t handle;
+
+    if (type != HANDLE_TYPE_FABRIC)
+        return double_block_from_descriptor((int)(uintptr_t)shareable);
+    memcpy(&handle, shareable, sizeof(handle));
+    return double_block_from_process((pid_t)handle.pid, handle.name);
+}
+
 static CUmemGenericAllocationHandle add_segment(double_block_t *block, unsigned flags)
 {
     segment_t *segment = double_object_create(segments, sizeof(*segment));
@@ -162,12 +208,11 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
     if (result != CUDA_SUCCESS || size == 0 || size % DOUBLE_BLOCK_SIZE != 0)
         return result != CUDA_SUCCESS ? result : CUDA_ERROR_INVALID_VALUE;
 
-    double_block_t *block =
-        double_block_create(size, double_physical_device(properties->location.id), 0);
+    double_block_t *block = double_block_create(
+        size, double_physical_device(properties->location.id), cuda_block_name());
     if (block == NULL)
         return CUDA_ERROR_OUT_OF_MEMORY;
-    bool is_shareable = properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
-    *handle = add_segment(block, (is_shareable ? SHAREABLE : 0) |
+    *handle = add_segment(block, cuda_sharing_flags(properties->requestedHandleTypes) |
                                      (double_mode("vmm_reports_host") ? HOST_LOCATION : 0));
     return CUDA_SUCCESS;
 }
@@ -200,11 +245,9 @@ CUresult cuMemExportToShareableHandle(void *output, CUmemGenericAllocationHandle
 {
     DOUBLE_CALL;
     CUresult result = cuda_begin(must_fail);
-    if (result != CUDA_SUCCESS || type != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR ||
-        !(find_segment(handle)->flags & SHAREABLE))
-        return result != CUDA_SUCCESS ? result : CUDA_ERROR_INVALID_VALUE;
-    *(int *)output = double_block_export(find_segment(handle)->block, 0);
-    return *(int *)output >= 0 ? CUDA_SUCCESS : CUDA_ERROR_OPERATING_SYSTEM;
+    return result != CUDA_SUCCESS ? result
+                                  : cuda_export_block(output, find_segment(handle)->block,
+                                                      find_segment(handle)->flags, type);
 }
 
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *descriptor,
@@ -214,7 +257,7 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, vo
     CUresult result = cuda_begin(must_fail);
     if (result != CUDA_SUCCESS)
         return result;
-    double_block_t *block = double_block_from_descriptor((int)(uintptr_t)descriptor);
+    double_block_t *block = cuda_import_block(descriptor, type);
     if (block == NULL)
         return CUDA_ERROR_INVALID_VALUE;
     *handle = add_segment(block, 0);
@@ -238,17 +281,9 @@ CUresult cuMemAddressFree(CUdeviceptr address, size_t size)
 {
     DOUBLE_CALL;
     CUresult result = cuda_begin(must_fail);
-    if (result != CUDA_SUCCESS)
-        return result;
-
-    uintptr_t base;
-    size_t reserved;
-    double_require(double_find_reservation(address, &base, &reserved) && base == address &&
-                       reserved == size && double_find(address) == NULL,
-                   "0x%llx is not a whole, empty reservation", address);
-    double_unreserve(address);
-    double_add("live.reservations", -1);
-    return CUDA_SUCCESS;
+    if (result == CUDA_SUCCESS)
+        double_free_reservation(address, size);
+    return result;
 }
 
 CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
@@ -260,12 +295,10 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset,
         return result;
 
     const segment_t *segment = find_segment(handle);
-    uintptr_t base;
-    size_t reserved;
-    if (offset != 0 || size != segment->block->size || double_find(address) != NULL ||
-        !double_find_reservation(address, &base, &reserved) || address + size > base + reserved)
+    double_region_t *region = offset == 0 ? double_map_chunk(address, size, segment->block) : NULL;
+    if (region == NULL)
         return CUDA_ERROR_INVALID_VALUE;
-    double_map(DOUBLE_MAPPED, address, segment->block, 0, size)->flags = segment->flags;
+    region->flags = segment->flags;
     return CUDA_SUCCESS;
 }
 

@@ -5,11 +5,13 @@
 
 struct CUstream_st {
     CUcontext context;
+    uint64_t first_copy; /* Of its last call */
     uint64_t last_copy;
 };
 
 struct CUevent_st {
     CUcontext context;
+    uint64_t first_copy;
     uint64_t copy;
 };
 
@@ -143,6 +145,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream)
     require_live(stream, streams);
     if (event->context != stream->context)
         return CUDA_ERROR_INVALID_HANDLE;
+    event->first_copy = stream->first_copy;
     event->copy = stream->last_copy;
     return CUDA_SUCCESS;
 }
@@ -156,7 +159,7 @@ CUresult cuEventQuery(CUevent event)
 
     cuda_unsafe_call(__func__);
     require_live(event, events);
-    double_outcome_t outcome = double_copy_poll(event->copy);
+    double_outcome_t outcome = double_copies_poll(event->first_copy, event->copy);
     return outcome == DOUBLE_PENDING               ? CUDA_ERROR_NOT_READY
            : outcome == DOUBLE_FAILED || must_fail ? CUDA_ERROR_LAUNCH_FAILED
                                                    : CUDA_SUCCESS;
@@ -166,12 +169,14 @@ static bool can_use(CUdeviceptr address, int device)
 {
     const double_region_t *region = double_find(address);
 
-    return region == NULL || region->kind != DOUBLE_MAPPED || (region->access & (1U << device));
+    return region == NULL || (region->access & (1U << device)) ||
+           (region->kind != DOUBLE_MAPPED &&
+            (region->kind != DOUBLE_IMPORT || !(region->flags & FROM_POOL)));
 }
 
-CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t length, CUstream stream)
+static CUresult start_copies(bool must_fail, const CUdeviceptr *to, const CUdeviceptr *from,
+                             const size_t *lengths, size_t count, CUstream stream)
 {
-    DOUBLE_CALL;
     CUresult result = cuda_begin_in_context(must_fail);
     if (result != CUDA_SUCCESS || is_default(stream))
         return result != CUDA_SUCCESS ? result : CUDA_ERROR_NOT_SUPPORTED;
@@ -179,11 +184,48 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t length, CUstream
     require_live(stream, streams);
     if (stream->context != cuda_current())
         return CUDA_ERROR_INVALID_HANDLE;
-    if (!can_use(to, cuda_current_device()) || !can_use(from, cuda_current_device()))
-        return CUDA_ERROR_INVALID_VALUE;
-    stream->last_copy = double_copy_submit(to, from, length, stream);
+    for (size_t i = 0; i < count; i++)
+        if (!can_use(to[i], cuda_current_device()) || !can_use(from[i], cuda_current_device()))
+            return CUDA_ERROR_INVALID_VALUE;
+    for (size_t i = 0; i < count; i++)
+        stream->last_copy = double_copy_submit(to[i], from[i], lengths[i], stream);
+    stream->first_copy = stream->last_copy + 1 - count;
     return CUDA_SUCCESS;
 }
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t length, CUstream stream)
+{
+    DOUBLE_CALL;
+    return start_copies(must_fail, &to, &from, &length, 1, stream);
+}
+
+#if CUDA_VERSION >= 13000
+CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *lengths, size_t count,
+                            CUmemcpyAttributes *attributes, size_t *firsts, size_t attribute_count,
+                            CUstream stream)
+{
+    DOUBLE_CALL;
+    if (count == 0 || attribute_count != 1 || firsts[0] != 0 ||
+        attributes->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_STREAM ||
+        attributes->flags > CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE)
+        return CUDA_ERROR_INVALID_VALUE;
+    return start_copies(must_fail, to, from, lengths, count, stream);
+}
+
+/* As CUDA 12.8 has it. */
+CUresult cuda_copy_batch_12(CUdeviceptr *to, CUdeviceptr *from, size_t *lengths, size_t count,
+                            CUmemcpyAttributes *attributes, size_t *firsts, size_t attribute_count,
+                            size_t *failed, CUstream stream) __asm__("cuMemcpyBatchAsync");
+
+CUresult cuda_copy_batch_12(CUdeviceptr *to, CUdeviceptr *from, size_t *lengths, size_t count,
+                            CUmemcpyAttributes *attributes, size_t *firsts, size_t attribute_count,
+                            size_t *failed, CUstream stream)
+{
+    *failed = SIZE_MAX;
+    return cuMemcpyBatchAsync(to, from, lengths, count, attributes, firsts, attribute_count,
+                              stream);
+}
+#endif
 
 CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t length)
 {

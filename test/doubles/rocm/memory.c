@@ -12,11 +12,7 @@
 #define POINTER_TYPE_RESERVED 5
 #define POINTER_TYPE_VIRTUAL 6
 
-/* double_region_t.flags. Its owner is the list of deallocation callbacks. */
-enum {
-    VIRTUAL = 1
-};
-
+/* A region's owner is a list of these. */
 typedef struct callback {
     struct callback *next;
     hsa_amd_deallocation_callback_t function;
@@ -65,7 +61,6 @@ hsa_status_t hsa_amd_memory_pool_allocate(hsa_amd_memory_pool_t pool, size_t siz
     if (region == NULL)
         return HSA_STATUS_ERROR_OUT_OF_RESOURCES;
     region->access = device >= 0 ? 1U << device : 0;
-    region->flags = double_mode("allocate_virtual") && device >= 0 ? VIRTUAL : 0;
     *address = (void *)region->base;
     return HSA_STATUS_SUCCESS;
 }
@@ -113,7 +108,7 @@ hsa_status_t hsa_amd_register_deallocation_callback(void *address,
     double_region_t *region = double_find((uintptr_t)address);
     if (status != HSA_STATUS_SUCCESS)
         return status;
-    if (region == NULL || region->kind == DOUBLE_IMPORT || (region->flags & VIRTUAL))
+    if (region == NULL || region->kind == DOUBLE_IMPORT || region->kind == DOUBLE_MAPPED)
         return HSA_STATUS_ERROR_INVALID_ALLOCATION;
 
     callback_t *callback = malloc(sizeof(*callback));
@@ -218,9 +213,10 @@ hsa_status_t hsa_amd_memory_unlock(void *host)
     return HSA_STATUS_SUCCESS;
 }
 
-static void describe(const double_region_t *region, hsa_amd_pointer_info_t *info)
+static void describe(const double_region_t *region, const void *address,
+                     hsa_amd_pointer_info_t *info)
 {
-    int type = region->flags & VIRTUAL             ? POINTER_TYPE_VIRTUAL
+    int type = region->kind == DOUBLE_MAPPED       ? POINTER_TYPE_VIRTUAL
                : region->kind == DOUBLE_MANAGED    ? POINTER_TYPE_RESERVED
                : region->kind == DOUBLE_IMPORT     ? HSA_EXT_POINTER_TYPE_IPC
                : region->kind == DOUBLE_REGISTERED ? HSA_EXT_POINTER_TYPE_LOCKED
@@ -232,6 +228,20 @@ static void describe(const double_region_t *region, hsa_amd_pointer_info_t *info
     info->sizeInBytes = reported_size(region);
     info->agentOwner =
         region->block != NULL ? rocm_agent(region->device) : (hsa_agent_t){CPU_AGENT};
+
+    uintptr_t reserved;
+    if (region->kind == DOUBLE_MANAGED) {
+        info->agentBaseAddress = NULL;
+        info->agentOwner.handle = 0;
+    } else if (region->kind == DOUBLE_MAPPED && double_mode("rocm_6")) {
+        /* Its kernel library knows only of the reservation, which has no device. */
+        double_find_reservation(region->base, &reserved, &info->sizeInBytes);
+        info->type = (hsa_amd_pointer_type_t)POINTER_TYPE_RESERVED;
+        info->agentBaseAddress = (void *)reserved;
+        info->agentOwner.handle = CPU_AGENT;
+    } else if (region->kind == DOUBLE_MAPPED) {
+        info->agentBaseAddress = info->hostBaseAddress = (void *)address;
+    }
 }
 
 hsa_status_t hsa_amd_pointer_info(const void *address, hsa_amd_pointer_info_t *output,
@@ -248,7 +258,7 @@ hsa_status_t hsa_amd_pointer_info(const void *address, hsa_amd_pointer_info_t *o
     hsa_amd_pointer_info_t info = {.size = sizeof(info)};
     info.size = output->size < info.size ? output->size : info.size;
     if (region != NULL)
-        describe(region, &info);
+        describe(region, address, &info);
     memcpy(output, &info, info.size);
 
     if (allocate == NULL || agent_count == NULL || agents == NULL) {
@@ -271,7 +281,7 @@ hsa_status_t hsa_amd_ipc_memory_create(void *address, size_t size, hsa_amd_ipc_m
     if (status != HSA_STATUS_SUCCESS)
         return status;
     if (must_fail || double_mode("legacy_ipc_missing") || region == NULL ||
-        region->kind != DOUBLE_DEVICE || (region->flags & VIRTUAL) || size != reported_size(region))
+        region->kind != DOUBLE_DEVICE || size != reported_size(region))
         return HSA_STATUS_ERROR_INVALID_ARGUMENT;
 
     ipc_handle_t handle = {(uint32_t)getpid(), (uint32_t)region->offset,
@@ -287,8 +297,8 @@ hsa_status_t hsa_amd_ipc_memory_attach(const hsa_amd_ipc_memory_t *input, size_t
     DOUBLE_CALL;
     ipc_handle_t handle;
     memcpy(&handle, input, sizeof(handle));
-    hsa_status_t status = rocm_begin(must_fail);
-    if (status != HSA_STATUS_SUCCESS || size != handle.size)
+    hsa_status_t status = rocm_begin(false);
+    if (status != HSA_STATUS_SUCCESS || must_fail || size != handle.size)
         return status != HSA_STATUS_SUCCESS ? status : HSA_STATUS_ERROR_INVALID_ARGUMENT;
     double_require(handle.pid != (uint32_t)getpid(), "a process attached its own memory");
     if (double_mode("attach_stalls")) {

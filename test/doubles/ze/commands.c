@@ -14,6 +14,7 @@ struct _ze_event_pool_handle_t {
 struct _ze_event_handle_t {
     ze_event_pool_handle_t pool;
     bool is_used; /* Since the last reset */
+    uint64_t first_copy;
     uint64_t copy;
 };
 
@@ -30,6 +31,7 @@ struct _ze_command_list_handle_t {
     bool is_immediate;
     bool is_synchronous;
     bool is_closed;
+    uint64_t first_unmarked; /* Of the copies that have no event, or 0 */
     uint64_t last_copy;
     int command_count;
     command_t commands[MAX_COMMANDS];
@@ -120,6 +122,15 @@ static void require_reachable(uintptr_t address, int device)
                    "GPU %d has no access to 0x%lx", device, (unsigned long)address);
 }
 
+static void signal_after(ze_event_handle_t event, uint64_t first, uint64_t last)
+{
+    require_live(event, events);
+    double_require(!event->is_used, "an event was reused without a reset");
+    event->is_used = true;
+    event->first_copy = first;
+    event->copy = last;
+}
+
 static void run(ze_command_list_handle_t list, const command_t *command)
 {
     if (list->is_synchronous) {
@@ -129,12 +140,24 @@ static void run(ze_command_list_handle_t list, const command_t *command)
         require_reachable(command->from, list->device);
         list->last_copy = double_copy_submit(command->to, command->from, command->size, NULL);
     }
-    if (command->event != NULL) {
-        require_live(command->event, events);
-        double_require(!command->event->is_used, "an event was reused without a reset");
-        command->event->is_used = true;
-        command->event->copy = list->last_copy;
+    if (command->event != NULL)
+        signal_after(command->event, list->last_copy, list->last_copy);
+    else if (list->first_unmarked == 0)
+        list->first_unmarked = list->last_copy;
+}
+
+static ze_result_t double_zeCommandListAppendBarrier(ze_command_list_handle_t list,
+                                                     ze_event_handle_t event, uint32_t wait_count,
+                                                     ze_event_handle_t *waits)
+{
+    DOUBLE_CALL;
+    require_live(list, lists);
+    double_require(list->is_immediate && wait_count == 0, "such a barrier is not modelled");
+    if (!must_fail) {
+        signal_after(event, list->first_unmarked ?: list->last_copy + 1, list->last_copy);
+        list->first_unmarked = 0;
     }
+    return ze_begin(must_fail);
 }
 
 static ze_result_t double_zeCommandListAppendMemoryCopy(ze_command_list_handle_t list, void *to,
@@ -276,7 +299,8 @@ static ze_result_t double_zeEventQueryStatus(ze_event_handle_t event)
 {
     DOUBLE_CALL;
     require_live(event, events);
-    double_outcome_t outcome = event->is_used ? double_copy_poll(event->copy) : DOUBLE_PENDING;
+    double_outcome_t outcome =
+        event->is_used ? double_copies_poll(event->first_copy, event->copy) : DOUBLE_PENDING;
     return outcome == DOUBLE_PENDING  ? ZE_RESULT_NOT_READY
            : outcome == DOUBLE_FAILED ? ZE_RESULT_ERROR_DEVICE_LOST
                                       : ze_begin(must_fail);
@@ -290,6 +314,7 @@ ze_result_t zeGetCommandListProcAddrTable(ze_api_version_t version,
     table->pfnDestroy = double_zeCommandListDestroy;
     table->pfnClose = double_zeCommandListClose;
     table->pfnReset = double_zeCommandListReset;
+    table->pfnAppendBarrier = double_zeCommandListAppendBarrier;
     table->pfnAppendMemoryCopy = double_zeCommandListAppendMemoryCopy;
     return ZE_RESULT_SUCCESS;
 }

@@ -16,11 +16,21 @@ typedef enum {
     GPU_DEVICE,
     GPU_MANAGED,
     GPU_PINNED,
-    /* CUDA only. VMM memory is made of 2 MiB segments. */
-    GPU_VMM,
+    GPU_VMM, /* CUDA and ROCm: virtual memory, in chunks of GPU_CHUNK_SIZE */
+    /* CUDA only. */
     GPU_VMM_UNSHAREABLE,
-    GPU_POOL
+    GPU_VMM_FABRIC,
+    GPU_POOL, /* the default one */
+    GPU_POOL_SHAREABLE,
+    GPU_POOL_FABRIC
 } gpu_kind_t;
+
+#define GPU_CHUNK_SIZE ((size_t)2 << 20)
+
+static inline size_t gpu_whole_chunks(size_t size)
+{
+    return (size + GPU_CHUNK_SIZE - 1) / GPU_CHUNK_SIZE * GPU_CHUNK_SIZE;
+}
 
 typedef struct {
     const char *name;
@@ -38,6 +48,9 @@ typedef struct {
     /* The vendor's "synchronous" copy, and a wait for all work on the selected device. */
     void (*copy)(void *to, const void *from, size_t size);
     void (*synchronize)(void);
+
+    /* Gives a chunk of GPU_VMM memory other memory at the same address. */
+    void (*replace_chunk)(void *address);
 
     /* CUDA only. The device must then be selected again. */
     void (*reset)(void);

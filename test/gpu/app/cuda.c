@@ -4,7 +4,9 @@
 #include <stdatomic.h>
 
 #define MAX_DEVICES 64
-#define SEGMENT ((size_t)2 << 20)
+
+/* Newer than some headers. */
+#define HANDLE_TYPE_FABRIC ((CUmemAllocationHandleType)8)
 
 static atomic_int references[MAX_DEVICES];
 
@@ -34,33 +36,59 @@ static void cuda_stop(void)
             GPU_MUST(CUDA(cuDevicePrimaryCtxRelease)(device));
 }
 
-static size_t whole_segments(size_t size)
+static CUmemAllocationHandleType handle_type(gpu_kind_t kind)
 {
-    return (size + SEGMENT - 1) / SEGMENT * SEGMENT;
+    return kind == GPU_VMM_UNSHAREABLE ? CU_MEM_HANDLE_TYPE_NONE
+           : kind == GPU_VMM_FABRIC || kind == GPU_POOL_FABRIC
+               ? HANDLE_TYPE_FABRIC
+               : CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 }
 
-/* As PyTorch's expandable segments: a reservation that is only partly mapped. */
-static CUdeviceptr allocate_segments(size_t size, bool is_shareable)
+static CUmemLocation selected_location(void)
+{
+    CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE};
+
+    GPU_MUST(CUDA(cuCtxGetDevice)(&location.id));
+    return location;
+}
+
+static void map_chunks(gpu_kind_t kind, CUdeviceptr base, size_t size)
 {
     CUmemAllocationProp properties = {.type = CU_MEM_ALLOCATION_TYPE_PINNED,
-                                      .requestedHandleTypes =
-                                          is_shareable ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
-                                                       : CU_MEM_HANDLE_TYPE_NONE,
-                                      .location.type = CU_MEM_LOCATION_TYPE_DEVICE};
-    CUdeviceptr base;
+                                      .requestedHandleTypes = handle_type(kind),
+                                      .location = selected_location()};
 
-    GPU_MUST(CUDA(cuCtxGetDevice)(&properties.location.id));
-    GPU_MUST(CUDA(cuMemAddressReserve)(&base, 2 * size, 0, 0, 0));
-    for (size_t offset = 0; offset < size; offset += SEGMENT) {
-        CUmemGenericAllocationHandle segment;
-        GPU_MUST(CUDA(cuMemCreate)(&segment, SEGMENT, &properties, 0));
-        GPU_MUST(CUDA(cuMemMap)(base + offset, SEGMENT, 0, segment, 0));
-        GPU_MUST(CUDA(cuMemRelease)(segment));
+    for (size_t offset = 0; offset < size; offset += GPU_CHUNK_SIZE) {
+        CUmemGenericAllocationHandle chunk;
+        GPU_MUST(CUDA(cuMemCreate)(&chunk, GPU_CHUNK_SIZE, &properties, 0));
+        GPU_MUST(CUDA(cuMemMap)(base + offset, GPU_CHUNK_SIZE, 0, chunk, 0));
+        GPU_MUST(CUDA(cuMemRelease)(chunk));
     }
 
     CUmemAccessDesc access = {properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
     GPU_MUST(CUDA(cuMemSetAccess)(base, size, &access, 1));
-    return base;
+}
+
+static void cuda_replace_chunk(void *address)
+{
+    GPU_MUST(CUDA(cuCtxSynchronize)());
+    GPU_MUST(CUDA(cuMemUnmap)((CUdeviceptr)address, GPU_CHUNK_SIZE));
+    map_chunks(GPU_VMM, (CUdeviceptr)address, GPU_CHUNK_SIZE);
+}
+
+/* Each has a pool of its own. */
+static CUdeviceptr allocate_in_pool(gpu_kind_t kind, size_t size)
+{
+    CUmemPoolProps properties = {.allocType = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                 .handleTypes = handle_type(kind),
+                                 .location = selected_location()};
+    CUmemoryPool pool;
+    CUdeviceptr address;
+
+    GPU_MUST(CUDA(cuMemPoolCreate)(&pool, &properties));
+    GPU_MUST(CUDA(cuMemAllocFromPoolAsync)(&address, size, pool, NULL));
+    GPU_MUST(CUDA(cuStreamSynchronize)(NULL));
+    return address;
 }
 
 static void *cuda_allocate(gpu_kind_t kind, size_t size)
@@ -82,8 +110,14 @@ static void *cuda_allocate(gpu_kind_t kind, size_t size)
         GPU_MUST(CUDA(cuMemAllocAsync)(&address, size, NULL));
         GPU_MUST(CUDA(cuStreamSynchronize)(NULL));
         break;
+    case GPU_POOL_SHAREABLE:
+    case GPU_POOL_FABRIC:
+        address = allocate_in_pool(kind, size);
+        break;
     default:
-        address = allocate_segments(whole_segments(size), kind == GPU_VMM);
+        /* As PyTorch's expandable segments: a reservation that is only partly mapped. */
+        GPU_MUST(CUDA(cuMemAddressReserve)(&address, 2 * gpu_whole_chunks(size), 0, 0, 0));
+        map_chunks(kind, address, gpu_whole_chunks(size));
     }
     return (void *)address;
 }
@@ -92,10 +126,16 @@ static void cuda_release(gpu_kind_t kind, void *address, size_t size)
 {
     if (kind == GPU_PINNED) {
         GPU_MUST(CUDA(cuMemFreeHost)(address));
-    } else if (kind == GPU_VMM || kind == GPU_VMM_UNSHAREABLE) {
+    } else if (kind == GPU_POOL_SHAREABLE || kind == GPU_POOL_FABRIC) {
+        CUmemoryPool pool;
+        GPU_MUST(CUDA(cuPointerGetAttribute)(&pool, CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+                                             (CUdeviceptr)address));
+        GPU_MUST(CUDA(cuMemFree)((CUdeviceptr)address));
+        GPU_MUST(CUDA(cuMemPoolDestroy)(pool));
+    } else if (kind == GPU_VMM || kind == GPU_VMM_UNSHAREABLE || kind == GPU_VMM_FABRIC) {
         GPU_MUST(CUDA(cuCtxSynchronize)());
-        GPU_MUST(CUDA(cuMemUnmap)((CUdeviceptr)address, whole_segments(size)));
-        GPU_MUST(CUDA(cuMemAddressFree)((CUdeviceptr)address, 2 * whole_segments(size)));
+        GPU_MUST(CUDA(cuMemUnmap)((CUdeviceptr)address, gpu_whole_chunks(size)));
+        GPU_MUST(CUDA(cuMemAddressFree)((CUdeviceptr)address, 2 * gpu_whole_chunks(size)));
     } else {
         GPU_MUST(CUDA(cuMemFree)((CUdeviceptr)address));
     }
@@ -130,4 +170,5 @@ const gpu_app_t gpu_app_cuda = {.name = "cuda",
                                 .release = cuda_release,
                                 .copy = cuda_copy,
                                 .synchronize = cuda_synchronize,
+                                .replace_chunk = cuda_replace_chunk,
                                 .reset = cuda_reset};

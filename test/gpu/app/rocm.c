@@ -1,7 +1,5 @@
+#include "../../doubles/rocm/virtual.h"
 #include "app.h"
-
-#include <hsa/hsa.h>
-#include <hsa/hsa_ext_amd.h>
 
 #define MAX_DEVICES 64
 
@@ -61,11 +59,36 @@ static void rocm_select(int device)
     selected = device;
 }
 
+static void map_chunks(char *base, size_t size)
+{
+    const hsa_amd_memory_access_desc_t access = {HSA_ACCESS_PERMISSION_RW, gpus[selected]};
+
+    for (size_t offset = 0; offset < size; offset += GPU_CHUNK_SIZE) {
+        hsa_amd_vmem_alloc_handle_t chunk;
+        GPU_MUST(
+            HSA(hsa_amd_vmem_handle_create)(device_pools[selected], GPU_CHUNK_SIZE, 0, 0, &chunk));
+        GPU_MUST(HSA(hsa_amd_vmem_map)(base + offset, GPU_CHUNK_SIZE, 0, chunk, 0));
+        GPU_MUST(HSA(hsa_amd_vmem_handle_release)(chunk));
+    }
+    GPU_MUST(HSA(hsa_amd_vmem_set_access)(base, size, &access, 1));
+}
+
+static void rocm_replace_chunk(void *address)
+{
+    GPU_MUST(HSA(hsa_amd_vmem_unmap)(address, GPU_CHUNK_SIZE));
+    map_chunks(address, GPU_CHUNK_SIZE);
+}
+
 /* Without HMM, hipMallocManaged gives fine-grained host memory, as here. */
 static void *rocm_allocate(gpu_kind_t kind, size_t size)
 {
     void *address;
 
+    if (kind == GPU_VMM) {
+        GPU_MUST(HSA(hsa_amd_vmem_address_reserve)(&address, gpu_whole_chunks(size), 0, 0));
+        map_chunks(address, gpu_whole_chunks(size));
+        return address;
+    }
     GPU_MUST(HSA(hsa_amd_memory_pool_allocate)(
         kind == GPU_DEVICE ? device_pools[selected] : host_pool, size, 0, &address));
     if (kind != GPU_DEVICE)
@@ -75,7 +98,12 @@ static void *rocm_allocate(gpu_kind_t kind, size_t size)
 
 static void rocm_release(gpu_kind_t kind, void *address, size_t size)
 {
-    GPU_MUST(HSA(hsa_amd_memory_pool_free)(address));
+    if (kind == GPU_VMM) {
+        GPU_MUST(HSA(hsa_amd_vmem_unmap)(address, gpu_whole_chunks(size)));
+        GPU_MUST(HSA(hsa_amd_vmem_address_free)(address, gpu_whole_chunks(size)));
+    } else {
+        GPU_MUST(HSA(hsa_amd_memory_pool_free)(address));
+    }
 }
 
 static void rocm_copy(void *to, const void *from, size_t size)
@@ -98,4 +126,5 @@ const gpu_app_t gpu_app_rocm = {.name = "rocm",
                                 .allocate = rocm_allocate,
                                 .release = rocm_release,
                                 .copy = rocm_copy,
-                                .synchronize = rocm_synchronize};
+                                .synchronize = rocm_synchronize,
+                                .replace_chunk = rocm_replace_chunk};
