@@ -153,6 +153,23 @@ TEST_P(Keys, AHugeBatchOfSeparatePiecesTakesLinearTime)
     });
 }
 
+TEST_P(Keys, APutLandsThoughNeitherSideCallsAgain)
+{
+    run([](Rank &rank, Gpu &gpu) {
+        Cache cache(rank, gpu, BLOCK);
+        for (uint32_t flags : {0U, uint32_t{UCP_OP_ATTR_FLAG_MULTI_SEND}}) {
+            cache.block.fill(flags + rank.id);
+            rank.barrier();
+            void *put = rank.id == 0 ? cache.post(true, 0, BLOCK, flags) : nullptr;
+            while (!cache.block.holds(flags)) {
+                std::this_thread::sleep_for(std::chrono::milliseconds(2));
+            }
+            rank.barrier_without_progress();
+            EXPECT_OK(rank.wait(put));
+        }
+    });
+}
+
 TEST_P(Keys, EachPieceEndsOnceAndBeforeItsFlush)
 {
     run([](Rank &rank, Gpu &gpu) {

@@ -17,6 +17,9 @@
 /* A batch of this many runs starts, so that the device works while the rest is posted. */
 #define MAX_RUNS 4096
 
+/* Posting a long batch looks like absence to the progress thread, which waits this long. */
+#define GATHER_PATIENCE_NS (250 * UCS_NS_PER_MS)
+
 /* The part of a batch that does not fit in a request. */
 typedef struct {
     struct batch *batch;
@@ -28,6 +31,8 @@ typedef struct {
     size_t count;
     size_t capacity;
     size_t started;
+    bool expects_more;
+    uint64_t noticed_ns;  /* by the progress thread, since the last piece; or 0 */
     uct_md_copy_t runs[]; /* with the peer's own addresses, until copying begins */
 } plan_t;
 
@@ -183,6 +188,27 @@ static void start_copying(batch_t *batch)
     batch->op.request.parts++;
 }
 
+static batch_t *gathering_batch(ucp_conn_t *conn)
+{
+    ucp_op_t *last =
+        ucs_list_item(&conn->ordered, conn->ordered.previous, offsetof(ucp_op_t, request.link));
+
+    return last != NULL && last->class == &batch_class.op && ((batch_t *)last)->state == GATHERING
+               ? (batch_t *)last
+               : NULL;
+}
+
+static bool is_being_posted(batch_t *batch)
+{
+    plan_t *plan = batch->plan;
+
+    if (!batch->op.request.worker->on_progress_thread || !plan->expects_more ||
+        gathering_batch(batch->op.conn) != batch)
+        return false;
+    plan->noticed_ns = plan->noticed_ns ?: ucs_now_ns();
+    return ucs_now_ns() - plan->noticed_ns < GATHER_PATIENCE_NS;
+}
+
 /* It keeps its place in the queue while it may yet have to go by message. */
 static bool batch_step(ucp_op_t *op)
 {
@@ -192,6 +218,10 @@ static bool batch_step(ucp_op_t *op)
     if (op->ep == NULL) {
         ucp_op_complete(op, UCS_ERR_CANCELED);
         return true;
+    }
+    if (is_being_posted(batch)) {
+        ucp_gpu_keep_polling(op->request.worker);
+        return false;
     }
     if (batch->state != COPYING) {
         ucs_status_t status = is_unmapped(batch) ? UCS_ERR_INVALID_ADDR : reach(batch);
@@ -224,16 +254,6 @@ static bool batch_step(ucp_op_t *op)
 }
 
 /* Gathering */
-
-static batch_t *gathering_batch(ucp_conn_t *conn)
-{
-    ucp_op_t *last =
-        ucs_list_item(&conn->ordered, conn->ordered.previous, offsetof(ucp_op_t, request.link));
-
-    return last != NULL && last->class == &batch_class.op && ((batch_t *)last)->state == GATHERING
-               ? (batch_t *)last
-               : NULL;
-}
 
 /* For the last in the queue. It starts at once if nothing is ahead of it. */
 static void launch(batch_t *batch)
@@ -340,7 +360,9 @@ ucs_status_ptr_t ucp_device_batch_add(ucp_ep_t *ep, void *buffer, size_t length,
     ucp_buffer_init_host(&piece->buffer, buffer, length);
     piece->buffer.memory_type = (uint8_t)local.md.type;
     ucp_piece_add(&batch->pieces, piece, ep);
-    if (!ucp_param_has(param, UCP_OP_ATTR_FLAG_MULTI_SEND))
+    batch->plan->noticed_ns = 0;
+    batch->plan->expects_more = ucp_param_has(param, UCP_OP_ATTR_FLAG_MULTI_SEND);
+    if (!batch->plan->expects_more)
         launch(batch);
     return ucp_request_return(piece, param, UCP_RETURN_ANY);
 }

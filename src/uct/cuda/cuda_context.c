@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+pthread_mutex_t uct_cuda_closing = PTHREAD_MUTEX_INITIALIZER;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* Newest first. Readers take no lock: records stay until the domain closes. */
@@ -149,6 +150,7 @@ ucs_status_t uct_cuda_bind(const void *address, uct_md_memory_t *memory)
 
 void uct_cuda_forget_contexts(void)
 {
+    pthread_mutex_init(&uct_cuda_closing, NULL);
     pthread_mutex_init(&lock, NULL);
     contexts = NULL;
 }

@@ -308,6 +308,8 @@ void uct_cuda_close_import(uint64_t context, const uct_md_import_t *import, size
 {
     CUdeviceptr address = (CUdeviceptr)import->address;
     CUstreamCaptureMode mode;
+
+    pthread_mutex_lock(&uct_cuda_closing);
     bool is_entered = uct_cuda_context_is_alive(context) &&
                       uct_cuda_enter(uct_cuda_context(context)->handle, &mode) == UCS_OK;
 
@@ -321,6 +323,7 @@ void uct_cuda_close_import(uint64_t context, const uct_md_import_t *import, size
     }
     if (is_entered)
         uct_cuda_leave(mode);
+    pthread_mutex_unlock(&uct_cuda_closing);
 }
 
 ucs_status_t uct_cuda_export_dmabuf(const uct_md_memory_t *memory, const void *address,

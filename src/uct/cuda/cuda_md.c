@@ -104,8 +104,11 @@ static ucs_status_t find_allocation_context(allocation_t *allocation)
 
 static void drop_allocation(allocation_t *allocation)
 {
-    if (allocation->holds_primary)
+    if (allocation->holds_primary) {
+        pthread_mutex_lock(&uct_cuda_closing);
         uct_cuda.cuDevicePrimaryCtxRelease(allocation->device);
+        pthread_mutex_unlock(&uct_cuda_closing);
+    }
     free(allocation);
 }
 

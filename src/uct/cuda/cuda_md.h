@@ -5,6 +5,7 @@
 #include <uct/api/memory_domain.h>
 
 #include <cuda.h>
+#include <pthread.h>
 #include <stdatomic.h>
 
 /* CUmemcpyAttributes, which headers before 12.8 lack. */
@@ -84,6 +85,9 @@ typedef struct {
 } uct_cuda_driver_t;
 
 extern uct_cuda_driver_t uct_cuda;
+
+/* Held to release a primary context, and to close an import, which a peer may cause at any time. */
+extern pthread_mutex_t uct_cuda_closing;
 
 /* What `detect` keeps in uct_md_memory_t.own. */
 enum {
