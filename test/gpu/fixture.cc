@@ -136,7 +136,8 @@ const char *Gpu::export_call() const
 
 const char *Gpu::import_call() const
 {
-    return pick("cuIpcOpenMemHandle", "hsa_amd_ipc_memory_attach", "zeMemOpenIpcHandle");
+    return pick("cuIpcOpenMemHandle", "hsa_amd_ipc_memory_attach",
+                "zeMemAllocDevice of a descriptor");
 }
 
 const char *Gpu::copy_call() const

@@ -397,11 +397,46 @@ TEST_P(Cuda, AlreadyMappedEmptiesTheCacheAndRetries)
     });
 }
 
-TEST_P(Cuda, VmmMemoryThatReportsAsHostIsStillCopied)
+TEST_P(Cuda, VmmMemoryOnTheHostIsCopiedByAGpuThatMayUseIt)
 {
     run([](Rank &rank, Gpu &gpu) {
         gpu.set_mode("vmm_reports_host");
+        gpu.app.select(1);
         Block block(gpu, Kind::vmm, 1000);
+        pass(rank, block, 1);
+        block.fill(2 + rank.id);
+        gpu.app.select(0);
+        EXPECT_OK(rank.wait(rank.id == 0 ? send(rank, block) : receive(rank, block)));
+        EXPECT_TRUE(block.holds(2));
+    });
+}
+
+/* Its contents come from a "synchronous" copy, which has yet to land. */
+TEST_P(Cuda, TheFirstSendFromVmmMemoryDoesNotWaitForAKernel)
+{
+    run([](Rank &rank, Gpu &gpu) {
+        Block block(gpu, rank.id == 0 ? Kind::vmm : Kind::host, 1000);
+        gpu.set_mode("kernel_waits");
+        pass(rank, block, 1);
+    });
+}
+
+TEST_P(Cuda, AFaultFailsEveryLaterTransferUntilAReset)
+{
+    run([](Rank &rank, Gpu &gpu) {
+        gpu.set_mode("faults_stick");
+        if (rank.id == 0) {
+            Block block(gpu, Kind::device, 100);
+            gpu.fail("copy", 1);
+            for (int attempt = 0; attempt < 2; attempt++) {
+                EXPECT_STATUS(rank.wait(send(rank, block)), UCS_ERR_IO_ERROR);
+                EXPECT_TRUE(contains(rank.take_output(), "no later transfer on this context"));
+            }
+            EXPECT_EQ(gpu.count(gpu.copy_call()), 1);
+        }
+        gpu.app.reset();
+        gpu.app.select(0);
+        Block block(gpu, Kind::device, 100);
         pass(rank, block, 1);
     });
 }
@@ -584,6 +619,22 @@ TEST_P(LevelZero, ARelayWorksUnderAnInterceptingLoaderAndIsOptional)
             EXPECT_EQ(ucs_counter_read("gpu.relay_bytes"), has_extension ? MiB * rank.id : 0);
         });
     }
+}
+
+TEST_P(LevelZero, ADriverWhoseHandlesAreOpaqueSharesMemoryAllTheSame)
+{
+    job.settings["GPU_DOUBLE_MODES"] = "opaque_handles";
+    run(expect_fresh_data);
+}
+
+TEST_P(LevelZero, ImportedHostMemoryTakesTheHostPath)
+{
+    run([](Rank &rank, Gpu &gpu) {
+        gpu.set_mode("host_imported");
+        Block block(gpu, Kind::pinned, 2 * MiB);
+        pass(rank, block, 1);
+        EXPECT_EQ(gpu.count(gpu.copy_call()), 0);
+    });
 }
 
 TEST_P(LevelZero, ManagedMemoryIsStaged)

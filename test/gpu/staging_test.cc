@@ -362,6 +362,31 @@ TEST_P(Failures, AFailedCopyFailsItsRequestAndNothingElse)
     });
 }
 
+TEST_P(Failures, AStreamThatHasLostBytesCarriesNoMore)
+{
+    for (int failing : {0, 1}) {
+        run([&](Rank &rank, Gpu &gpu) {
+            Block block(gpu, Kind::device, 100);
+            Buffer later(100);
+            ucp_request_param_t all = with_flags(UCP_STREAM_RECV_FLAG_WAITALL);
+            auto move = [&](void *data) {
+                size_t length = 0;
+                return rank.wait(rank.id == 0
+                                     ? ucp_stream_send_nbx(rank.ep(), data, 100, &NO_PARAM)
+                                     : ucp_stream_recv_nbx(rank.ep(), data, 100, &length, &all));
+            };
+            ucs_status_t expected = rank.id == failing  ? UCS_ERR_IO_ERROR
+                                    : rank.id > failing ? UCS_ERR_CONNECTION_RESET
+                                                        : UCS_OK;
+            gpu.fail("copy", rank.id == failing);
+            EXPECT_STATUS(move(block.data()), expected);
+            rank.barrier();
+            EXPECT_STATUS(move(later.data()), expected);
+            rank.take_output();
+        });
+    }
+}
+
 TEST_P(Failures, MemoryThatCannotBePinnedFailsOnlyThatRequest)
 {
     run([](Rank &rank, Gpu &gpu) {

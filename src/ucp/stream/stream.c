@@ -21,12 +21,17 @@ typedef struct {
     ucp_event_t resume;  /* with the budget, meanwhile */
     bool is_paused;      /* by the other end */
     ucs_list_t parked;   /* our sends, meanwhile */
+
+    /* Once bytes are lost in a direction, no later ones may follow them */
+    ucs_status_t send_failure;
+    bool has_lost_data;
 } stream_t;
 
 typedef struct {
     ucp_request_t request;
     size_t element_size; /* it ends only on a multiple of this */
     bool waits_for_all;
+    uint32_t ep_id; /* of a receive into device memory */
 } stream_receive_t;
 
 static stream_t *stream_of(const ucp_ep_t *ep)
@@ -60,13 +65,25 @@ void ucp_stream_unpark(ucp_ep_t *ep)
         ucp_ops_queue_first(ep->conn, &stream_of(ep)->parked);
 }
 
+/* To the other end it is as if this one had broken off. */
+static void break_off(ucp_send_t *send, ucs_status_t status)
+{
+    if (send->op.ep != NULL)
+        stream_of(send->op.ep)->send_failure = status;
+    ucp_conn_send_control(send->op.conn, UCP_WIRE_BYE, send->word, &(uint8_t){0}, 1);
+}
+
 static bool send_step(ucp_op_t *op)
 {
     ucp_send_t *send = (ucp_send_t *)op;
     ucp_conn_t *conn = op->conn;
     ucp_buffer_t *buffer = &op->request.buffer;
-    ucs_status_t status = UCS_OK;
+    ucs_status_t status = op->ep != NULL ? stream_of(op->ep)->send_failure : UCS_OK;
 
+    if (status != UCS_OK) {
+        ucp_op_complete(op, status);
+        return true;
+    }
     if (ucp_stream_park(op))
         return true;
     if (op->must_end_at_once && buffer->length > 0) {
@@ -85,10 +102,12 @@ static bool send_step(ucp_op_t *op)
             return false;
         conn->credit -= (int64_t)(buffer->offset - before + UCP_MESSAGE_OVERHEAD);
     }
-    if (status == UCS_OK)
+    if (status == UCS_OK) {
         ucp_op_complete_sent(op);
-    else
+    } else {
+        break_off(send, status);
         ucp_op_complete(op, status);
+    }
     return true;
 }
 
@@ -108,6 +127,7 @@ ucs_status_ptr_t ucp_stream_send_nbx(ucp_ep_h ep, const void *buffer, size_t cou
     uint64_t pair_id = ucp_pair_mate(ep->pair_id);
     ep->uses_pair = true;
     if (ucp_buffer_is_plain(buffer, count, param, &length) && !stream_of(ep)->is_paused &&
+        stream_of(ep)->send_failure == UCS_OK &&
         ucp_conn_send_on_credit(ep->conn, UCP_WIRE_STREAM, pair_id, buffer, length)) {
         result = ucp_request_return_done(worker, param);
     } else if ((op = ucp_ep_start_op(ep, &class, buffer, count, param, &result)) != NULL) {
@@ -260,7 +280,7 @@ static ucs_status_t stream_handler(void *arg, uint64_t pair_id, const void *body
     if (ep == NULL && ucp_pair_is_ahead(conn->peer, pair_id) &&
         (ep = ucp_ep_create_for_peer(conn, pair_id)) == NULL)
         return UCS_ERR_NO_MEMORY;
-    if (ep == NULL || ucp_ep_is_closing(ep) || length == 0)
+    if (ep == NULL || ucp_ep_is_closing(ep) || length == 0 || stream_of(ep)->has_lost_data)
         return UCS_OK;
 
     /* While a receive waits, nothing is held. */
@@ -291,8 +311,8 @@ void ucp_stream_end(ucp_ep_t *ep, ucs_status_t status)
 {
     if (ep->pair_status == UCS_OK)
         ep->pair_status = status;
-    ucs_list_for_each_safe (request, &stream_of(ep)->receives, ucp_request_t, link)
-        complete(request, status);
+    while (!ucs_list_is_empty(&stream_of(ep)->receives))
+        complete(ucs_list_first(&stream_of(ep)->receives, ucp_request_t, link), status);
 }
 
 void ucp_stream_drop_data(ucp_ep_t *ep)
@@ -316,6 +336,22 @@ static bool can_complete(const ucp_ep_t *ep, const ucp_request_t *request)
     return needed == 0 && ucs_list_is_empty(&stream_of(ep)->receives);
 }
 
+/* The bytes that a receive has taken are lost if their copy to the device fails. */
+static void end_device_receive(ucp_request_t *request)
+{
+    ucp_ep_t *ep = ucp_ep_by_id(request->worker, wish_of(request)->ep_id);
+    bool has_lost_data = ep != NULL && request->result != UCS_OK && request->info.length > 0 &&
+                         ep->pair_status != request->result;
+    ucs_status_t status = (ucs_status_t)request->result;
+
+    ucp_request_announce(request);
+    if (has_lost_data) {
+        stream_of(ep)->has_lost_data = true;
+        ucp_stream_drop_data(ep);
+        ucp_stream_end(ep, status);
+    }
+}
+
 static ucs_status_ptr_t post_receive(ucp_ep_t *ep, void *buffer, size_t count, size_t *length,
                                      const ucp_request_param_t *param)
 {
@@ -333,6 +369,11 @@ static ucs_status_ptr_t post_receive(ucp_ep_t *ep, void *buffer, size_t count, s
         return ucp_request_refuse(request, ep->pair_status != UCS_OK ? ep->pair_status
                                                                      : UCS_ERR_NO_RESOURCE);
 
+    if (ucp_buffer_is_on_device(&request->buffer)) {
+        receive->ep_id = ep->id;
+        request->end = end_device_receive;
+        request->flags |= UCP_REQUEST_HAS_END;
+    }
     request->flags |= UCP_REQUEST_UNMATCHED;
     ucs_list_append(&stream_of(ep)->receives, &request->link);
     serve_receives(ep);

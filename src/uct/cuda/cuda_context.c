@@ -3,6 +3,11 @@
 
 #include <pthread.h>
 #include <stdlib.h>
+#include <unistd.h>
+
+/* Time enough for a copy within the largest GPU. */
+#define LEGACY_PATIENCE_US 250000
+#define LEGACY_POLL_US 50
 
 pthread_mutex_t uct_cuda_closing = PTHREAD_MUTEX_INITIALIZER;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -95,6 +100,50 @@ static ucs_status_t choose_context(int ordinal, CUcontext *handle)
                        ordinal, ordinal);
 }
 
+/* For memory in the host's RAM: a GPU that may use it and has a context, the thread's if that may.
+ */
+static ucs_status_t choose_device(const void *address, int *ordinal, CUcontext *handle)
+{
+    CUmemLocation location = {.type = CU_MEM_LOCATION_TYPE_DEVICE};
+    CUdevice first = 0;
+    int count = 0;
+
+    uct_cuda.cuCtxGetDevice(&first);
+    uct_cuda.cuDeviceGetCount(&count);
+    for (int i = 0; i < count; i++) {
+        unsigned long long access = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+
+        /* The call refuses a pool's memory, for which any GPU has to do. */
+        *ordinal = location.id = (first + i) % count;
+        if (uct_cuda.cuMemGetAccess != NULL)
+            uct_cuda.cuMemGetAccess(&access, &location, (CUdeviceptr)address);
+        if (access == CU_MEM_ACCESS_FLAGS_PROT_READWRITE &&
+            choose_context(*ordinal, handle) == UCS_OK)
+            return UCS_OK;
+    }
+    return uct_md_fail(UCS_ERR_NO_DEVICE,
+                       "it lies in the host's RAM, and no GPU that is in use may "
+                       "read and write it; call cuMemSetAccess for one");
+}
+
+/*
+ * Copies end soon. What takes longer is a kernel, which may be waiting for this very message, and
+ * behind which the application cannot have counted on a copy.
+ */
+static ucs_status_t await_legacy_stream(void)
+{
+    CUresult result;
+
+    for (int waited = 0;
+         (result = uct_cuda.cuStreamQuery(CU_STREAM_LEGACY)) == CUDA_ERROR_NOT_READY;
+         waited += 2 * LEGACY_POLL_US) {
+        if (waited >= LEGACY_PATIENCE_US)
+            return UCS_OK;
+        usleep(LEGACY_POLL_US); /* which the kernel's timer slack doubles */
+    }
+    return uct_cuda_check(result, "cuStreamQuery");
+}
+
 /* A "synchronous" cudaMemcpy may still be running when the application hands its buffer over. */
 static ucs_status_t sync_memops(uct_cuda_context_t *context, const void *address, bool has_owner)
 {
@@ -114,8 +163,7 @@ static ucs_status_t sync_memops(uct_cuda_context_t *context, const void *address
         bool is_set = uct_cuda.cuCtxSetFlags != NULL &&
                       uct_cuda.cuCtxGetFlags(&flags) == CUDA_SUCCESS &&
                       uct_cuda.cuCtxSetFlags(flags | CU_CTX_SYNC_MEMOPS) == CUDA_SUCCESS;
-        status =
-            uct_cuda_check(uct_cuda.cuStreamSynchronize(CU_STREAM_LEGACY), "cuStreamSynchronize");
+        status = await_legacy_stream();
         context->syncs_memops = is_set && status == UCS_OK;
     }
     uct_cuda_leave(mode);
@@ -126,7 +174,10 @@ ucs_status_t uct_cuda_bind(const void *address, uct_md_memory_t *memory)
 {
     CUcontext handle = (CUcontext)(uintptr_t)memory->own[UCT_CUDA_CONTEXT];
     bool has_owner = handle != NULL;
-    ucs_status_t status = has_owner ? UCS_OK : choose_context(memory->device, &handle);
+    ucs_status_t status = has_owner ? UCS_OK
+                          : memory->device == UCT_CUDA_ON_HOST
+                              ? choose_device(address, &memory->device, &handle)
+                              : choose_context(memory->device, &handle);
     if (status != UCS_OK)
         return status;
 

@@ -192,7 +192,9 @@ static ucs_status_t submit(queue_t *queue, uct_md_direction_t direction,
                            const uct_md_copy_t *copies, size_t count, void **ticket)
 {
     CUstreamCaptureMode mode;
-    ucs_status_t status = uct_cuda_enter(queue->context->handle, &mode);
+    ucs_status_t status = uct_cuda_check(queue->context->fault, "an earlier copy");
+    if (status == UCS_OK)
+        status = uct_cuda_enter(queue->context->handle, &mode);
     if (status != UCS_OK)
         return status;
 
@@ -238,5 +240,7 @@ ucs_status_t uct_cuda_copy_test(void *opaque, void *ticket)
 
     event->next = queue->spare_events;
     queue->spare_events = event;
+    if (uct_cuda_is_fault(result))
+        queue->context->fault = result;
     return uct_cuda_check(result, "cuEventQuery");
 }

@@ -41,6 +41,7 @@ ucs_status_t uct_cuda_load(void)
         UCT_MD_SYMBOL(uct_cuda, cuPointerSetAttribute, false),
         UCT_MD_SYMBOL(uct_cuda, cuStreamCreate, false),
         UCT_MD_SYMBOL(uct_cuda, cuStreamDestroy, false),
+        UCT_MD_SYMBOL(uct_cuda, cuStreamQuery, false),
         UCT_MD_SYMBOL(uct_cuda, cuStreamSynchronize, false),
         UCT_MD_SYMBOL(uct_cuda, cuThreadExchangeStreamCaptureMode, false),
         UCT_MD_SYMBOL(uct_cuda, cuCtxGetId, true),
@@ -60,12 +61,21 @@ ucs_status_t uct_cuda_load(void)
         UCT_MD_SYMBOL(uct_cuda, cuMemPoolImportFromShareableHandle, true),
         UCT_MD_SYMBOL(uct_cuda, cuMemPoolImportPointer, true),
         UCT_MD_SYMBOL(uct_cuda, cuMemPoolSetAccess, true),
+        UCT_MD_SYMBOL(uct_cuda, cuMemGetAccess, true),
         UCT_MD_SYMBOL(uct_cuda, cuMemRetainAllocationHandle, true),
         {"cuMemcpyBatchAsync", &uct_cuda.copy_batch_12, true},
         {"cuMemcpyBatchAsync_v2", &uct_cuda.copy_batch_13, true},
     };
 
     return uct_md_load_library("libcuda.so.1", symbols, sizeof(symbols) / sizeof(symbols[0]));
+}
+
+bool uct_cuda_is_fault(CUresult result)
+{
+    return result == CUDA_ERROR_ILLEGAL_ADDRESS || result == CUDA_ERROR_LAUNCH_TIMEOUT ||
+           result == CUDA_ERROR_ASSERT || result == CUDA_ERROR_ECC_UNCORRECTABLE ||
+           result == CUDA_ERROR_NVLINK_UNCORRECTABLE ||
+           (result >= CUDA_ERROR_HARDWARE_STACK_ERROR && result <= CUDA_ERROR_LAUNCH_FAILED);
 }
 
 ucs_status_t uct_cuda_check(CUresult result, const char *call)
@@ -101,6 +111,9 @@ ucs_status_t uct_cuda_check(CUresult result, const char *call)
                  "CUDA_VISIBLE_DEVICES";
         break;
     default:
+        if (uct_cuda_is_fault(result))
+            advice = "; the GPU has faulted, perhaps in a kernel, and no later transfer on this "
+                     "context can succeed. Restart the process, and look with compute-sanitizer";
         break;
     }
     return uct_md_fail(status, "%s gave %s (%d)%s", call, name, (int)result, advice);

@@ -67,7 +67,9 @@ static bool cuda_detect(const void *address, uct_md_memory_t *memory)
         return false;
 
     memory->type = is_managed ? UCS_MEMORY_TYPE_CUDA_MANAGED : UCS_MEMORY_TYPE_CUDA;
-    if (memory->device < 0)
+    if (!is_managed && type != CU_MEMORYTYPE_DEVICE)
+        memory->device = UCT_CUDA_ON_HOST;
+    else if (memory->device < 0)
         memory->device = 0;
     return true;
 }

@@ -52,6 +52,7 @@ typedef struct {
     UCT_MD_FUNCTION(cuPointerSetAttribute);
     UCT_MD_FUNCTION(cuStreamCreate);
     UCT_MD_FUNCTION(cuStreamDestroy);
+    UCT_MD_FUNCTION(cuStreamQuery);
     UCT_MD_FUNCTION(cuStreamSynchronize);
     UCT_MD_FUNCTION(cuThreadExchangeStreamCaptureMode);
 
@@ -73,6 +74,7 @@ typedef struct {
     UCT_MD_FUNCTION(cuMemPoolImportFromShareableHandle);
     UCT_MD_FUNCTION(cuMemPoolImportPointer);
     UCT_MD_FUNCTION(cuMemPoolSetAccess);
+    UCT_MD_FUNCTION(cuMemGetAccess);
     UCT_MD_FUNCTION(cuMemRetainAllocationHandle);
 
     /* cuMemcpyBatchAsync of CUDA 12.8 and of 13, whichever header this is built with. */
@@ -98,6 +100,9 @@ enum {
     UCT_CUDA_SYNC_MEMOPS
 };
 
+/* What `detect` gives as the device of memory in the host's RAM, for which `bind` finds one. */
+#define UCT_CUDA_ON_HOST (-1)
+
 /* One life of one of the application's contexts. Its address is uct_md_memory_t.context. */
 typedef struct uct_cuda_context {
     struct uct_cuda_context *next;
@@ -109,6 +114,7 @@ typedef struct uct_cuda_context {
     unsigned long long witness_id;
     atomic_bool is_dead;
     atomic_bool syncs_memops;
+    _Atomic(CUresult) fault; /* which lasts as long as the context; or CUDA_SUCCESS */
 } uct_cuda_context_t;
 
 static inline uct_cuda_context_t *uct_cuda_context(uint64_t context)
@@ -120,6 +126,9 @@ ucs_status_t uct_cuda_load(void);
 
 /* UCS_OK, or a status with the call and its error recorded. */
 ucs_status_t uct_cuda_check(CUresult result, const char *call);
+
+/* Whether an error is a fault of the GPU's, after which its context does no more work. */
+bool uct_cuda_is_fault(CUresult result);
 
 /* Makes a context current, and permits calls while another thread captures a graph. */
 ucs_status_t uct_cuda_enter(CUcontext handle, CUstreamCaptureMode *saved_mode);

@@ -1,4 +1,7 @@
-/* Sharing device memory. A handle starts with a dma-buf descriptor, which must travel with it. */
+/*
+ * Sharing device memory. A driver's IPC handle starts with a dma-buf descriptor. The rest of it may
+ * tie it to its process, so only the descriptor travels, and is imported as external memory.
+ */
 #include "ze_md.h"
 
 #include <errno.h>
@@ -10,7 +13,7 @@
 #define POOL_OFFSET_AT 8
 
 typedef struct {
-    ze_ipc_mem_handle_t handle;
+    uint64_t offset; /* of the extent, in the dma-buf */
     ze_device_uuid_t device;
 } exported_t;
 
@@ -72,19 +75,20 @@ static ucs_status_t get_handle(const uct_ze_device_t *device, uint64_t base,
  * Old drivers give away a new descriptor on each call. New ones lend the same one, and close it
  * when the memory is freed. Asking twice tells which.
  */
-static ucs_status_t export_handle(const uct_ze_device_t *device, uint64_t base,
-                                  ze_ipc_mem_handle_t *handle, int *descriptor)
+static ucs_status_t export_descriptor(const uct_ze_device_t *device, uint64_t base, int *descriptor,
+                                      uint64_t *offset)
 {
     static atomic_bool gives_descriptors;
 
+    ze_ipc_mem_handle_t handle;
     int first;
-    ucs_status_t status = get_handle(device, base, handle, &first);
+    ucs_status_t status = get_handle(device, base, &handle, &first);
     if (status != UCS_OK)
         return status;
+    memcpy(offset, handle.data + POOL_OFFSET_AT, sizeof(*offset));
 
-    ze_ipc_mem_handle_t repeated;
     int second;
-    if (!gives_descriptors && get_handle(device, base, &repeated, &second) == UCS_OK &&
+    if (!gives_descriptors && get_handle(device, base, &handle, &second) == UCS_OK &&
         second != first) {
         close(second);
         gives_descriptors = true;
@@ -103,7 +107,7 @@ ucs_status_t uct_ze_export_extent(const uct_md_memory_t *memory, const uct_md_ex
 {
     const uct_ze_device_t *device = &uct_ze_state.devices[memory->device];
     exported_t exported = {.device = device->uuid};
-    ucs_status_t status = export_handle(device, extent->base, &exported.handle, descriptor);
+    ucs_status_t status = export_descriptor(device, extent->base, descriptor, &exported.offset);
 
     memcpy(handle->bytes, &exported, sizeof(exported));
     return status;
@@ -117,7 +121,8 @@ ucs_status_t uct_ze_import_extent(const uct_md_memory_t *memory, const uct_md_ex
     exported_t exported;
     memcpy(&exported, handle->bytes, sizeof(exported));
     if (descriptor < 0)
-        return uct_md_fail(UCS_ERR_INVALID_PARAM, "the peer's descriptor did not arrive");
+        return uct_md_fail(UCS_ERR_NO_RESOURCE,
+                           "no descriptor came from the peer; raise ulimit -n");
 
     for (int index = 0; index < uct_ze_state.device_count; index++) {
         const uct_ze_device_t *owner = &uct_ze_state.devices[index];
@@ -129,36 +134,37 @@ ucs_status_t uct_ze_import_extent(const uct_md_memory_t *memory, const uct_md_ex
         }
     }
 
-    /* Given the exporter's own number, a new driver would fetch the descriptor by ptrace. */
-    int local = descriptor;
-    if (memcmp(exported.handle.data, &local, sizeof(local)) == 0)
-        local = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
-    memcpy(exported.handle.data, &local, sizeof(local));
-    ze_result_t result = uct_ze.zeMemOpenIpcHandle(device->context, device->handle, exported.handle,
-                                                   0, &import->address);
-    if (local != descriptor && local >= 0)
-        close(local);
-    return uct_ze_check(result, "zeMemOpenIpcHandle");
+    const ze_external_memory_import_fd_t external = {
+        .stype = ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_IMPORT_FD,
+        .flags = ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF,
+        .fd = descriptor};
+    const ze_device_mem_alloc_desc_t description = {
+        .stype = ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC, .pNext = &external};
+    void *base = NULL;
+    ucs_status_t status = uct_ze_check(uct_ze.zeMemAllocDevice(device->context, &description,
+                                                               exported.offset + extent->length, 0,
+                                                               device->handle, &base),
+                                       "zeMemAllocDevice of a descriptor");
+    import->address = (void *)((uintptr_t)base + exported.offset);
+    import->own[0] = (uintptr_t)base;
+    return status;
 }
 
 void uct_ze_close_import(uint64_t context, const uct_md_import_t *import, size_t length)
 {
-    uct_ze.zeMemCloseIpcHandle(uct_ze_state.devices[context].context, import->address);
+    uct_ze.zeMemFree(uct_ze_state.devices[context].context, (void *)import->own[0]);
 }
 
 ucs_status_t uct_ze_export_dmabuf(const uct_md_memory_t *memory, const void *address, size_t length,
                                   int *descriptor, uint64_t *offset)
 {
     uct_md_extent_t extent = {0};
-    ze_ipc_mem_handle_t handle;
     ucs_status_t status = uct_ze_find_extent(memory, address, &extent);
-    if (status == UCS_OK) {
-        status =
-            export_handle(&uct_ze_state.devices[memory->device], extent.base, &handle, descriptor);
-    }
-    if (status == UCS_OK) {
-        memcpy(offset, handle.data + POOL_OFFSET_AT, sizeof(*offset));
+
+    if (status == UCS_OK)
+        status = export_descriptor(&uct_ze_state.devices[memory->device], extent.base, descriptor,
+                                   offset);
+    if (status == UCS_OK)
         *offset += (uintptr_t)address - extent.base;
-    }
     return status;
 }

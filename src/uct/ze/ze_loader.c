@@ -38,12 +38,10 @@ ucs_status_t uct_ze_load(void)
         UCT_MD_SYMBOL(uct_ze, zeMemAllocDevice, false),
         UCT_MD_SYMBOL(uct_ze, zeMemAllocHost, false),
         UCT_MD_SYMBOL(uct_ze, zeMemAllocShared, false),
-        UCT_MD_SYMBOL(uct_ze, zeMemCloseIpcHandle, false),
         UCT_MD_SYMBOL(uct_ze, zeMemFree, false),
         UCT_MD_SYMBOL(uct_ze, zeMemGetAddressRange, false),
         UCT_MD_SYMBOL(uct_ze, zeMemGetAllocProperties, false),
         UCT_MD_SYMBOL(uct_ze, zeMemGetIpcHandle, false),
-        UCT_MD_SYMBOL(uct_ze, zeMemOpenIpcHandle, false),
         UCT_MD_SYMBOL(uct_ze, zelLoaderTranslateHandle, true),
     };
 

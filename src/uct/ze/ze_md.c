@@ -66,9 +66,12 @@ static bool ze_detect(const void *address, uct_md_memory_t *memory)
             properties.type == ZE_MEMORY_TYPE_UNKNOWN)
             continue;
 
-        memory->type = properties.type == ZE_MEMORY_TYPE_HOST     ? UCS_MEMORY_TYPE_ZE_HOST
-                       : properties.type == ZE_MEMORY_TYPE_SHARED ? UCS_MEMORY_TYPE_ZE_MANAGED
-                                                                  : UCS_MEMORY_TYPE_ZE_DEVICE;
+        /* Later specifications add types, such as imported host memory, which has no device. */
+        bool is_on_host = properties.type == ZE_MEMORY_TYPE_HOST ||
+                          (properties.type != ZE_MEMORY_TYPE_DEVICE && device == NULL);
+        memory->type = properties.type == ZE_MEMORY_TYPE_SHARED ? UCS_MEMORY_TYPE_ZE_MANAGED
+                       : is_on_host                             ? UCS_MEMORY_TYPE_ZE_HOST
+                                                                : UCS_MEMORY_TYPE_ZE_DEVICE;
         memory->device = find_device(context, device);
         memory->own[UCT_ZE_ID] = properties.id;
         return true;

@@ -38,12 +38,10 @@ typedef struct {
     UCT_MD_FUNCTION(zeMemAllocDevice);
     UCT_MD_FUNCTION(zeMemAllocHost);
     UCT_MD_FUNCTION(zeMemAllocShared);
-    UCT_MD_FUNCTION(zeMemCloseIpcHandle);
     UCT_MD_FUNCTION(zeMemFree);
     UCT_MD_FUNCTION(zeMemGetAddressRange);
     UCT_MD_FUNCTION(zeMemGetAllocProperties);
     UCT_MD_FUNCTION(zeMemGetIpcHandle);
-    UCT_MD_FUNCTION(zeMemOpenIpcHandle);
     UCT_MD_FUNCTION(zelLoaderTranslateHandle);
 } uct_ze_loader_t;
 

@@ -17,6 +17,7 @@ enum {
 
 struct CUctx_st {
     bool is_active;
+    bool has_faulted;
     int ordinal;
     unsigned flags;
     unsigned long long id;

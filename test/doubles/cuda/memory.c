@@ -160,9 +160,10 @@ static CUresult read_attribute(const double_region_t *found, CUpointer_attribute
         width = sizeof(unsigned);
         break;
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
-        value = (uint64_t)(found == NULL     ? -2
-                           : context != NULL ? context->ordinal
-                                             : double_ordinal(region->device));
+        value = (uint64_t)(found == NULL                   ? -2
+                           : region->flags & HOST_LOCATION ? -1
+                           : context != NULL               ? context->ordinal
+                                                           : double_ordinal(region->device));
         width = sizeof(int);
         break;
     case CU_POINTER_ATTRIBUTE_IS_MANAGED:

@@ -337,6 +337,20 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc 
     return result;
 }
 
+CUresult cuMemGetAccess(unsigned long long *flags, const CUmemLocation *location,
+                        CUdeviceptr address)
+{
+    DOUBLE_CALL;
+    CUresult result = cuda_begin(must_fail);
+    const double_region_t *region = double_find(address);
+    if (result != CUDA_SUCCESS || region == NULL || region->kind != DOUBLE_MAPPED)
+        return result != CUDA_SUCCESS ? result : CUDA_ERROR_INVALID_VALUE;
+    *flags = region->access & (1U << double_physical_device(location->id))
+                 ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+                 : CU_MEM_ACCESS_FLAGS_PROT_NONE;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuMemGetHandleForAddressRange(void *output, CUdeviceptr address, size_t size,
                                        CUmemRangeHandleType type, unsigned long long flags)
 {

@@ -93,12 +93,38 @@ CUresult cuStreamSynchronize(CUstream stream)
 
     cuda_unsafe_call(__func__);
     if (is_default(stream)) {
+        double_require(!double_mode("kernel_waits"),
+                       "a deadlock: the kernel waits for this thread");
         cuda_finish_synchronous(NULL);
     } else {
         require_live(stream, streams);
         double_copy_wait(stream->last_copy);
     }
     return CUDA_SUCCESS;
+}
+
+/* What a stream says of a copy that failed. */
+static CUresult report_failure(CUcontext context)
+{
+    context->has_faulted = double_mode("faults_stick");
+    return context->has_faulted ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_ERROR_UNKNOWN;
+}
+
+CUresult cuStreamQuery(CUstream stream)
+{
+    DOUBLE_CALL;
+    CUresult result = cuda_begin_in_context(must_fail);
+    if (result != CUDA_SUCCESS)
+        return result;
+
+    cuda_unsafe_call(__func__);
+    if (is_default(stream)) {
+        bool was_copying = late_copies != NULL;
+        if (double_random(4) == 0)
+            cuda_finish_synchronous(NULL);
+        return was_copying || double_mode("kernel_waits") ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
+    }
+    return CUDA_ERROR_NOT_SUPPORTED;
 }
 
 CUresult cuCtxSynchronize(void)
@@ -161,7 +187,7 @@ CUresult cuEventQuery(CUevent event)
     require_live(event, events);
     double_outcome_t outcome = double_copies_poll(event->first_copy, event->copy);
     return outcome == DOUBLE_PENDING               ? CUDA_ERROR_NOT_READY
-           : outcome == DOUBLE_FAILED || must_fail ? CUDA_ERROR_LAUNCH_FAILED
+           : outcome == DOUBLE_FAILED || must_fail ? report_failure(event->context)
                                                    : CUDA_SUCCESS;
 }
 
@@ -184,6 +210,8 @@ static CUresult start_copies(bool must_fail, const CUdeviceptr *to, const CUdevi
     require_live(stream, streams);
     if (stream->context != cuda_current())
         return CUDA_ERROR_INVALID_HANDLE;
+    if (stream->context->has_faulted)
+        return CUDA_ERROR_ILLEGAL_ADDRESS;
     for (size_t i = 0; i < count; i++)
         if (!can_use(to[i], cuda_current_device()) || !can_use(from[i], cuda_current_device()))
             return CUDA_ERROR_INVALID_VALUE;

@@ -8,6 +8,12 @@
 
 /* Newer than Debian's headers. */
 #define ADDRESS_NOT_FOUND ((ze_result_t)0x78000021)
+#define MEMORY_TYPE_HOST_IMPORTED ((ze_memory_type_t)4)
+
+/* double_region_t.flags */
+enum {
+    EXTERNAL = 1
+};
 
 /* The old driver writes only the first 8 bytes. */
 typedef struct {
@@ -42,6 +48,30 @@ static ze_result_t begin_allocation(bool must_fail, ze_context_handle_t context,
                                        : ZE_RESULT_SUCCESS;
 }
 
+/* Such an import is freed, not closed. The descriptor stays the caller's. */
+static ze_result_t import_external(const ze_external_memory_import_fd_t *external, size_t size,
+                                   ze_device_handle_t device, void **address)
+{
+    static const char name[] = "zeMemAllocDevice of a descriptor";
+
+    double_add(name, 1);
+    double_block_t *block =
+        external->flags != ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF || double_fails(name)
+            ? NULL
+            : double_block_from_descriptor(external->fd);
+    if (block == NULL)
+        return ZE_RESULT_ERROR_INVALID_ARGUMENT;
+
+    double_region_t *import =
+        double_are_peers(block->device, device->physical) ? double_import(block, 0, size) : NULL;
+    double_block_release(block);
+    if (import == NULL)
+        return ZE_RESULT_ERROR_INVALID_ARGUMENT;
+    import->flags = EXTERNAL;
+    double_add("imports", 1);
+    return adopt(import, device, address);
+}
+
 static ze_result_t double_zeMemAllocDevice(ze_context_handle_t context,
                                            const ze_device_mem_alloc_desc_t *description,
                                            size_t size, size_t alignment, ze_device_handle_t device,
@@ -52,6 +82,10 @@ static ze_result_t double_zeMemAllocDevice(ze_context_handle_t context,
     ze_result_t result = begin_allocation(must_fail, context, size);
     if (result != ZE_RESULT_SUCCESS)
         return result;
+
+    const ze_external_memory_import_fd_t *external = description->pNext;
+    if (external != NULL && external->stype == ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_IMPORT_FD)
+        return import_external(external, size, device, address);
 
     /* Pieces of a pool have the pool's id. */
     size_t granule = is_old() || description->pNext != NULL ? 0 : GRANULE;
@@ -96,7 +130,8 @@ static ze_result_t double_zeMemFree(ze_context_handle_t context, void *address)
     if (result != ZE_RESULT_SUCCESS || region == NULL)
         return result != ZE_RESULT_SUCCESS ? result : ZE_RESULT_ERROR_INVALID_ARGUMENT;
 
-    double_require(region->kind != DOUBLE_IMPORT, "an import was freed instead of closed");
+    double_require(region->kind != DOUBLE_IMPORT || (region->flags & EXTERNAL),
+                   "an import was freed instead of closed");
     if (region->descriptor >= 0) {
         double_block_t *block = double_block_from_descriptor(region->descriptor);
         double_require(block != NULL && block->serial == region->block->serial,
@@ -137,6 +172,8 @@ static ze_result_t double_zeMemGetAllocProperties(ze_context_handle_t context, c
     properties->type = region->kind == DOUBLE_PINNED    ? ZE_MEMORY_TYPE_HOST
                        : region->kind == DOUBLE_MANAGED ? ZE_MEMORY_TYPE_SHARED
                                                         : ZE_MEMORY_TYPE_DEVICE;
+    if (region->kind == DOUBLE_PINNED && double_mode("host_imported"))
+        properties->type = MEMORY_TYPE_HOST_IMPORTED;
     properties->id = region->id;
     if (device != NULL)
         *device = region->owner;
@@ -194,8 +231,12 @@ static ze_result_t double_zeMemOpenIpcHandle(ze_context_handle_t context, ze_dev
     if (result != ZE_RESULT_SUCCESS)
         return result;
 
-    /* Given an untouched handle, the new driver tries pidfd_getfd, which is always denied here. */
-    bool is_untouched = !is_old() && handle.descriptor == handle.exporter_descriptor;
+    /*
+     * Given an untouched handle, the new driver tries pidfd_getfd, which is always denied here.
+     * Releases with opaque handles take any for untouched.
+     */
+    bool is_untouched = double_mode("opaque_handles") ||
+                        (!is_old() && handle.descriptor == handle.exporter_descriptor);
     double_block_t *block =
         is_untouched ? NULL : double_block_from_descriptor((int)handle.descriptor);
     if (block == NULL)
@@ -219,7 +260,7 @@ static ze_result_t double_zeMemCloseIpcHandle(ze_context_handle_t context, const
     double_region_t *import = double_find((uintptr_t)address);
     if (result == ZE_RESULT_SUCCESS) {
         double_require(import != NULL && import->kind == DOUBLE_IMPORT &&
-                           import->base == (uintptr_t)address,
+                           !(import->flags & EXTERNAL) && import->base == (uintptr_t)address,
                        "%p is not an import", address);
         double_free(import);
     }
