@@ -551,6 +551,33 @@ TEST_P(Rocm, HandlesThatRepeatNeverDeliverOldData)
     run(expect_fresh_data);
 }
 
+TEST_P(Rocm, ProgressGoesOnWhileAnAttachStalls)
+{
+    run([](Rank &rank, Gpu &gpu) {
+        Block block(gpu, Kind::device, 2 * MiB), known(gpu, Kind::device, 2 * MiB);
+        pass(rank, known, 1);
+        gpu.set_mode("attach_stalls");
+        gpu.set_mode("hold_attach");
+        void *stalled = rank.id == 0 ? send(rank, block.fill(2), 2) : receive(rank, block, 2);
+        rank.progress_until([&] { return gpu.count(gpu.import_call()) == 2 * rank.id; });
+        rank.barrier();
+
+        /* A get through an import that is in the cache. */
+        Window window(rank, map_params(known.fill(3 + rank.id).data(), known.size()));
+        if (rank.id == 1) {
+            EXPECT_OK(rank.wait(ucp_get_nbx(rank.ep(), known.data(), known.size(), window.remote,
+                                            window.rkey, &NO_PARAM)));
+            EXPECT_TRUE(known.holds(3));
+        }
+        EXPECT_STATUS(ucp_request_check_status(stalled), UCS_INPROGRESS);
+        rank.barrier();
+        gpu.set_mode("hold_attach", false);
+        EXPECT_OK(rank.wait(stalled));
+        EXPECT_TRUE(block.holds(2));
+        rank.take_output();
+    });
+}
+
 TEST_P(Rocm, AnAttachThatStallsIsTriedOnce)
 {
     run([](Rank &rank, Gpu &gpu) {

@@ -438,6 +438,34 @@ TEST_P(Messages, ASleepingWorkerMissesNoCopy)
     });
 }
 
+TEST_P(Messages, AWorkerSleepsWhileItsCopyIsInFlight)
+{
+    job.features |= UCP_FEATURE_WAKEUP;
+    run([](Rank &rank, Gpu &gpu) {
+        for (size_t size : {size_t{100}, MiB}) {
+            Block out(gpu, Kind::device, size), in(gpu, Kind::device, size);
+            gpu.set_mode("hold_copies");
+            std::vector<void *> requests = {receive(rank, in), send(rank, out.fill(size))};
+            int rounds = 0;
+            for (double end = now() + 0.1; now() < end; rounds++) {
+                if (ucp_worker_progress(rank.worker) == 0 &&
+                    gpu.count("copies.most_in_flight") > 0) {
+                    EXPECT_OK(ucp_worker_wait(rank.worker));
+                } else {
+                    relax();
+                    rounds--;
+                }
+            }
+            EXPECT_LT(rounds, 3000) << "a worker that spins comes round a hundred thousand times";
+            gpu.set_mode("hold_copies", false);
+            rank.wait_all(requests);
+            EXPECT_TRUE(in.holds(size));
+            gpu.reset_count("copies.most_in_flight");
+            rank.barrier();
+        }
+    });
+}
+
 TEST_P(Messages, ThreadsUseSeveralDevicesAndAnyThreadProgresses)
 {
     job.worker_params.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE;

@@ -1,6 +1,14 @@
 /* The memory domains as a context and its workers see them. */
 #include <ucp/gpu/state.h>
 
+/*
+ * Level Zero cannot announce a copy's end, nor can CUDA after a fault. So a worker sleeps for
+ * a share of what it has waited already. Most copies end before sleeping and waking would.
+ */
+#define SPIN_NS (100 * UCS_NS_PER_US)
+#define NAP_SHARE 4
+#define MAX_NAP_NS UCS_NS_PER_MS
+
 ucs_status_t ucp_gpu_open(ucp_context_t *context)
 {
     ucs_status_t status = uct_queue_check_settings(&context->settings);
@@ -109,7 +117,35 @@ ucp_copy_engine_t *ucp_gpu_engine(const ucp_worker_t *worker)
 
 void ucp_gpu_keep_polling(ucp_worker_t *worker)
 {
+    ucp_gpu_worker(worker)->is_polled = true;
     ucp_worker_defer_work(worker);
+}
+
+static void ring(ucs_timer_t *alarm)
+{
+    ucp_worker_wake(ucs_container_of(alarm, ucp_gpu_worker_t, alarm)->to_wake);
+}
+
+bool ucp_gpu_set_alarm(ucp_worker_t *worker)
+{
+    ucp_gpu_worker_t *gpu = ucp_gpu_worker(worker);
+
+    if ((!gpu->is_polled && gpu->engine.running == 0) || !ucs_list_is_empty(&gpu->engine.finished))
+        return false;
+
+    uint64_t now = ucs_now_ns();
+    gpu->quiet_since_ns = gpu->quiet_since_ns ?: now;
+    if (now - gpu->quiet_since_ns < SPIN_NS)
+        return false;
+
+    ucs_async_lock();
+    if (gpu->to_wake == NULL && ucs_async_hold() == UCS_OK)
+        gpu->to_wake = worker;
+    if (gpu->to_wake != NULL && gpu->alarm.deadline_ns == 0)
+        ucs_timer_start(&gpu->alarm,
+                        ucs_size_min((now - gpu->quiet_since_ns) / NAP_SHARE, MAX_NAP_NS));
+    ucs_async_unlock();
+    return gpu->to_wake != NULL;
 }
 
 void ucp_gpu_drain(ucp_worker_t *worker)
@@ -122,12 +158,20 @@ void ucp_gpu_drain(ucp_worker_t *worker)
 /* It asks for itself again while copies run. */
 static unsigned do_deferred_work(ucp_worker_t *worker)
 {
-    ucp_copy_engine_t *engine = &ucp_gpu_worker(worker)->engine;
-    unsigned count = ucp_copy_engine_progress(engine);
+    ucp_gpu_worker_t *gpu = ucp_gpu_worker(worker);
+    bool was_polled = gpu->is_polled;
 
+    gpu->is_polled = false;
+
+    unsigned count = ucp_copy_engine_progress(&gpu->engine);
     count += ucp_relays_progress(worker);
-    if (ucp_copy_engine_is_busy(engine))
-        ucp_gpu_keep_polling(worker);
+
+    /* Whoever asked may be a step that waits for an import, and asks again only when it runs. */
+    bool goes_on = was_polled || ucp_copy_engine_is_busy(&gpu->engine);
+    if (count > 0 || !goes_on)
+        gpu->quiet_since_ns = 0;
+    if (goes_on)
+        ucp_worker_defer_work(worker);
     return count;
 }
 
@@ -136,11 +180,20 @@ static void init_worker(ucp_worker_t *worker)
     ucp_copy_engine_init(&ucp_gpu_worker(worker)->engine, &worker->context->settings,
                          &worker->counters);
     ucs_list_init(&ucp_gpu_worker(worker)->relays);
+    ucp_gpu_worker(worker)->alarm.expired = ring;
 }
 
 static void clean_up_worker(ucp_worker_t *worker)
 {
-    ucp_copy_engine_cleanup(&ucp_gpu_worker(worker)->engine);
+    ucp_gpu_worker_t *gpu = ucp_gpu_worker(worker);
+
+    ucp_copy_engine_cleanup(&gpu->engine);
+    if (gpu->to_wake == NULL)
+        return;
+    ucs_async_lock();
+    ucs_timer_stop(&gpu->alarm);
+    ucs_async_release();
+    ucs_async_unlock();
 }
 
 static void end_conn(ucp_conn_t *conn)

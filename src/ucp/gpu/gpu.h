@@ -45,6 +45,12 @@ ucp_copy_engine_t *ucp_gpu_engine(const ucp_worker_t *worker);
 void ucp_gpu_keep_polling(ucp_worker_t *worker);
 
 /*
+ * For a worker with deferred work that wants to sleep. True if that work is waiting for a device,
+ * and an alarm will wake it: soon, so any other deferred work does not wait long either.
+ */
+bool ucp_gpu_set_alarm(ucp_worker_t *worker);
+
+/*
  * Makes a local peer's device memory usable in copies with `key->local`. As uct_import_acquire,
  * except that *import stays NULL if the memory is this process's, where `address` serves as it is.
  */

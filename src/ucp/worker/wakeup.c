@@ -6,6 +6,7 @@
  * descriptor until every sleeper has called again, or a thread that arms could take it from them.
  */
 #include <ucp/conn/conn.h>
+#include <ucp/gpu/gpu.h>
 #include <ucp/worker/worker.h>
 #include <ucs/sys/fd.h>
 
@@ -114,7 +115,8 @@ ucs_status_t ucp_arm_lanes(ucp_worker_t *worker)
 
 static ucs_status_t arm_if_idle(ucp_worker_t *worker)
 {
-    if (!ucp_conns_are_waiting(worker) || ucp_events_are_due(worker) || worker->has_deferred_work)
+    if (!ucp_conns_are_waiting(worker) || ucp_events_are_due(worker) ||
+        (worker->has_deferred_work && !ucp_gpu_set_alarm(worker)))
         return UCS_ERR_BUSY;
     return ucp_arm_lanes(worker);
 }

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #define GRANULE 4096
-#define STALL_MICROSECONDS 300000
+#define STALL_MICROSECONDS 20000
 
 /* Newer than Debian's headers. */
 #define POINTER_TYPE_RESERVED 5
@@ -302,7 +302,12 @@ hsa_status_t hsa_amd_ipc_memory_attach(const hsa_amd_ipc_memory_t *input, size_t
         return status != HSA_STATUS_SUCCESS ? status : HSA_STATUS_ERROR_INVALID_ARGUMENT;
     double_require(handle.pid != (uint32_t)getpid(), "a process attached its own memory");
     if (double_mode("attach_stalls")) {
-        usleep(STALL_MICROSECONDS);
+        /* Other threads' calls go on meanwhile. */
+        do {
+            double_leave(NULL);
+            usleep(STALL_MICROSECONDS);
+            double_lock();
+        } while (double_mode("hold_attach"));
         return HSA_STATUS_ERROR;
     }
 
