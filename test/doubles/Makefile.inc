@@ -16,6 +16,7 @@ libdouble_cuda_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
 libdouble_cuda_la_LIBADD = libdouble.la
 libdouble_cuda_la_SOURCES = \
     test/doubles/cuda/context.c \
+    test/doubles/cuda/gdrcopy.c \
     test/doubles/cuda/memory.c \
     test/doubles/cuda/obsolete.c \
     test/doubles/cuda/pools.c \
@@ -27,6 +28,13 @@ test_doubles_cuda_libcuda_la_SOURCES =
 test_doubles_cuda_libcuda_la_LIBADD = libdouble_cuda.la
 test_doubles_cuda_libcuda_la_LDFLAGS = \
     $(DOUBLE_LDFLAGS) $(DOUBLE_EXPORTS)/cuda/current.map
+
+# It holds nothing, but leads to the CUDA double, which has its functions.
+GPU_DOUBLES += test/doubles/gdrcopy/libgdrapi.la
+test_doubles_gdrcopy_libgdrapi_la_SOURCES =
+test_doubles_gdrcopy_libgdrapi_la_LIBADD = test/doubles/cuda/libcuda.la
+test_doubles_gdrcopy_libgdrapi_la_LDFLAGS = \
+    $(AM_LDFLAGS) -rpath /nowhere -version-info 2:0:0 -XCClinker -Wl,--no-as-needed
 
 GPU_DOUBLES += test/doubles/cuda-12/libcuda.la
 test_doubles_cuda_12_libcuda_la_SOURCES =

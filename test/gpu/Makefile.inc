@@ -42,6 +42,7 @@ laneway_gpu_test_SOURCES = \
     test/gpu/ipc_test.cc \
     test/gpu/message_test.cc \
     test/gpu/rma_test.cc \
+    test/gpu/small_test.cc \
     test/gpu/staging_test.cc \
     test/gpu/start_test.cc
 endif

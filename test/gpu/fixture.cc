@@ -38,9 +38,7 @@ void load_double(const std::string &variant, const gpu_app_t &app,
                  const gpu_double_control_t **control)
 {
     bool is_driver = variant == "ze";
-    std::filesystem::path path = std::filesystem::read_symlink("/proc/self/exe").parent_path() /
-                                 "test/doubles" / variant / ".libs" /
-                                 (is_driver ? "libze_double.so.1" : app.library);
+    std::string path = path_of_double(variant, is_driver ? "libze_double.so.1" : app.library);
     if (is_driver) {
         setenv("ZE_ENABLE_ALT_DRIVERS", path.c_str(), 1);
     }
@@ -50,6 +48,12 @@ void load_double(const std::string &variant, const gpu_app_t &app,
 }
 
 } // namespace
+
+std::string path_of_double(const std::string &folder, const std::string &library)
+{
+    return std::filesystem::read_symlink("/proc/self/exe").parent_path() / "test/doubles" / folder /
+           ".libs" / library;
+}
 
 bool on_hardware()
 {

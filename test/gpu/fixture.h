@@ -17,6 +17,7 @@ namespace gpu_test
 using namespace harness;
 
 bool on_hardware();
+std::string path_of_double(const std::string &folder, const std::string &library);
 
 /* One vendor's runtime in this process. Making it loads a double, but starts nothing. */
 class Gpu

@@ -84,8 +84,8 @@ TEST_P(Staging, ThePoolStaysWithinItsBound)
         for (const Block &block : in) {
             EXPECT_TRUE(block.holds(seed++));
         }
-        /* CUDA pins one more byte, to notice a reset. */
-        EXPECT_LE(gpu.count("pinned_bytes"), 128 * 1024 + 1);
+        /* CUDA pins a few more bytes, to notice a reset and the ends of copies. */
+        EXPECT_LE(gpu.count("pinned_bytes"), 128 * 1024 + 16);
     });
 }
 
@@ -448,10 +448,10 @@ TEST_P(Failures, DestroyingAWorkerWaitsForItsCopies)
 std::vector<const char *> fallible_calls(const Gpu &gpu)
 {
     if (gpu.is("cuda")) {
-        return {"cuStreamCreate",      "cuEventCreate",       "cuEventRecord",
-                "cuMemHostAlloc",      "cuMemHostRegister",   "cuMemMap",
-                "cuMemSetAccess",      "cuMemAddressReserve", "cuMemExportToShareableHandle",
-                "cuMemGetAddressRange"};
+        return {"cuStreamCreate",       "cuEventCreate",       "cuEventRecord",
+                "cuMemHostAlloc",       "cuMemHostRegister",   "cuMemMap",
+                "cuMemSetAccess",       "cuMemAddressReserve", "cuMemExportToShareableHandle",
+                "cuMemGetAddressRange", "cuStreamWriteValue32"};
     }
     if (gpu.is("rocm")) {
         return {"hsa_signal_create", "hsa_amd_memory_lock", "hsa_amd_memory_pool_allocate",

@@ -2,6 +2,7 @@
 #include <ucp/base/memory.h>
 
 #include <ucs/sys/fd.h>
+#include <uct/device/cpu_copy.h>
 
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -95,7 +96,7 @@ static ucs_status_t place_in_domain(struct ucp_mem *memh, const ucp_mem_map_para
     if (memh->memory.domain != NULL)
         *flags &= ~(unsigned)UCP_MEM_MAP_LOCK;
     /* So that no transfer with this handle has to ask the driver. */
-    if (may_share(memh))
+    if (memh->memory.domain != NULL && memh->memory.domain->ops.find_extent != NULL)
         uct_share_find_extent(&memh->memory, (const void *)region->address, region->length,
                               &memh->memory.extent);
     return status;
@@ -178,8 +179,10 @@ static void destroy(struct ucp_mem *memh)
     else if (memh->region.id != 0)
         uct_region_destroy(&memh->region);
     /* Only now, so that an importer that has let go sees that it must not map it again. */
-    if (memh->memory.domain != NULL)
+    if (memh->memory.domain != NULL) {
         uct_exporter_withdraw(memh->region.address, memh->region.length);
+        uct_cpu_mappings_close(memh->memory.extent.base, memh->memory.extent.length);
+    }
     if (memh->allocation.domain != NULL)
         uct_memory_release(&memh->allocation);
     free(memh);

@@ -4,6 +4,7 @@
 #include <ucs/sys/arith.h>
 #include <ucs/sys/copy.h>
 #include <ucs/sys/system.h>
+#include <uct/device/cpu_copy.h>
 
 /* Enough to keep the device busy while one fragment is read and the next is being noticed. */
 #define FETCH_DEPTH 4
@@ -28,10 +29,12 @@ static const char *const direction_names[] = {"from", "to", "within"};
 void ucp_copy_engine_init(ucp_copy_engine_t *engine, const ucs_settings_t *settings,
                           ucs_counters_t *counters)
 {
-    *engine = (ucp_copy_engine_t){.fragment_size = settings->gpu_fragment_size,
-                                  .staging_size = settings->gpu_staging_size,
-                                  .relay_size = settings->gpu_relay_size,
-                                  .counters = counters};
+    *engine =
+        (ucp_copy_engine_t){.fragment_size = settings->gpu_fragment_size,
+                            .staging_size = settings->gpu_staging_size,
+                            .relay_size = settings->gpu_relay_size,
+                            .cpu_max = {settings->gpu_cpu_read_max, settings->gpu_cpu_write_max},
+                            .counters = counters};
     ucs_list_init(&engine->queues);
     ucs_list_init(&engine->active);
     ucs_list_init(&engine->finished);
@@ -267,6 +270,28 @@ static size_t run_length(const ucp_staging_t *staging, const uct_queue_t *queue,
     return end - offset;
 }
 
+static void copy_piece(ucp_staging_t *staging, uct_stage_t *stage, uct_md_direction_t direction,
+                       const ucp_span_t *span, size_t offset, size_t length)
+{
+    char *user = span->address + (offset - span->offset);
+    size_t in_stage = offset - stage->offset;
+
+    if (staging->length <= staging->engine->cpu_max[direction] &&
+        uct_cpu_copy(&span->memory, direction, user, stage->host + in_stage, length)) {
+        ucs_count(staging->engine->counters, UCS_COUNTER_GPU_CPU_BYTES, length);
+        return;
+    }
+
+    char *staged = stage->device + in_stage;
+    const uct_md_copy_t piece = direction == UCT_MD_TO_HOST ? (uct_md_copy_t){staged, user, length}
+                                                            : (uct_md_copy_t){user, staged, length};
+    copy_t *copy = submit(staging, stage->queue, direction, &piece, 1);
+    if (copy != NULL) {
+        copy->stage = stage;
+        stage->copies++;
+    }
+}
+
 /* One copy for each span that the stage covers. */
 void ucp_staging_copy(ucp_staging_t *staging, uct_stage_t *stage, uct_md_direction_t direction)
 {
@@ -275,16 +300,8 @@ void ucp_staging_copy(ucp_staging_t *staging, uct_stage_t *stage, uct_md_directi
     for (size_t done = 0; done < stage->length && staging->status == UCS_OK; span++) {
         size_t offset = stage->offset + done;
         size_t length = ucs_size_min(span_end(staging, span) - offset, stage->length - done);
-        char *staged = stage->device + done;
-        char *user = span->address + (offset - span->offset);
-        const uct_md_copy_t piece = direction == UCT_MD_TO_HOST
-                                        ? (uct_md_copy_t){staged, user, length}
-                                        : (uct_md_copy_t){user, staged, length};
-        copy_t *copy = submit(staging, stage->queue, direction, &piece, 1);
-        if (copy != NULL) {
-            copy->stage = stage;
-            stage->copies++;
-        }
+
+        copy_piece(staging, stage, direction, span, offset, length);
         done += length;
     }
     ucs_count(staging->engine->counters,

@@ -31,6 +31,7 @@ typedef struct {
     size_t fragment_size;
     size_t staging_size;
     size_t relay_size;
+    size_t cpu_max[2]; /* for UCT_MD_TO_HOST and UCT_MD_TO_DEVICE */
     ucs_counters_t *counters;
 } ucp_copy_engine_t;
 

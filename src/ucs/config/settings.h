@@ -75,6 +75,10 @@ typedef struct {
     size_t gpu_fragment_size;
     size_t gpu_staging_size;
     size_t gpu_relay_size;
+    size_t gpu_cpu_write_max;
+    size_t gpu_cpu_read_max;
+    bool gpu_events;
+    bool gpu_copy_engine;
     size_t max_rndv_rails;
     unsigned ib_gid_index; /* these four may be UCS_NUMBER_AUTO */
     unsigned ib_pkey;

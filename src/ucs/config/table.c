@@ -87,6 +87,15 @@ const ucs_setting_t ucs_setting_table[] = {
     {"GPU_RELAY_SIZE", "128m", &ucs_kind_size, FIELD(gpu_relay_size),
      "What it may pin besides to stage between the GPUs of local processes with no copy by the "
      "CPU: an eighth of this for each peer and direction, but 16 to 32 fragments."},
+    {"GPU_CPU_WRITE_MAX", "16k", &ucs_kind_size, FIELD(gpu_cpu_write_max),
+     "The longest buffer in GPU memory that the CPU writes itself, where that can be mapped."},
+    {"GPU_CPU_READ_MAX", "1k", &ucs_kind_size, FIELD(gpu_cpu_read_max),
+     "The longest that it reads, which is much slower than writing."},
+    {"GPU_EVENTS", "n", &ucs_kind_bool, FIELD(gpu_events),
+     "Learn that a CUDA copy has ended by querying an event, and not from a word that its stream "
+     "writes to host memory."},
+    {"GPU_COPY_ENGINE", "n", &ucs_kind_bool, FIELD(gpu_copy_engine),
+     "Ask CUDA 12.8 or later to make every copy on a copy engine, apart from kernels."},
     {"GPU_IPC_CACHE_MAX_REGIONS", "1024", &ucs_kind_cache_count, FIELD(gpu_ipc_cache_max_regions),
      "How many GPU allocations of other processes stay mapped between transfers."},
     {"GPU_IPC_CACHE_MAX_SIZE", "1024g", &ucs_kind_cache_size, FIELD(gpu_ipc_cache_max_size),

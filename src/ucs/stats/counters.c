@@ -39,6 +39,7 @@ const char *const ucs_counter_names[UCS_COUNTER_LAST] = {
     [UCS_COUNTER_GPU_TO_HOST_BYTES] = "gpu.to_host_bytes",
     [UCS_COUNTER_GPU_TO_DEVICE_BYTES] = "gpu.to_device_bytes",
     [UCS_COUNTER_GPU_RELAY_BYTES] = "gpu.relay_bytes",
+    [UCS_COUNTER_GPU_CPU_BYTES] = "gpu.cpu_bytes",
     [UCS_COUNTER_GPU_IPC_BYTES] = "gpu.ipc_bytes",
     [UCS_COUNTER_GPU_DIRECT_BYTES] = "gpu.direct_bytes",
     [UCS_COUNTER_GPU_COPY_FAILURES] = "gpu.copy_failures",

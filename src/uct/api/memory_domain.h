@@ -93,6 +93,18 @@ typedef struct uct_md_copy {
     size_t length;
 } uct_md_copy_t;
 
+/* Device memory as the CPU sees it. */
+typedef struct uct_md_cpu_mapping {
+    void *address; /* Of the first byte that was asked for */
+    uint64_t own[3];
+} uct_md_cpu_mapping_t;
+
+/* The user's choices among ways that a domain may have. */
+enum {
+    UCT_MD_PREFER_EVENTS = 1 << 0,     /* UCX_GPU_EVENTS */
+    UCT_MD_PREFER_COPY_ENGINE = 1 << 1 /* UCX_GPU_COPY_ENGINE */
+};
+
 /* `name`, `memory_types`, `detect` and `copy` are required. The rest have the stated defaults. */
 typedef struct uct_memory_domain {
     uint32_t version;          /* UCT_MD_VERSION */
@@ -208,6 +220,25 @@ typedef struct uct_memory_domain {
      */
     ucs_status_t (*copy_batch)(void *queue, const uct_md_copy_t *copies, size_t count,
                                void **ticket);
+
+    /* Gives UCT_MD_PREFER_*, before `open`. Default: nothing. */
+    void (*configure)(unsigned preferences);
+
+    /*
+     * Whether `map_for_cpu` is worth trying; asked for each small buffer, so it must be quick.
+     * Unless the memory `is_registered`, it may be freed while mapped, and a mapping must not keep
+     * it allocated. Default: false. The other three are called by one thread at a time.
+     */
+    bool (*may_map_for_cpu)(const uct_md_memory_t *memory, bool is_registered);
+
+    /* Maps a range that lies within one extent, and within one aligned 2 MiB. */
+    ucs_status_t (*map_for_cpu)(const uct_md_memory_t *memory, void *address, size_t length,
+                                bool is_registered, uct_md_cpu_mapping_t *mapping);
+    void (*unmap_for_cpu)(const uct_md_cpu_mapping_t *mapping);
+
+    /* Copies to or from a mapping, or returns false for memcpy to do it. Default: false. */
+    bool (*copy_by_cpu)(const uct_md_cpu_mapping_t *mapping, uct_md_direction_t direction, void *to,
+                        const void *from, size_t length);
 } uct_memory_domain_t;
 
 /* Each module defines this. */

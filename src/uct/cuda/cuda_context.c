@@ -60,6 +60,7 @@ static ucs_status_t add_context(CUcontext handle, unsigned long long id,
 
     context->handle = handle;
     context->id = id;
+    context->maps_dmabufs = uct_cuda_maps_dmabufs(context->device);
     context->witness_id = uct_cuda_buffer_id((CUdeviceptr)context->witness);
     context->next = contexts;
     contexts = context;

@@ -1,23 +1,54 @@
-/* Asynchronous copies: a non-blocking stream for each direction, and an event after each copy. */
+/*
+ * Asynchronous copies, on a non-blocking stream for each direction. After each, the stream writes
+ * its number to host memory, so waiting for it calls no driver. Where it cannot, it records an
+ * event.
+ */
 #include "cuda_md.h"
 
 #include <stdlib.h>
+#include <string.h>
+#include <time.h>
 
 #define DIRECTIONS (UCT_MD_INSIDE_DEVICE + 1)
 
 /* Newer than some headers. */
 #define SOURCE_IN_STREAM_ORDER 1
+#define OVERLAP_WITH_COMPUTE 1
 
-typedef struct event {
-    struct event *next;
-    CUevent handle;
-} event_t;
+/* A stream that has failed writes nothing, so one that has been silent this long is asked. */
+#define SILENCE_NS 2000000
+
+typedef struct {
+    CUstream handle;
+    uint32_t last_number;
+    uint32_t failed_after; /* the copies past this number, and up to the next, gave `failure` */
+    uint32_t failed_through;
+    CUresult failure;
+    uint64_t quiet_since_ns;
+} stream_t;
+
+typedef struct ticket {
+    struct ticket *next;
+    uct_md_direction_t direction;
+    uint32_t number;
+    bool uses_event;
+    CUevent event; /* NULL until it first does */
+} ticket_t;
 
 typedef struct {
     uct_cuda_context_t *context;
-    CUstream streams[DIRECTIONS];
-    event_t *spare_events;
+    stream_t streams[DIRECTIONS];
+    _Atomic uint32_t *ended; /* pinned: the number of each stream's last copy that has */
+    bool uses_events;
+    ticket_t *spare_tickets;
 } queue_t;
+
+static unsigned preferred;
+
+void uct_cuda_configure(unsigned preferences)
+{
+    preferred = preferences;
+}
 
 /* A reset has already destroyed whatever the queue made. */
 static bool enter_if_alive(const queue_t *queue, CUstreamCaptureMode *mode)
@@ -32,6 +63,8 @@ ucs_status_t uct_cuda_queue_create(const uct_md_memory_t *memory, void **queue_p
     if (queue == NULL)
         return uct_md_fail(UCS_ERR_NO_MEMORY, "out of host memory");
     queue->context = uct_cuda_context(memory->context);
+    queue->uses_events =
+        (preferred & UCT_MD_PREFER_EVENTS) || uct_cuda.cuStreamWriteValue32 == NULL;
     *queue_p = queue;
     return UCS_OK;
 }
@@ -42,17 +75,19 @@ void uct_cuda_queue_destroy(void *opaque)
     CUstreamCaptureMode mode;
     bool is_alive = enter_if_alive(queue, &mode);
 
-    while (queue->spare_events != NULL) {
-        event_t *event = queue->spare_events;
-        queue->spare_events = event->next;
-        if (is_alive)
-            uct_cuda.cuEventDestroy(event->handle);
-        free(event);
+    while (queue->spare_tickets != NULL) {
+        ticket_t *ticket = queue->spare_tickets;
+        queue->spare_tickets = ticket->next;
+        if (is_alive && ticket->event != NULL)
+            uct_cuda.cuEventDestroy(ticket->event);
+        free(ticket);
     }
     if (is_alive) {
         for (int direction = 0; direction < DIRECTIONS; direction++)
-            if (queue->streams[direction] != NULL)
-                uct_cuda.cuStreamDestroy(queue->streams[direction]);
+            if (queue->streams[direction].handle != NULL)
+                uct_cuda.cuStreamDestroy(queue->streams[direction].handle);
+        if (queue->ended != NULL)
+            uct_cuda.cuMemFreeHost((void *)queue->ended);
         uct_cuda_leave(mode);
     }
     free(queue);
@@ -107,36 +142,33 @@ void uct_cuda_unpin(void *opaque, const uct_md_staging_t *staging)
     }
 }
 
-static ucs_status_t prepare(queue_t *queue, uct_md_direction_t direction)
+static ucs_status_t prepare(queue_t *queue, stream_t *stream)
 {
-    if (queue->streams[direction] == NULL) {
-        CUstream stream;
+    if (stream->handle == NULL) {
+        CUstream handle;
         ucs_status_t status = uct_cuda_check(
-            uct_cuda.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING), "cuStreamCreate");
+            uct_cuda.cuStreamCreate(&handle, CU_STREAM_NON_BLOCKING), "cuStreamCreate");
         if (status != UCS_OK)
             return status;
-        queue->streams[direction] = stream;
+        stream->handle = handle;
     }
-    if (queue->spare_events != NULL)
-        return UCS_OK;
 
-    event_t *event = calloc(1, sizeof(*event));
-    if (event == NULL)
+    void *words;
+    if (queue->ended == NULL && !queue->uses_events &&
+        uct_cuda.cuMemHostAlloc(&words, DIRECTIONS * sizeof(*queue->ended), 0) == CUDA_SUCCESS)
+        queue->ended = memset(words, 0, DIRECTIONS * sizeof(*queue->ended));
+    if (queue->spare_tickets == NULL &&
+        (queue->spare_tickets = calloc(1, sizeof(ticket_t))) == NULL)
         return uct_md_fail(UCS_ERR_NO_MEMORY, "out of host memory");
-    ucs_status_t status = uct_cuda_check(
-        uct_cuda.cuEventCreate(&event->handle, CU_EVENT_DISABLE_TIMING), "cuEventCreate");
-    if (status != UCS_OK) {
-        free(event);
-        return status;
-    }
-    queue->spare_events = event;
     return UCS_OK;
 }
 
 /* UCS_ERR_UNSUPPORTED if the driver has no such call. */
 static ucs_status_t start_together(CUstream stream, const uct_md_copy_t *copies, size_t count)
 {
-    uct_cuda_copy_attributes_t attributes = {.source_order = SOURCE_IN_STREAM_ORDER};
+    uct_cuda_copy_attributes_t attributes = {
+        .source_order = SOURCE_IN_STREAM_ORDER,
+        .flags = preferred & UCT_MD_PREFER_COPY_ENGINE ? OVERLAP_WITH_COMPUTE : 0};
 
     if (uct_cuda.copy_batch_12 == NULL && uct_cuda.copy_batch_13 == NULL)
         return UCS_ERR_UNSUPPORTED;
@@ -164,7 +196,9 @@ static ucs_status_t start_together(CUstream stream, const uct_md_copy_t *copies,
 
 static ucs_status_t start_copies(CUstream stream, const uct_md_copy_t *copies, size_t count)
 {
-    ucs_status_t status = count > 1 ? start_together(stream, copies, count) : UCS_ERR_UNSUPPORTED;
+    ucs_status_t status = count > 1 || (preferred & UCT_MD_PREFER_COPY_ENGINE)
+                              ? start_together(stream, copies, count)
+                              : UCS_ERR_UNSUPPORTED;
     if (status != UCS_ERR_UNSUPPORTED)
         return status;
 
@@ -175,15 +209,37 @@ static ucs_status_t start_copies(CUstream stream, const uct_md_copy_t *copies, s
     return uct_cuda_check(result, "cuMemcpyAsync");
 }
 
-static ucs_status_t mark_end(queue_t *queue, CUstream stream, void **ticket)
+static ucs_status_t record_event(ticket_t *ticket, CUstream stream)
 {
-    event_t *event = queue->spare_events;
+    CUevent event = ticket->event;
     ucs_status_t status =
-        uct_cuda_check(uct_cuda.cuEventRecord(event->handle, stream), "cuEventRecord");
+        event != NULL ? UCS_OK
+                      : uct_cuda_check(uct_cuda.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING),
+                                       "cuEventCreate");
 
+    if (status != UCS_OK)
+        return status;
+    ticket->event = event;
+    return uct_cuda_check(uct_cuda.cuEventRecord(event, stream), "cuEventRecord");
+}
+
+static ucs_status_t mark_end(queue_t *queue, uct_md_direction_t direction, void **ticket_p)
+{
+    stream_t *stream = &queue->streams[direction];
+    ticket_t *ticket = queue->spare_tickets;
+
+    ticket->direction = direction;
+    ticket->number = ++stream->last_number;
+    if (!queue->uses_events && queue->ended != NULL)
+        queue->uses_events =
+            uct_cuda.cuStreamWriteValue32(stream->handle, (CUdeviceptr)&queue->ended[direction],
+                                          ticket->number, 0) != CUDA_SUCCESS;
+    ticket->uses_event = queue->uses_events || queue->ended == NULL;
+
+    ucs_status_t status = ticket->uses_event ? record_event(ticket, stream->handle) : UCS_OK;
     if (status == UCS_OK) {
-        queue->spare_events = event->next;
-        *ticket = event;
+        queue->spare_tickets = ticket->next;
+        *ticket_p = ticket;
     }
     return status;
 }
@@ -198,13 +254,13 @@ static ucs_status_t submit(queue_t *queue, uct_md_direction_t direction,
     if (status != UCS_OK)
         return status;
 
-    status = prepare(queue, direction);
+    status = prepare(queue, &queue->streams[direction]);
     if (status == UCS_OK) {
-        CUstream stream = queue->streams[direction];
+        CUstream stream = queue->streams[direction].handle;
 
         status = start_copies(stream, copies, count);
         if (status == UCS_OK)
-            status = mark_end(queue, stream, ticket);
+            status = mark_end(queue, direction, ticket);
         /* Some may be running, and nothing else would tell when their buffers are free. */
         if (status != UCS_OK)
             uct_cuda.cuStreamSynchronize(stream);
@@ -225,22 +281,77 @@ ucs_status_t uct_cuda_copy_batch(void *opaque, const uct_md_copy_t *copies, size
     return submit(opaque, UCT_MD_INSIDE_DEVICE, copies, count, ticket);
 }
 
-ucs_status_t uct_cuda_copy_test(void *opaque, void *ticket)
+static CUresult query_event(CUevent event)
 {
-    queue_t *queue = opaque;
-    event_t *event = ticket;
     CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
 
     /* The query needs no context, but would spoil another thread's graph capture. */
     uct_cuda.cuThreadExchangeStreamCaptureMode(&mode);
-    CUresult result = uct_cuda.cuEventQuery(event->handle);
+    CUresult result = uct_cuda.cuEventQuery(event);
     uct_cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    return result;
+}
+
+static bool has_been_silent(stream_t *stream)
+{
+    struct timespec time;
+
+    clock_gettime(CLOCK_MONOTONIC, &time);
+
+    uint64_t now = (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
+    bool is_due = stream->quiet_since_ns != 0 && now - stream->quiet_since_ns >= SILENCE_NS;
+    if (is_due || stream->quiet_since_ns == 0)
+        stream->quiet_since_ns = now;
+    return is_due;
+}
+
+static void ask_stream(const queue_t *queue, uct_md_direction_t direction, stream_t *stream)
+{
+    CUstreamCaptureMode mode;
+    CUresult result = CUDA_ERROR_INVALID_CONTEXT;
+
+    if (uct_cuda_enter(queue->context->handle, &mode) == UCS_OK) {
+        result = uct_cuda.cuStreamQuery(stream->handle);
+        uct_cuda_leave(mode);
+    }
+    if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_READY) {
+        stream->failure = result;
+        stream->failed_after = queue->ended[direction];
+        stream->failed_through = stream->last_number;
+    }
+}
+
+/* Numbers wrap around. Tickets are tested in their order, so one range of failures is enough. */
+static CUresult query_word(queue_t *queue, const ticket_t *ticket)
+{
+    stream_t *stream = &queue->streams[ticket->direction];
+    uint32_t number = ticket->number;
+
+    if (number - stream->failed_after - 1 < stream->failed_through - stream->failed_after) {
+        stream->failed_after = number;
+        return stream->failure;
+    }
+    if ((int32_t)(atomic_load_explicit(&queue->ended[ticket->direction], memory_order_acquire) -
+                  number) >= 0) {
+        stream->quiet_since_ns = 0;
+        return CUDA_SUCCESS;
+    }
+    if (has_been_silent(stream))
+        ask_stream(queue, ticket->direction, stream);
+    return CUDA_ERROR_NOT_READY;
+}
+
+ucs_status_t uct_cuda_copy_test(void *opaque, void *opaque_ticket)
+{
+    queue_t *queue = opaque;
+    ticket_t *ticket = opaque_ticket;
+    CUresult result = ticket->uses_event ? query_event(ticket->event) : query_word(queue, ticket);
+
     if (result == CUDA_ERROR_NOT_READY)
         return UCS_INPROGRESS;
-
-    event->next = queue->spare_events;
-    queue->spare_events = event;
+    ticket->next = queue->spare_tickets;
+    queue->spare_tickets = ticket;
     if (uct_cuda_is_fault(result))
         queue->context->fault = result;
-    return uct_cuda_check(result, "cuEventQuery");
+    return uct_cuda_check(result, ticket->uses_event ? "cuEventQuery" : "cuStreamQuery");
 }

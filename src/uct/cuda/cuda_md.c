@@ -13,6 +13,7 @@ typedef struct {
 static ucs_status_t cuda_open(void)
 {
     uct_cuda_forget_contexts();
+    uct_cuda_forget_gdrcopy();
     ucs_status_t status = uct_cuda_load();
     if (status != UCS_OK)
         return status;
@@ -21,6 +22,12 @@ static ucs_status_t cuda_open(void)
     int count;
     CUresult result = uct_cuda.cuDeviceGetCount(&count);
     return result == CUDA_ERROR_STUB_LIBRARY ? uct_cuda_check(result, "cuDeviceGetCount") : UCS_OK;
+}
+
+static void cuda_close(void)
+{
+    uct_cuda_close_gdrcopy();
+    uct_cuda_release_contexts();
 }
 
 static ucs_status_t cuda_query_device(int ordinal, uct_md_device_info_t *info)
@@ -166,7 +173,7 @@ const uct_memory_domain_t uct_memory_domain = {
     .name = "cuda",
     .memory_types = (1U << UCS_MEMORY_TYPE_CUDA) | (1U << UCS_MEMORY_TYPE_CUDA_MANAGED),
     .open = cuda_open,
-    .close = uct_cuda_release_contexts,
+    .close = cuda_close,
     .query_device = cuda_query_device,
     .detect = cuda_detect,
     .bind = uct_cuda_bind,
@@ -191,4 +198,9 @@ const uct_memory_domain_t uct_memory_domain = {
     .reserve_addresses = uct_cuda_reserve_addresses,
     .free_addresses = uct_cuda_free_addresses,
     .copy_batch = uct_cuda_copy_batch,
+    .configure = uct_cuda_configure,
+    .may_map_for_cpu = uct_cuda_may_map_for_cpu,
+    .map_for_cpu = uct_cuda_map_for_cpu,
+    .unmap_for_cpu = uct_cuda_unmap_for_cpu,
+    .copy_by_cpu = uct_cuda_copy_by_cpu,
 };

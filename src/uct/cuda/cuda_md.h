@@ -23,6 +23,7 @@ typedef struct {
     UCT_MD_FUNCTION(cuCtxPopCurrent);
     UCT_MD_FUNCTION(cuCtxPushCurrent);
     UCT_MD_FUNCTION(cuDeviceGet);
+    UCT_MD_FUNCTION(cuDeviceGetAttribute);
     UCT_MD_FUNCTION(cuDeviceGetCount);
     UCT_MD_FUNCTION(cuDeviceGetName);
     UCT_MD_FUNCTION(cuDeviceGetPCIBusId);
@@ -57,6 +58,7 @@ typedef struct {
     UCT_MD_FUNCTION(cuThreadExchangeStreamCaptureMode);
 
     /* NULL on older drivers. The last of the VMM calls to appear stands for them all. */
+    UCT_MD_FUNCTION(cuStreamWriteValue32);
     UCT_MD_FUNCTION(cuCtxGetId);
     UCT_MD_FUNCTION(cuCtxSetFlags);
     UCT_MD_FUNCTION(cuMemAddressFree);
@@ -112,6 +114,7 @@ typedef struct uct_cuda_context {
     /* A reset frees this allocation, which shows without touching a handle that may be stale. */
     void *witness;
     unsigned long long witness_id;
+    bool maps_dmabufs;
     atomic_bool is_dead;
     atomic_bool syncs_memops;
     _Atomic(CUresult) fault; /* which lasts as long as the context; or CUDA_SUCCESS */
@@ -142,6 +145,7 @@ bool uct_cuda_context_is_alive(uint64_t context);
 void uct_cuda_forget_contexts(void);
 void uct_cuda_release_contexts(void);
 
+void uct_cuda_configure(unsigned preferences);
 ucs_status_t uct_cuda_queue_create(const uct_md_memory_t *memory, void **queue_p);
 void uct_cuda_queue_destroy(void *opaque);
 ucs_status_t uct_cuda_staging_allocate(void *opaque, uct_md_staging_t *staging);
@@ -170,5 +174,15 @@ ucs_status_t uct_cuda_reserve_addresses(const uct_md_memory_t *memory, size_t le
 void uct_cuda_free_addresses(void *address, size_t length);
 ucs_status_t uct_cuda_export_dmabuf(const uct_md_memory_t *memory, const void *address,
                                     size_t length, int *descriptor, uint64_t *offset);
+
+void uct_cuda_forget_gdrcopy(void);
+void uct_cuda_close_gdrcopy(void);
+bool uct_cuda_maps_dmabufs(CUdevice device);
+bool uct_cuda_may_map_for_cpu(const uct_md_memory_t *memory, bool is_registered);
+ucs_status_t uct_cuda_map_for_cpu(const uct_md_memory_t *memory, void *address, size_t length,
+                                  bool is_registered, uct_md_cpu_mapping_t *mapping);
+void uct_cuda_unmap_for_cpu(const uct_md_cpu_mapping_t *mapping);
+bool uct_cuda_copy_by_cpu(const uct_md_cpu_mapping_t *mapping, uct_md_direction_t direction,
+                          void *to, const void *from, size_t length);
 
 #endif

@@ -3,6 +3,7 @@ PUBLIC_HEADERS_LIST += src/uct/api/memory_domain.h
 
 noinst_LTLIBRARIES += libuct_device.la
 libuct_device_la_SOURCES = \
+    src/uct/device/cpu_copy.c \
     src/uct/device/domain.c \
     src/uct/device/exporter.c \
     src/uct/device/import_cache.c \
@@ -25,6 +26,7 @@ liblaneway_md_cuda_la_LIBADD = $(DOMAIN_LIBS)
 liblaneway_md_cuda_la_SOURCES = \
     src/uct/cuda/cuda_context.c \
     src/uct/cuda/cuda_copy.c \
+    src/uct/cuda/cuda_cpu.c \
     src/uct/cuda/cuda_driver.c \
     src/uct/cuda/cuda_ipc.c \
     src/uct/cuda/cuda_md.c

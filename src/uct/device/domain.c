@@ -4,6 +4,7 @@
 #include <ucs/sys/fd.h>
 #include <ucs/sys/module.h>
 #include <ucs/sys/system.h>
+#include <uct/device/cpu_copy.h>
 #include <uct/device/import_cache.h>
 #include <uct/device/module.h>
 #include <uct/device/share_wire.h>
@@ -76,8 +77,9 @@ static ucs_status_t check_names(const char *list)
     return UCS_OK;
 }
 
-static ucs_status_t activate(uct_domain_t *domain, const char *list)
+static ucs_status_t activate(uct_domain_t *domain, const ucs_settings_t *settings)
 {
+    const char *list = settings->memory_domains;
     bool is_automatic = strcmp(list, "auto") == 0 || list[0] == '^';
 
     if (strcmp(list, "auto") != 0 && !ucs_list_setting_allows(list, domain->name))
@@ -96,6 +98,9 @@ static ucs_status_t activate(uct_domain_t *domain, const char *list)
     if (uct_memory_types() & domain->ops.memory_types)
         return uct_md_fail(UCS_ERR_ALREADY_EXISTS,
                            "another domain has its memory types; choose with UCX_MEMORY_DOMAINS");
+    if (domain->ops.configure != NULL)
+        domain->ops.configure((settings->gpu_events ? UCT_MD_PREFER_EVENTS : 0) |
+                              (settings->gpu_copy_engine ? UCT_MD_PREFER_COPY_ENGINE : 0));
     return domain->ops.open();
 }
 
@@ -111,7 +116,7 @@ static ucs_status_t open_all(const ucs_settings_t *settings)
         return status;
 
     for (uct_domain_t *domain = domains; domain < domains + domain_count; domain++) {
-        domain->is_active = activate(domain, settings->memory_domains) == UCS_OK;
+        domain->is_active = activate(domain, settings) == UCS_OK;
         if (domain->is_active) {
             active[active_count++] = domain;
         } else {
@@ -121,6 +126,7 @@ static ucs_status_t open_all(const ucs_settings_t *settings)
         }
     }
     uct_share_open(settings->shm_dir);
+    uct_cpu_mappings_open();
     uct_exporter_open();
     uct_import_cache_open(settings->gpu_ipc_cache_max_regions, settings->gpu_ipc_cache_max_size);
     return UCS_OK;
@@ -146,6 +152,7 @@ void uct_domains_close(void)
 {
     pthread_mutex_lock(&lock);
     if (generation == ucs_fork_generation() && --users == 0) {
+        uct_cpu_mappings_close(0, UINT64_MAX);
         uct_exporter_close();
         uct_import_cache_close();
         while (active_count > 0)

@@ -21,7 +21,7 @@ typedef struct {
 typedef struct {
     const uct_domain_t *domain; /* NULL for memory that the CPU can use as it is */
     uct_md_memory_t md;         /* `type` is always set */
-    uct_md_extent_t extent;     /* of a memory handle that can be shared; else its length is 0 */
+    uct_md_extent_t extent;     /* of a memory handle, if it has one; else its length is 0 */
 } uct_memory_t;
 
 typedef struct {

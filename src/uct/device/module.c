@@ -168,6 +168,9 @@ static ucs_status_t check_table(const uct_domain_t *domain)
         return uct_md_fail(UCS_ERR_INVALID_PARAM, "its table has only one of pin and unpin");
     if ((ops->reserve_addresses == NULL) != (ops->free_addresses == NULL))
         return uct_md_fail(UCS_ERR_INVALID_PARAM, "its table has only one address operation");
+    if (ops->may_map_for_cpu != NULL &&
+        (ops->map_for_cpu == NULL || ops->unmap_for_cpu == NULL || ipc_ops == 0))
+        return uct_md_fail(UCS_ERR_INVALID_PARAM, "its table lacks what mapping for the CPU needs");
     return UCS_OK;
 }
 

@@ -82,22 +82,22 @@ void uct_rocm_unwatch_allocations(void)
     pthread_mutex_unlock(&lock);
 }
 
-bool uct_rocm_can_reach(const uct_md_memory_t *memory, const uct_md_memory_t *other,
-                        const void *other_address)
+bool uct_rocm_can_allow(hsa_agent_t agent, int device)
 {
-    if (memory->device == other->device)
-        return true;
-
-    hsa_agent_t agent = uct_rocm_gpus[memory->device].agent;
     hsa_amd_memory_pool_access_t access = HSA_AMD_MEMORY_POOL_ACCESS_NEVER_ALLOWED;
-    uct_rocm.hsa_amd_agent_memory_pool_get_info(agent, uct_rocm_gpus[other->device].device_pool,
+
+    uct_rocm.hsa_amd_agent_memory_pool_get_info(agent, uct_rocm_gpus[device].device_pool,
                                                 HSA_AMD_AGENT_MEMORY_POOL_INFO_ACCESS, &access);
+    return access != HSA_AMD_MEMORY_POOL_ACCESS_NEVER_ALLOWED;
+}
+
+bool uct_rocm_allow(hsa_agent_t agent, const void *address)
+{
     hsa_amd_pointer_info_t info = {.size = sizeof(info)};
     hsa_agent_t *allowed = NULL;
     uint32_t count = 0;
-    if (access == HSA_AMD_MEMORY_POOL_ACCESS_NEVER_ALLOWED ||
-        uct_rocm.hsa_amd_pointer_info(other_address, &info, malloc, &count, &allowed) !=
-            HSA_STATUS_SUCCESS)
+    if (uct_rocm.hsa_amd_pointer_info(address, &info, malloc, &count, &allowed) !=
+        HSA_STATUS_SUCCESS)
         return false;
 
     bool is_allowed = false;
@@ -115,6 +115,15 @@ bool uct_rocm_can_reach(const uct_md_memory_t *memory, const uct_md_memory_t *ot
     }
     free(allowed);
     return is_allowed;
+}
+
+bool uct_rocm_can_reach(const uct_md_memory_t *memory, const uct_md_memory_t *other,
+                        const void *other_address)
+{
+    hsa_agent_t agent = uct_rocm_gpus[memory->device].agent;
+
+    return memory->device == other->device ||
+           (uct_rocm_can_allow(agent, other->device) && uct_rocm_allow(agent, other_address));
 }
 
 unsigned uct_rocm_route_flags(uint32_t route)

@@ -122,6 +122,26 @@ static void rocm_release(void *address, void *cookie)
     uct_rocm.hsa_amd_memory_pool_free(address);
 }
 
+static bool rocm_may_map_for_cpu(const uct_md_memory_t *memory, bool is_registered)
+{
+    return uct_rocm_gpus[memory->device].has_large_bar &&
+           memory->own[UCT_ROCM_POINTER_TYPE] == HSA_EXT_POINTER_TYPE_HSA;
+}
+
+/* Behind a large BAR, the CPU has the memory at the GPU's own address. */
+static ucs_status_t rocm_map_for_cpu(const uct_md_memory_t *memory, void *address, size_t length,
+                                     bool is_registered, uct_md_cpu_mapping_t *mapping)
+{
+    mapping->address = address;
+    return uct_rocm_allow(uct_rocm_gpus[memory->device].nearest_cpu, address)
+               ? UCS_OK
+               : uct_md_fail(UCS_ERR_UNSUPPORTED, "hsa_amd_agents_allow_access refused the CPU");
+}
+
+static void rocm_unmap_for_cpu(const uct_md_cpu_mapping_t *mapping)
+{
+}
+
 const uct_memory_domain_t uct_memory_domain = {
     .version = UCT_MD_VERSION,
     .size = sizeof(uct_memory_domain_t),
@@ -153,4 +173,7 @@ const uct_memory_domain_t uct_memory_domain = {
     .route_flags = uct_rocm_route_flags,
     .reserve_addresses = uct_rocm_reserve_addresses,
     .free_addresses = uct_rocm_free_addresses,
+    .may_map_for_cpu = rocm_may_map_for_cpu,
+    .map_for_cpu = rocm_map_for_cpu,
+    .unmap_for_cpu = rocm_unmap_for_cpu,
 };

@@ -79,6 +79,7 @@ typedef struct {
     hsa_agent_t nearest_cpu;
     hsa_amd_memory_pool_t device_pool;
     hsa_amd_memory_pool_t host_pool; /* Of the nearest CPU */
+    bool has_large_bar;              /* So the CPU can use its memory */
 } uct_rocm_gpu_t;
 
 extern uct_rocm_runtime_t uct_rocm;
@@ -126,6 +127,11 @@ ucs_status_t uct_rocm_import_extent(const uct_md_memory_t *memory, const uct_md_
                                     const uct_md_handle_t *handle, int descriptor,
                                     uct_md_import_t *import);
 void uct_rocm_close_import(uint64_t context, const uct_md_import_t *import, size_t length);
+
+/* Whether an agent can be given access to a GPU's memory; and gives it that, to an allocation. */
+bool uct_rocm_can_allow(hsa_agent_t agent, int device);
+bool uct_rocm_allow(hsa_agent_t agent, const void *address);
+
 unsigned uct_rocm_route_flags(uint32_t route);
 ucs_status_t uct_rocm_export_dmabuf(const uct_md_memory_t *memory, const void *address,
                                     size_t length, int *descriptor, uint64_t *offset);

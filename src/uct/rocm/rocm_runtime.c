@@ -179,6 +179,7 @@ static ucs_status_t start(void)
     for (int index = 0; index < uct_rocm_gpu_count; index++) {
         cpu_search_t search = {.gpu = &uct_rocm_gpus[index], .distance = UINT32_MAX};
         uct_rocm.hsa_iterate_agents(visit_cpu, &search);
+        search.gpu->has_large_bar = uct_rocm_can_allow(search.gpu->nearest_cpu, index);
     }
     is_started = true;
     return UCS_OK;

@@ -113,6 +113,11 @@ void double_raise(const char *name, long value)
     entry->count = value > entry->count ? value : entry->count;
 }
 
+void double_lock(void)
+{
+    pthread_mutex_lock(&lock);
+}
+
 bool double_enter(const char *function)
 {
     pthread_mutex_lock(&lock);

@@ -18,6 +18,7 @@ void double_after_fork(void);
 /* Calls, modes and counts. */
 
 bool double_enter(const char *function);
+void double_lock(void); /* As double_enter, for what is not a call. Needs no lock */
 void double_leave(const bool *unused);
 
 /* Starts an API function: locks until it returns, counts it, and sets `must_fail`. */

@@ -5,6 +5,9 @@
 
 #define STACK_DEPTH 16
 
+/* From CUDA 13.3 on. */
+#define ATTRIBUTE_DMA_BUF_MMAP ((CUdevice_attribute)152)
+
 const char double_vendor[] = "cuda";
 
 static bool is_started;
@@ -123,6 +126,17 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal)
     if (result == CUDA_SUCCESS)
         *device = ordinal;
     return result;
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device)
+{
+    DOUBLE_CALL;
+    CUresult result = begin_on_device(must_fail, device);
+    if (result != CUDA_SUCCESS || attribute != ATTRIBUTE_DMA_BUF_MMAP ||
+        !double_mode("dmabuf_mmap"))
+        return result != CUDA_SUCCESS ? result : CUDA_ERROR_INVALID_VALUE;
+    *value = 1;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetName(char *name, int length, CUdevice device)

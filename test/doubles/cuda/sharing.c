@@ -366,6 +366,8 @@ CUresult cuMemGetHandleForAddressRange(void *output, CUdeviceptr address, size_t
         if (region->block != NULL && !region->block->is_imported && !(region->flags & FROM_POOL) &&
             address >= start && address + size <= start + region->block->size &&
             address % page == 0 && size % page == 0 && flags == 0) {
+            double_require(address == start || !double_mode("dmabuf_mmap"),
+                           "mapping a dma-buf from within a block is not modelled");
             *(int *)output = double_block_export(region->block, address - start);
             return CUDA_SUCCESS;
         }

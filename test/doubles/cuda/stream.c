@@ -1,12 +1,19 @@
 /* Streams, events and copies. */
 #include "cuda_double.h"
 
+#include <pthread.h>
 #include <stdlib.h>
+#include <unistd.h>
+
+#define TICK_US 20
+#define POLLS_PER_TICK 4
+#define IDLE_TICKS 100
 
 struct CUstream_st {
     CUcontext context;
     uint64_t first_copy; /* Of its last call */
     uint64_t last_copy;
+    bool has_failed; /* So it writes nothing, until a query has reported that */
 };
 
 struct CUevent_st {
@@ -22,6 +29,19 @@ typedef struct late_copy {
     size_t length;
     char bytes[];
 } late_copy_t;
+
+/* A word that a stream writes once the copies before it have landed. */
+typedef struct write {
+    struct write *next;
+    CUstream stream;
+    uint64_t first_copy;
+    uint64_t last_copy;
+    _Atomic uint32_t *word;
+    uint32_t value;
+} write_t;
+
+static write_t *writes; /* Oldest first */
+static bool has_clock;
 
 static const char streams[] = "live.streams";
 static const char events[] = "live.events";
@@ -62,6 +82,78 @@ static void require_live(const void *handle, const char *kind)
     double_require(double_object_is(handle, kind), "a destroyed stream or event was used");
 }
 
+static bool has_writes(CUstream stream)
+{
+    const write_t *write = writes;
+
+    while (write != NULL && write->stream != stream)
+        write = write->next;
+    return write != NULL;
+}
+
+static void deliver_writes(void)
+{
+    for (write_t **link = &writes; *link != NULL;) {
+        write_t *write = *link;
+        if (double_copy_is_pending(write->last_copy)) {
+            link = &write->next;
+            continue;
+        }
+        write->stream->has_failed |=
+            double_copies_poll(write->first_copy, write->last_copy) == DOUBLE_FAILED;
+        if (!write->stream->has_failed)
+            *write->word = write->value;
+        *link = write->next;
+        free(write);
+    }
+}
+
+/* Whoever waits for a word makes no call, so here time passes by itself. */
+static void *run_clock(void *unused)
+{
+    for (int idle = 0;; usleep(TICK_US)) {
+        double_lock();
+        idle = writes == NULL ? idle + 1 : 0;
+        for (int poll = 0; poll < POLLS_PER_TICK && writes != NULL; poll++) {
+            double_copy_poll(writes->last_copy);
+            deliver_writes();
+        }
+        bool goes_on = has_clock = idle < IDLE_TICKS;
+        double_leave(NULL);
+        if (!goes_on)
+            return NULL;
+    }
+}
+
+CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t value,
+                              unsigned flags)
+{
+    DOUBLE_CALL;
+    CUresult result = cuda_begin_in_context(false);
+    const double_region_t *region = double_find(address);
+    if (result != CUDA_SUCCESS || must_fail)
+        return result != CUDA_SUCCESS ? result : CUDA_ERROR_NOT_SUPPORTED;
+
+    require_live(stream, streams);
+    double_require(region != NULL && region->kind == DOUBLE_PINNED && flags == 0,
+                   "a stream may write only to pinned memory, behind its fence");
+    write_t **link = &writes;
+    while (*link != NULL)
+        link = &(*link)->next;
+    if ((*link = malloc(sizeof(**link))) == NULL)
+        abort();
+    **link = (write_t){
+        NULL, stream, stream->first_copy, stream->last_copy, (_Atomic uint32_t *)address, value};
+
+    pthread_t clock;
+    if (!has_clock) {
+        double_require(pthread_create(&clock, NULL, run_clock, NULL) == 0, "cannot start a thread");
+        pthread_detach(clock);
+    }
+    has_clock = true;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuStreamCreate(CUstream *stream, unsigned flags)
 {
     DOUBLE_CALL;
@@ -79,6 +171,7 @@ CUresult cuStreamDestroy(CUstream stream)
     CUresult result = cuda_begin(must_fail);
     if (result == CUDA_SUCCESS) {
         require_live(stream, streams);
+        double_require(!has_writes(stream), "destroying a stream that writes is not modelled");
         double_object_destroy(stream);
     }
     return result;
@@ -99,6 +192,7 @@ CUresult cuStreamSynchronize(CUstream stream)
     } else {
         require_live(stream, streams);
         double_copy_wait(stream->last_copy);
+        deliver_writes();
     }
     return CUDA_SUCCESS;
 }
@@ -124,7 +218,15 @@ CUresult cuStreamQuery(CUstream stream)
             cuda_finish_synchronous(NULL);
         return was_copying || double_mode("kernel_waits") ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
     }
-    return CUDA_ERROR_NOT_SUPPORTED;
+
+    require_live(stream, streams);
+    double_outcome_t outcome = double_copy_poll(stream->last_copy);
+    deliver_writes();
+    if (outcome == DOUBLE_PENDING)
+        return CUDA_ERROR_NOT_READY;
+    result = stream->has_failed ? report_failure(stream->context) : CUDA_SUCCESS;
+    stream->has_failed = false;
+    return result;
 }
 
 CUresult cuCtxSynchronize(void)
@@ -237,6 +339,7 @@ CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *lengths,
         attributes->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_STREAM ||
         attributes->flags > CU_MEMCPY_FLAG_PREFER_OVERLAP_WITH_COMPUTE)
         return CUDA_ERROR_INVALID_VALUE;
+    double_add("copies.beside_kernels", attributes->flags != 0);
     return start_copies(must_fail, to, from, lengths, count, stream);
 }
 

@@ -160,7 +160,8 @@ hsa_status_t hsa_amd_agent_memory_pool_get_info(hsa_agent_t agent, hsa_amd_memor
     if (attribute == HSA_AMD_AGENT_MEMORY_POOL_INFO_ACCESS) {
         *(hsa_amd_memory_pool_access_t *)value =
             owner == rocm_device(agent) ? HSA_AMD_MEMORY_POOL_ACCESS_ALLOWED_BY_DEFAULT
-            : owner < 0 || double_are_peers(owner, rocm_device(agent))
+            : owner < 0 || (rocm_device(agent) < 0 ? double_mode("large_bar")
+                                                   : double_are_peers(owner, rocm_device(agent)))
                 ? HSA_AMD_MEMORY_POOL_ACCESS_DISALLOWED_BY_DEFAULT
                 : HSA_AMD_MEMORY_POOL_ACCESS_NEVER_ALLOWED;
     } else if (attribute == HSA_AMD_AGENT_MEMORY_POOL_INFO_NUM_LINK_HOPS) {
