@@ -3,6 +3,8 @@
 
 #include <ucs/net/wire.h>
 
+#include <thread>
+
 namespace gpu_test
 {
 namespace
@@ -308,27 +310,39 @@ TEST_P(LocalHeaps, TheTargetHearsOfAGetThatWasAborted)
     });
 }
 
-TEST_P(LocalHeaps, AStagedGetFromMemoryThatIsUnmappedMidwayFails)
+/* The double aborts if memory is freed under a copy. */
+TEST_P(LocalHeaps, AStagedAccessFailsIfItsMemoryIsUnmappedAndFreedMidway)
 {
     job.settings["UCX_TLS"] = "shm";
     job.settings["UCX_GPU_FRAGMENT_SIZE"] = "16k";
+    job.settings["UCX_GPU_STAGING_SIZE"] = "256k";
     run([](Rank &rank, Gpu &gpu) {
-        Block heap(gpu, Kind::device, HEAP_SIZE), in(gpu, Kind::device, HEAP_SIZE);
-        Window window(rank, map_params(heap.data(), HEAP_SIZE));
-        gpu.set_mode("hold_copies", rank.id == 1);
-        gpu.reset_count(gpu.copy_call());
-        rank.barrier();
-        if (rank.id == 0) {
-            EXPECT_STATUS(rank.wait(get(rank, in, window)), UCS_ERR_INVALID_ADDR);
-        } else {
-            rank.progress_until([&] { return gpu.count(gpu.copy_call()) > 0; });
-            ucp_mem_map_params_t elsewhere = map_params(in.data(), 1);
-            ASSERT_OK(ucp_mem_unmap(rank.context, window.memh));
-            ASSERT_OK(ucp_mem_map(rank.context, &elsewhere, &window.memh));
-            gpu.set_mode("hold_copies", false);
+        for (auto access : {get, put}) {
+            auto heap = std::make_unique<Block>(gpu, Kind::device, HEAP_SIZE);
+            Block local(gpu, Kind::device, HEAP_SIZE);
+            Window window(rank, map_params(heap->data(), HEAP_SIZE));
+            gpu.set_mode("hold_copies", rank.id == 1);
+            gpu.reset_count(gpu.copy_call());
+            rank.barrier_without_progress();
+            if (rank.id == 0) {
+                EXPECT_STATUS(rank.wait(access(rank, local, window, 0)), UCS_ERR_INVALID_ADDR);
+            } else {
+                /* The progress thread serves it. */
+                while (gpu.count(gpu.copy_call()) == 0) {
+                    relax();
+                }
+                std::thread device([&] {
+                    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+                    gpu.set_mode("hold_copies", false);
+                });
+                ucp_mem_map_params_t elsewhere = map_params(local.data(), 1);
+                EXPECT_OK(ucp_mem_unmap(rank.context, window.memh));
+                heap.reset();
+                device.join();
+                ASSERT_OK(ucp_mem_map(rank.context, &elsewhere, &window.memh));
+            }
+            rank.barrier();
         }
-        rank.barrier();
-        rank.settle(); /* copies that were ahead of the failure still read the heap */
     });
 }
 

@@ -3,6 +3,7 @@
 
 #include <ucs/sys/fd.h>
 #include <uct/device/cpu_copy.h>
+#include <uct/device/queue.h>
 
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -181,6 +182,7 @@ static void destroy(struct ucp_mem *memh)
     /* Only now, so that an importer that has let go sees that it must not map it again. */
     if (memh->memory.domain != NULL) {
         uct_exporter_withdraw(memh->region.address, memh->region.length);
+        uct_region_await_copies(memh->region.id);
         uct_cpu_mappings_close(memh->memory.extent.base, memh->memory.extent.length);
     }
     if (memh->allocation.domain != NULL)

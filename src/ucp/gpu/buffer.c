@@ -139,6 +139,16 @@ ucs_status_t ucp_gpu_init_in_region(ucp_buffer_t *buffer, uint64_t address, size
     return status;
 }
 
+uint64_t ucp_gpu_region_of(const ucp_request_t *request)
+{
+    ucp_role_t role =
+        ucp_request_is_op(request) ? ((const ucp_op_t *)request)->class->role : UCP_ROLE_OTHER;
+
+    return role == UCP_ROLE_SEND      ? ((const ucp_send_t *)request)->region
+           : role == UCP_ROLE_RECEIVE ? ((const ucp_recv_t *)request)->region
+                                      : 0;
+}
+
 ucp_staging_t *ucp_gpu_staging(ucp_request_t *request)
 {
     const ucp_buffer_t *buffer = &request->buffer;
@@ -147,6 +157,7 @@ ucp_staging_t *ucp_gpu_staging(ucp_request_t *request)
     if (!device->is_staging) {
         ucp_staging_start(&device->staging, &ucp_gpu_worker(request->worker)->engine, device->spans,
                           device->span_count, buffer->length);
+        device->staging.region = ucp_gpu_region_of(request);
         ucp_staging_consume(&device->staging, buffer->offset);
         device->request = request;
         device->is_staging = true;
@@ -156,15 +167,12 @@ ucp_staging_t *ucp_gpu_staging(ucp_request_t *request)
     return &device->staging;
 }
 
-/* Whether all of a queued send's data will go as fragments, from memory that is still mapped. */
+/* Whether all of a queued send's data will go as fragments. */
 static bool will_be_staged(const ucp_op_t *op)
 {
     const ucp_send_t *send = (const ucp_send_t *)op;
-    uct_region_t region;
 
-    if (send->state == UCP_SEND_PUSHING)
-        return send->region == 0 || uct_region_find(send->region, &region);
-    return send->protocol == UCP_PROTOCOL_EAGER ||
+    return send->state == UCP_SEND_PUSHING || send->protocol == UCP_PROTOCOL_EAGER ||
            (send->protocol == UCP_PROTOCOL_ANY && !op->conn->is_throttled &&
             op->request.buffer.length <
                 ucs_size_min(UCT_SMALL_STAGE_SIZE, op->conn->lane->thresholds.device_rendezvous));

@@ -64,8 +64,7 @@ static const uct_memory_t *memory_of(const ucp_op_t *op)
 /* If the target of a put or get has unmapped its memory, going on by message reports that. */
 static bool suits_relay(const ucp_op_t *op)
 {
-    uint64_t id = op->class->role == UCP_ROLE_SEND ? ((const ucp_send_t *)op)->region
-                                                   : ((const ucp_recv_t *)op)->region;
+    uint64_t id = ucp_gpu_region_of(&op->request);
     uct_region_t region;
 
     return ucp_device_of(op) != NULL && ucp_device_of(op)->span_count == 1 &&
@@ -211,13 +210,14 @@ static unsigned answer_filled(ucp_relay_t *relay)
         if (slot->op_id == 0 || slot->stage.copies > 0)
             continue;
 
-        /* A send that was aborted refuses, and the RTR that follows learns why. */
+        /* A send that was aborted or unmapped refuses, and the RTR that follows learns why. */
         ucp_send_t *send = ucp_send_find(relay->conn, slot->op_id);
-        bool has_failed = send != NULL && ucp_device_of(&send->op)->staging.status != UCS_OK;
+        ucs_status_t status =
+            send != NULL ? ucp_device_of(&send->op)->staging.status : UCS_ERR_INVALID_ADDR;
         answer(relay->conn, i,
-               has_failed     ? UCS_ERR_IO_ERROR
-               : send != NULL ? UCS_OK
-                              : UCS_ERR_UNSUPPORTED);
+               status == UCS_OK                 ? UCS_OK
+               : status == UCS_ERR_INVALID_ADDR ? UCS_ERR_UNSUPPORTED
+                                                : UCS_ERR_IO_ERROR);
         slot->op_id = 0;
         count++;
     }

@@ -111,6 +111,20 @@ ucs_status_t ucp_copy_engine_pin(ucp_copy_engine_t *engine, const uct_memory_t *
     return status;
 }
 
+static bool hold_region(ucp_staging_t *staging)
+{
+    if (staging->region == 0 || uct_region_copy_begin(staging->region))
+        return true;
+    staging->status = UCS_ERR_INVALID_ADDR;
+    return false;
+}
+
+static void release_region(const ucp_staging_t *staging)
+{
+    if (staging->region != 0)
+        uct_region_copy_end(staging->region);
+}
+
 /* One ticket's worth. NULL after a failure, or if the domain does not take several at once. */
 static copy_t *submit(ucp_staging_t *staging, uct_queue_t *queue, uct_md_direction_t direction,
                       const uct_md_copy_t *copies, size_t count)
@@ -124,11 +138,17 @@ static copy_t *submit(ucp_staging_t *staging, uct_queue_t *queue, uct_md_directi
         return NULL;
     }
 
+    if (!hold_region(staging)) {
+        ucs_pool_put(&engine->copies, copy);
+        return NULL;
+    }
+
     *copy = (copy_t){.staging = staging};
     ucs_status_t status = count > 1 ? ops->copy_batch(queue->handle, copies, count, &copy->ticket)
                                     : ops->copy(queue->handle, direction, copies->to, copies->from,
                                                 copies->length, &copy->ticket);
     if (status != UCS_OK) {
+        release_region(staging);
         ucs_pool_put(&engine->copies, copy);
         if (count == 1 || status != UCS_ERR_UNSUPPORTED)
             fail(staging, status, queue->domain, direction);
@@ -190,6 +210,7 @@ static unsigned retire(ucp_copy_engine_t *engine, uct_queue_t *queue, uct_md_dir
             uct_import_release(copy->import);
         ucs_list_remove(&copy->link);
         ucs_pool_put(&engine->copies, copy);
+        release_region(staging);
         engine->running--;
         staging->copies--;
         check_finished(staging);
@@ -276,10 +297,13 @@ static void copy_piece(ucp_staging_t *staging, uct_stage_t *stage, uct_md_direct
     char *user = span->address + (offset - span->offset);
     size_t in_stage = offset - stage->offset;
 
-    if (staging->length <= staging->engine->cpu_max[direction] &&
-        uct_cpu_copy(&span->memory, direction, user, stage->host + in_stage, length)) {
-        ucs_count(staging->engine->counters, UCS_COUNTER_GPU_CPU_BYTES, length);
-        return;
+    if (staging->length <= staging->engine->cpu_max[direction] && hold_region(staging)) {
+        bool is_done = uct_cpu_copy(&span->memory, direction, user, stage->host + in_stage, length);
+
+        release_region(staging);
+        ucs_count(staging->engine->counters, UCS_COUNTER_GPU_CPU_BYTES, is_done ? length : 0);
+        if (is_done)
+            return;
     }
 
     char *staged = stage->device + in_stage;

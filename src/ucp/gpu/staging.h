@@ -42,6 +42,7 @@ typedef struct ucp_staging {
     const ucp_span_t *spans;
     size_t span_count;
     size_t length;
+    uint64_t region; /* of this process, if a peer is accessing that; else 0 */
     void (*report)(struct ucp_staging *staging); /* set when it is finished */
     ucs_status_t status;                         /* the first failure, which is logged */
     unsigned copies;                             /* in flight */

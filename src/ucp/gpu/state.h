@@ -88,6 +88,9 @@ extern const ucp_device_ops_t ucp_gpu_buffer_ops;
  */
 ucp_staging_t *ucp_gpu_staging(ucp_request_t *request);
 
+/* The region that a request accesses for a peer, or 0. */
+uint64_t ucp_gpu_region_of(const ucp_request_t *request);
+
 /* ipc.c */
 
 /* Whether a peer may ask for this range of a send. */

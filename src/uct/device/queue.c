@@ -2,13 +2,22 @@
 
 #include <ucs/log/log.h>
 #include <ucs/sys/arith.h>
+#include <ucs/sys/system.h>
+#include <ucs/sys/thread.h>
+#include <uct/api/region.h>
 
+#include <stdatomic.h>
 #include <stdlib.h>
 
 #define MAX_FRAGMENTS 65536
 
 /* One small and one large fragment for each direction. */
 #define MIN_FRAGMENTS 4
+
+#define REGION_PATIENCE_NS UCS_NS_PER_S
+
+/* By a region's place in its table. Only the pages that are used take memory. */
+static atomic_uint copies_of_region[UCT_MAX_REGIONS];
 
 typedef struct {
     ucs_list_t link;
@@ -153,4 +162,28 @@ void uct_pin_release(uct_pin_t *pin)
     queue->domain->ops.unpin(queue->handle, &pin->staging);
     queue->pinned_bytes -= pin->staging.length;
     pin->queue = NULL;
+}
+
+bool uct_region_copy_begin(uint64_t region)
+{
+    copies_of_region[region % UCT_MAX_REGIONS]++;
+    atomic_thread_fence(memory_order_seq_cst);
+    if (uct_region_find(region, &(uct_region_t){0}))
+        return true;
+    uct_region_copy_end(region);
+    return false;
+}
+
+void uct_region_copy_end(uint64_t region)
+{
+    copies_of_region[region % UCT_MAX_REGIONS]--;
+}
+
+void uct_region_await_copies(uint64_t region)
+{
+    uint64_t deadline_ns = ucs_now_ns() + REGION_PATIENCE_NS;
+
+    for (unsigned round = 0;
+         copies_of_region[region % UCT_MAX_REGIONS] > 0 && ucs_now_ns() < deadline_ns; round++)
+        ucs_back_off(round);
 }

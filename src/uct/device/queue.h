@@ -89,6 +89,16 @@ static inline uct_stage_t uct_pin_stage(const uct_pin_t *pin, size_t offset, siz
 /* Unpins memory that no copy is using any more. */
 void uct_pin_release(uct_pin_t *pin);
 
+/*
+ * Counts a copy that serves a peer's access to a region, so that unmapping can wait for it. False,
+ * with nothing counted, if the region is gone.
+ */
+bool uct_region_copy_begin(uint64_t region);
+void uct_region_copy_end(uint64_t region);
+
+/* For a region that has been destroyed. Its worker has to see the copies end, so this gives up. */
+void uct_region_await_copies(uint64_t region);
+
 END_C_DECLS
 
 #endif
