@@ -29,12 +29,11 @@ test_doubles_cuda_libcuda_la_LIBADD = libdouble_cuda.la
 test_doubles_cuda_libcuda_la_LDFLAGS = \
     $(DOUBLE_LDFLAGS) $(DOUBLE_EXPORTS)/cuda/current.map
 
-# It holds nothing, but leads to the CUDA double, which has its functions.
 GPU_DOUBLES += test/doubles/gdrcopy/libgdrapi.la
-test_doubles_gdrcopy_libgdrapi_la_SOURCES =
+test_doubles_gdrcopy_libgdrapi_la_SOURCES = test/doubles/cuda/gdrcopy_front.c
 test_doubles_gdrcopy_libgdrapi_la_LIBADD = test/doubles/cuda/libcuda.la
 test_doubles_gdrcopy_libgdrapi_la_LDFLAGS = \
-    $(AM_LDFLAGS) -rpath /nowhere -version-info 2:0:0 -XCClinker -Wl,--no-as-needed
+    $(AM_LDFLAGS) -rpath /nowhere -version-info 2:0:0
 
 GPU_DOUBLES += test/doubles/cuda-12/libcuda.la
 test_doubles_cuda_12_libcuda_la_SOURCES =

@@ -214,6 +214,7 @@ TEST_P(Relay, TheNextMessageStartsBeforeThisOneHasLeftItsDevice)
 /* A copy that fails must not be charged to the messages that share the relay with it. */
 TEST_P(Relay, AFailedCopyLeavesTheMessagesAroundItWhole)
 {
+    job.settings["UCX_GPU_EVENTS"] = "y"; /* without them CUDA cannot say which copy it was */
     job.settings["UCX_GPU_FRAGMENT_SIZE"] = "64k";
     run([](Rank &rank, Gpu &gpu) {
         for (int failing : {0, 1}) {

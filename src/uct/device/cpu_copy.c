@@ -6,6 +6,7 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <string.h>
 
 /* Together they take a quarter of the smallest BAR. */
 #define WINDOW_SIZE ((uint64_t)2 << 20)

@@ -4,6 +4,7 @@
 #include <ucs/stats/counters.h>
 
 #include <stdlib.h>
+#include <string.h>
 
 uct_import_cache_t uct_import_cache;
 static uct_import_cache_t *const cache = &uct_import_cache;

@@ -4,6 +4,7 @@
 #include <uct/device/share_wire.h>
 
 #include <stdlib.h>
+#include <string.h>
 
 /* Addresses cost nothing, and with this many a framework's whole heap needs only a few windows. */
 #define WINDOW_SIZE (UINT64_C(16) << 30)
