@@ -3,6 +3,8 @@
 
 #include <uct/device/domain.h>
 
+#include <dlfcn.h>
+#include <set>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -314,6 +316,60 @@ TEST(RealLibraries, HostTrafficIsSilent)
             EXPECT_EQ(rank.take_output(), "");
         });
     }
+}
+
+/* In this mode, which contrib/suites/gpu sets, it allocates and answers but executes nothing. */
+TEST(RealLibraries, IntelsDriverWithNoGpuAgreesOnTypesAndExtents)
+{
+    const gpu_app_t *app = gpu_app_find("ze");
+    if (app == nullptr || getenv("SetCommandStreamReceiver") == nullptr) {
+        GTEST_SKIP() << "it needs Intel's driver in its mode without a GPU";
+    }
+    Job job;
+    job.ranks = 1;
+    job.settings["UCX_MEMORY_DOMAINS"] = "ze";
+    run(job, [&](Rank &rank) {
+        auto detect = [](const void *address) {
+            uct_memory_t memory = {};
+            EXPECT_OK(uct_memory_detect(address, UCS_MEMORY_TYPE_UNKNOWN, &memory));
+            return memory;
+        };
+        EXPECT_EQ(detect(&job).md.type, UCS_MEMORY_TYPE_HOST) << "before the driver has started";
+
+        /* For a driver that is older than this call, a current loader then lists no handle. */
+        auto init_drivers = reinterpret_cast<int (*)(uint32_t *, void *, const void *)>(
+            dlsym(dlopen(app->library, RTLD_NOW), "zeInitDrivers"));
+        const uint64_t gpus[] = {0x00020021, 0, 1};
+        uint32_t count = 0;
+        if (init_drivers != nullptr) {
+            init_drivers(&count, nullptr, gpus);
+        }
+        EXPECT_EQ(detect(&job).md.type, UCS_MEMORY_TYPE_HOST);
+
+        ASSERT_GT(app->start(), 0);
+        EXPECT_EQ(detect(&job).md.type, UCS_MEMORY_TYPE_HOST);
+
+        for (const auto &[kind, type] : {std::pair{GPU_PINNED, UCS_MEMORY_TYPE_ZE_HOST},
+                                         std::pair{GPU_MANAGED, UCS_MEMORY_TYPE_ZE_MANAGED}}) {
+            auto *base = static_cast<char *>(app->allocate(kind, MiB));
+            EXPECT_EQ(detect(base + 5).md.type, type);
+            app->release(kind, base, MiB);
+        }
+
+        std::set<uint64_t> ids;
+        for (size_t size : {size_t{100}, 3 * MiB, 3 * MiB}) {
+            auto *base = static_cast<char *>(app->allocate(GPU_DEVICE, size));
+            uct_memory_t memory = detect(base + size - 1);
+            uct_md_extent_t extent = {};
+            ASSERT_EQ(memory.md.type, UCS_MEMORY_TYPE_ZE_DEVICE);
+            EXPECT_OK(memory.domain->ops.find_extent(&memory.md, base + size - 1, &extent));
+            EXPECT_EQ(extent.base, reinterpret_cast<uintptr_t>(base));
+            EXPECT_GE(extent.length, size);
+            EXPECT_TRUE(ids.insert(extent.id).second) << "a new allocation needs a new id";
+            app->release(GPU_DEVICE, base, size);
+            EXPECT_EQ(detect(base).md.type, UCS_MEMORY_TYPE_HOST);
+        }
+    });
 }
 
 /* The second vendor is the next in the list. */

@@ -144,7 +144,8 @@ static void drop_drivers(void)
 
 static void add_drivers(void)
 {
-    ze_driver_handle_t drivers[UCT_ZE_MAX_DRIVERS];
+    ze_driver_handle_t drivers[UCT_ZE_MAX_DRIVERS] = {0};
+    bool are_all_started = true;
     uint32_t count = 0;
     if (uct_ze.zeDriverGet(&count, NULL) != ZE_RESULT_SUCCESS || count == 0)
         return;
@@ -153,12 +154,15 @@ static void add_drivers(void)
     if (uct_ze.zeDriverGet(&count, drivers) != ZE_RESULT_SUCCESS)
         return;
     for (uint32_t index = 0; index < count; index++) {
-        if (add_driver(drivers[index]) != UCS_OK) {
+        /* After zeInitDrivers, one that is too old for that call is counted, but has no handle. */
+        if (drivers[index] == NULL) {
+            are_all_started = false;
+        } else if (add_driver(drivers[index]) != UCS_OK) {
             drop_drivers();
             return;
         }
     }
-    uct_ze_state.is_started = true;
+    uct_ze_state.is_started = are_all_started || uct_ze_state.device_count > 0;
 }
 
 bool uct_ze_join(void)

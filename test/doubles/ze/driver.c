@@ -70,6 +70,30 @@ static ze_result_t double_zeDriverGet(uint32_t *count, ze_driver_handle_t *drive
     return result;
 }
 
+static ze_result_t double_zeInitDrivers(uint32_t *count, ze_driver_handle_t *drivers,
+                                        const void *description)
+{
+    ze_result_t result = double_zeInit(0);
+
+    return result == ZE_RESULT_SUCCESS ? double_zeDriverGet(count, drivers) : result;
+}
+
+/* A current loader asks these two of every driver. */
+static ze_result_t double_zeDriverGetProperties(ze_driver_handle_t driver,
+                                                ze_driver_properties_t *properties)
+{
+    properties->uuid = (ze_driver_uuid_t){{1}};
+    properties->driverVersion = 1;
+    return ze_begin(false);
+}
+
+static ze_result_t double_zeDriverGetExtensionProperties(ze_driver_handle_t driver, uint32_t *count,
+                                                         ze_driver_extension_properties_t *list)
+{
+    *count = 0;
+    return ze_begin(false);
+}
+
 /* The loader does not unwrap the handles that an extension is given. */
 static ze_result_t begin_extension(bool must_fail, ze_driver_handle_t driver)
 {
@@ -226,12 +250,17 @@ static ze_result_t double_zeContextDestroy(ze_context_handle_t context)
 ze_result_t zeGetGlobalProcAddrTable(ze_api_version_t version, ze_global_dditable_t *table)
 {
     table->pfnInit = double_zeInit;
+    /* Specification 1.10, which is newer than Debian's headers, adds this behind it. */
+    if (version >= ZE_MAKE_VERSION(1, 10))
+        ((void **)table)[1] = (void *)double_zeInitDrivers;
     return ZE_RESULT_SUCCESS;
 }
 
 ze_result_t zeGetDriverProcAddrTable(ze_api_version_t version, ze_driver_dditable_t *table)
 {
     table->pfnGet = double_zeDriverGet;
+    table->pfnGetProperties = double_zeDriverGetProperties;
+    table->pfnGetExtensionProperties = double_zeDriverGetExtensionProperties;
     table->pfnGetExtensionFunctionAddress = double_zeDriverGetExtensionFunctionAddress;
     return ZE_RESULT_SUCCESS;
 }

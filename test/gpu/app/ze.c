@@ -1,7 +1,9 @@
 #include "app.h"
 
+#include <dlfcn.h>
 #include <level_zero/ze_api.h>
 #include <pthread.h>
+#include <stdlib.h>
 
 #define MAX_DEVICES 64
 
@@ -12,6 +14,23 @@ static ze_command_list_handle_t lists[MAX_DEVICES];
 static uint32_t device_count;
 static _Thread_local int selected;
 
+/* As programs do since specification 1.10, where the loader and the driver have that. */
+static bool init_drivers(ze_driver_handle_t *driver)
+{
+    const struct {
+        int stype;
+        const void *next;
+        uint32_t flags;
+    } gpus = {0x00020021, NULL, 1};
+    ze_result_t (*init)(uint32_t *, ze_driver_handle_t *, const void *) =
+        dlsym(dlopen(gpu_app_ze.library, RTLD_NOW), "zeInitDrivers");
+    uint32_t count = 0;
+
+    if (init == NULL || init(&count, NULL, &gpus) != ZE_RESULT_SUCCESS || count == 0)
+        return false;
+    return init(&(uint32_t){1}, driver, &gpus) == ZE_RESULT_SUCCESS;
+}
+
 static int ze_start(void)
 {
     ze_context_desc_t description = {.stype = ZE_STRUCTURE_TYPE_CONTEXT_DESC};
@@ -20,13 +39,18 @@ static int ze_start(void)
     ze_driver_handle_t driver;
     uint32_t count = 1;
 
-    if (!gpu_app_load(gpu_app_ze.library) || ZE(zeInit)(ZE_INIT_FLAG_GPU_ONLY) != ZE_RESULT_SUCCESS)
+    if (!gpu_app_load(gpu_app_ze.library))
         return 0;
-    GPU_MUST(ZE(zeDriverGet)(&count, &driver));
+    if (!init_drivers(&driver)) {
+        if (ZE(zeInit)(ZE_INIT_FLAG_GPU_ONLY) != ZE_RESULT_SUCCESS)
+            return 0;
+        GPU_MUST(ZE(zeDriverGet)(&count, &driver));
+    }
     GPU_MUST(ZE(zeContextCreate)(driver, &description, &context));
     device_count = MAX_DEVICES;
     GPU_MUST(ZE(zeDeviceGet)(driver, &device_count, devices));
-    for (uint32_t i = 0; i < device_count; i++)
+    /* Intel's driver crashes at this in its mode without a GPU. */
+    for (uint32_t i = 0; i < device_count && getenv("SetCommandStreamReceiver") == NULL; i++)
         GPU_MUST(ZE(zeCommandListCreateImmediate)(context, devices[i], &queue, &lists[i]));
     return (int)device_count;
 }
