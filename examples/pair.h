@@ -47,8 +47,8 @@ static inline void barrier(const pair_t *pair)
     receive_note(pair, &token, 1);
 }
 
-/* Returns in both processes, each with an endpoint to the other. */
-static inline pair_t start_pair(uint64_t features)
+/* Returns in both processes, each with an endpoint to the other. Each first calls `prepare`. */
+static inline pair_t start_prepared_pair(uint64_t features, void (*prepare)(void))
 {
     ucp_worker_attr_t self = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS};
     char peer[NOTE_MAX];
@@ -63,6 +63,8 @@ static inline pair_t start_pair(uint64_t features)
     pair.is_parent = child != 0;
     pair.socket = sockets[pair.is_parent];
     close(sockets[!pair.is_parent]);
+    if (prepare != NULL)
+        prepare();
     pair.worker = make_worker(features, &pair.context);
 
     check(ucp_worker_query(pair.worker, &self), "ucp_worker_query");
@@ -71,6 +73,11 @@ static inline pair_t start_pair(uint64_t features)
     receive_note(&pair, peer, sizeof(peer));
     check(ucp_ep_create(pair.worker, &params, &pair.ep), "ucp_ep_create");
     return pair;
+}
+
+static inline pair_t start_pair(uint64_t features)
+{
+    return start_prepared_pair(features, NULL);
 }
 
 /* Returns the status for main. */

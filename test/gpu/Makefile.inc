@@ -19,6 +19,11 @@ laneway_gpu_bench_SOURCES = test/gpu/bench.c
 laneway_gpu_bench_LDADD = libgpu_app.la libucp.la libucs.la
 laneway_gpu_bench_LDFLAGS = $(AM_LDFLAGS) -no-install
 
+check_LTLIBRARIES += libgpu_pair.la
+libgpu_pair_la_SOURCES = test/gpu/pair_library.c
+libgpu_pair_la_LIBADD = libucp.la libucs.la
+libgpu_pair_la_LDFLAGS = $(AM_LDFLAGS) -rpath /nowhere -module -avoid-version
+
 if HAVE_CUDART
 check_PROGRAMS += laneway_cuda_example
 laneway_cuda_example_SOURCES = examples/cuda_tags.c
@@ -48,4 +53,4 @@ laneway_gpu_test_SOURCES = \
 endif
 
 .PHONY: gpu-programs
-gpu-programs: laneway_gpu_test laneway_gpu_bench $(GPU_EXAMPLES)
+gpu-programs: laneway_gpu_test laneway_gpu_bench libgpu_pair.la $(GPU_EXAMPLES)
