@@ -535,7 +535,8 @@ TEST_P(Failures, SeededStressLeaksNothing)
                 uint64_t expected = 4 * round;
                 for (const Block &block : in) {
                     void *request = receives[expected % 4];
-                    if (UCS_PTR_IS_PTR(request)) {
+                    /* Its send may have failed. But it may also be here, and not yet be read. */
+                    if (gpu.is_double() && UCS_PTR_IS_PTR(request)) {
                         ucp_request_cancel(rank.worker, request);
                     }
                     bool is_ok = rank.wait(request) == UCS_OK;
