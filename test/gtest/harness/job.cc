@@ -39,6 +39,7 @@ struct Seat {
     std::atomic<const char *> file;
     std::atomic<int> line;
     std::atomic<int> result_count;
+    std::atomic<bool> is_skipping;
     Result results[MAX_RESULTS];
     off_t output_taken;
     size_t mail_size;
@@ -67,6 +68,7 @@ class Reporter : public testing::ScopedFakeTestPartResultReporter
         if (part.passed()) {
             return;
         }
+        seat_.is_skipping = part.skipped();
         int index = seat_.result_count++;
         if (index < MAX_RESULTS) {
             Result &result = seat_.results[index];
@@ -297,7 +299,9 @@ void Launch::report()
         for (int i = 0; i < std::min<int>(seat.result_count, MAX_RESULTS); i++) {
             const Result &result = seat.results[i];
             if (!result.written) {
-                ADD_FAILURE() << "rank " << id << " was ended while it reported a failure";
+                /* Ranks often skip together, and the first to do so ends the others. */
+                EXPECT_TRUE(seat.is_skipping)
+                    << "rank " << id << " was ended while it reported a failure";
             } else if (result.skip) {
                 skip_reason = std::string(result.message) + " (rank " + std::to_string(id) + ")";
             } else {
