@@ -1,4 +1,4 @@
-"""frameworks.py LIBRARY KIND: sends a framework's GPU arrays between two processes, and checks them.
+"""frameworks.py LIBRARY KIND: sends a framework's GPU arrays between processes, and checks them.
 
 LIBRARY is libgpu_pair.so. KIND is torch, cupy, cupy-async, or driver: the CUDA driver's own memory,
 which lets a double rehearse this. Each array is freed, so that the next may get its address.
