@@ -380,6 +380,40 @@ TEST_P(ProgressThread, UnmappingUnderAccessesIsSafe)
     });
 }
 
+/* The kernel would copy to and from the memory's next use, without a fault. */
+TEST_P(ProgressThread, MemoryIsTheApplicationsOwnOnceItIsUnmapped)
+{
+    job.settings["UCX_LOG_LEVEL"] = "fatal";
+    run([](Rank &rank) {
+        const size_t size = 4 * MiB;
+        for (int round = 0; round < 6; round++) {
+            Window window(rank, Memory::heap, size);
+            std::vector<uint8_t> ones(size, 1), in(size);
+            ucs_status_t status = UCS_OK;
+            for (int count = 0; rank.id == 0 && status == UCS_OK; count++) {
+                bool reads = round % 2 == 1 && count > 0;
+                status = reads ? get(rank, window, in.data(), size, 0)
+                               : put(rank, window, ones.data(), size, 0);
+                EXPECT_TRUE(!reads || status != UCS_OK || in == ones);
+                status =
+                    status != UCS_OK ? status : rank.wait(ucp_ep_flush_nbx(rank.ep(), &NO_PARAM));
+            }
+            if (rank.id == 1) {
+                await_without_calls(window.local + size - 8, 0x0101010101010101);
+                usleep(2000 + 300 * round);
+                EXPECT_OK(ucp_mem_unmap(rank.context, std::exchange(window.memh, nullptr)));
+                for (size_t at = size; at > 0; at -= 4 * KiB) {
+                    window.local[at - 1] = 2;
+                }
+            }
+            rank.barrier_without_progress();
+            for (size_t at = size; at > 0 && rank.id == 1; at -= 4 * KiB) {
+                ASSERT_EQ(window.local[at - 1], 2) << "round " << round;
+            }
+        }
+    });
+}
+
 long thread_count()
 {
     return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});

@@ -76,6 +76,18 @@ static inline const uint64_t *uct_region_table_live(const uct_region_t *table, u
     return &table[id % UCT_MAX_REGIONS].id;
 }
 
+/*
+ * A word that a local peer sets to a region's id, before it looks that up and while it accesses it.
+ * Destroying the region waits for the word to change, but not for long: the peer may be stopped.
+ */
+typedef struct {
+    const _Atomic uint64_t *id;
+    ucs_list_t link;
+} uct_peer_guard_t;
+
+void uct_peer_guard_add(uct_peer_guard_t *guard, const _Atomic uint64_t *id);
+void uct_peer_guard_remove(uct_peer_guard_t *guard);
+
 /* The id of the allocated region that holds a range, or 0. Takes no lock. */
 uint64_t uct_region_holding(const void *address, size_t length);
 

@@ -15,6 +15,8 @@
 /* Sends from this many allocations are read in place; from others they go as from any memory. */
 #define SEARCHED_ALLOCATIONS 64
 
+#define PEER_PATIENCE_NS (500 * UCS_NS_PER_MS)
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic(uct_region_t *) own_table; /* stays once it is made, so lookups need no lock */
 static uint32_t slots_used;
@@ -25,6 +27,10 @@ static atomic_uint searched_count;
 /* Not under `lock`, since a thread that holds a region may create another. */
 static pthread_rwlock_t guards_lock = PTHREAD_RWLOCK_INITIALIZER;
 static ucs_list_t guards = {&guards, &guards}; /* that have ever held a region */
+
+/* Apart again, since this is taken under the async lock, for which a guard's thread may wait. */
+static pthread_mutex_t peer_guards_lock = PTHREAD_MUTEX_INITIALIZER;
+static ucs_list_t peer_guards = {&peer_guards, &peer_guards};
 
 static void make_searchable(uint64_t id)
 {
@@ -156,6 +162,33 @@ static void await_guards(uint64_t id)
     pthread_rwlock_unlock(&guards_lock);
 }
 
+void uct_peer_guard_add(uct_peer_guard_t *guard, const _Atomic uint64_t *id)
+{
+    guard->id = id;
+    pthread_mutex_lock(&peer_guards_lock);
+    ucs_list_append(&peer_guards, &guard->link);
+    pthread_mutex_unlock(&peer_guards_lock);
+}
+
+void uct_peer_guard_remove(uct_peer_guard_t *guard)
+{
+    pthread_mutex_lock(&peer_guards_lock);
+    ucs_list_remove(&guard->link);
+    pthread_mutex_unlock(&peer_guards_lock);
+}
+
+static void await_peer_guards(uint64_t id)
+{
+    uint64_t deadline_ns = ucs_now_ns() + PEER_PATIENCE_NS;
+
+    pthread_mutex_lock(&peer_guards_lock);
+    ucs_list_for_each (guard, &peer_guards, uct_peer_guard_t, link) {
+        for (unsigned round = 0; *guard->id == id && ucs_now_ns() < deadline_ns; round++)
+            ucs_back_off(round);
+    }
+    pthread_mutex_unlock(&peer_guards_lock);
+}
+
 void uct_region_destroy(const uct_region_t *region)
 {
     uint32_t slot = region->id % UCT_MAX_REGIONS;
@@ -167,6 +200,7 @@ void uct_region_destroy(const uct_region_t *region)
 
     __atomic_store_n(&own_table[slot].id, 0, __ATOMIC_SEQ_CST);
     await_guards(region->id);
+    await_peer_guards(region->id);
     pthread_mutex_lock(&lock);
     __atomic_store_n(&own_table[slot].length, first_free, __ATOMIC_RELEASE);
     first_free = slot;
@@ -242,6 +276,8 @@ static void start_afresh_in_child(void)
     pthread_mutex_init(&lock, NULL);
     pthread_rwlock_init(&guards_lock, NULL);
     ucs_list_init(&guards);
+    pthread_mutex_init(&peer_guards_lock, NULL);
+    ucs_list_init(&peer_guards);
     uct_heap_forget();
     own_table = NULL;
     slots_used = 0;

@@ -52,7 +52,7 @@ ucs_status_t shm_copy(shm_link_t *link, const shm_key_t *where, void *local, siz
         ucs_copy(write ? mapped : local, write ? local : mapped, length);
     else if (!shm_cma_is_allowed(link->base.iface->transport))
         status = UCS_ERR_UNSUPPORTED;
-    else if (where->epoch == 0)
+    else if (where->epoch == 0 && where->region != 0)
         status = shm_cma_share_copy(
             link, where,
             &(uct_batch_t){NULL, &(uct_run_t){local, 0, length}, 1, length, .writes = write},

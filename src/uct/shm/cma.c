@@ -22,8 +22,8 @@
 /* Below this, a second system call costs more than it saves. */
 #define MIN_SHARED (64 * UCS_KIB)
 
-/* The kernel moves less than 2 GiB in one call. */
-#define MAX_MOVE (1024 * UCS_MIB)
+/* Bounds how long a target that unmaps its memory waits for one system call of ours. */
+#define MAX_MOVE (16 * UCS_MIB)
 
 /* Bounds how long the target's progress spends on one offer. */
 #define MAX_OFFER UCS_MIB
@@ -209,10 +209,19 @@ static void take_part(rest_t *rest, size_t length, part_t *part)
     rest->length -= part->length;
 }
 
-static ucs_status_t copy_part(shm_link_t *link, const part_t *part, bool write)
+static ucs_status_t copy_part(shm_link_t *link, uint64_t region, const part_t *part, bool write)
 {
-    ssize_t moved = move(link->process, part->list.origin, part->list.target, part->count, write);
+    const uint64_t *live = uct_region_table_live(link->process->heap.table, region);
 
+    link->out->accessed = region;
+    ssize_t moved =
+        __atomic_load_n(live, __ATOMIC_SEQ_CST) == region
+            ? move(link->process, part->list.origin, part->list.target, part->count, write)
+            : UCS_ERR_INVALID_ADDR;
+    link->out->accessed = 0;
+    /* The target does not wait for ever. */
+    if (__atomic_load_n(live, __ATOMIC_SEQ_CST) != region)
+        return UCS_ERR_INVALID_ADDR;
     return moved == (ssize_t)part->length ? UCS_OK
            : moved < 0                    ? (ucs_status_t)moved
                                           : UCS_ERR_IO_ERROR;
@@ -253,16 +262,16 @@ ucs_status_t shm_cma_share_copy(shm_link_t *link, const shm_key_t *where, const 
                   &own);
         take_part(&rest, own.length, &offered);
         open_offer(link, where->region, &offered, batch->writes);
-        status = copy_part(link, &own, batch->writes);
+        status = copy_part(link, where->region, &own, batch->writes);
         state = settle_offer(link, SHM_OFFER_OPEN);
         if (state == SHM_OFFER_AWAITED)
             link->awaited = completion;
         else if (state != SHM_OFFER_DONE && status == UCS_OK)
-            status = copy_part(link, &offered, batch->writes);
+            status = copy_part(link, where->region, &offered, batch->writes);
     }
     while (status == UCS_OK && rest.length > 0) {
         take_part(&rest, MAX_MOVE, &own);
-        status = copy_part(link, &own, batch->writes);
+        status = copy_part(link, where->region, &own, batch->writes);
     }
     if (state != SHM_OFFER_AWAITED)
         return status;

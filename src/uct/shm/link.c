@@ -66,6 +66,7 @@ static shm_link_t *create_link(shm_iface_t *iface, shm_process_t *process, int a
     ucs_list_init(&link->in_doorbell);
     ucs_list_init(&link->in_blocked);
     ucs_list_init(&link->blocks);
+    uct_peer_guard_add(&link->guard, &link->in->accessed);
     link->process = process;
     process->holders++;
     return link;
@@ -91,6 +92,7 @@ static void destroy_link(shm_link_t *link)
             refuse(link->process, link->id, 0);
     }
     shm_process_release(link->process);
+    uct_peer_guard_remove(&link->guard);
     if (link->peer != NULL)
         munmap(link->peer, sizeof(shm_worker_area_t));
     munmap(link->area, sizeof(*link->area));

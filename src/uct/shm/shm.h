@@ -66,6 +66,7 @@ typedef struct {
     _Atomic uint32_t wants_room;        /* set by a sleeping writer, cleared by the reader */
     _Atomic uint32_t closed;            /* by the writer, after its last record */
     _Atomic uint64_t revocations;       /* by the writer: see uct_revocation_ops_t */
+    _Atomic uint64_t accessed;          /* by the writer: see uct_peer_guard_t */
     shm_offer_t offer;
     _Atomic uint32_t recalls; /* by the writer: see uct_split_ops_t */
 
@@ -135,6 +136,7 @@ typedef struct shm_link {
     uint64_t descriptor_token;
 
     shm_link_area_t *area;
+    uct_peer_guard_t guard;
     unsigned side; /* the index of `out` */
     uint32_t doorbell_bit;
     uint64_t id;
