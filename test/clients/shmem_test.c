@@ -185,6 +185,24 @@ static void test_waits(void)
     shmem_barrier_all();
 }
 
+/* None of the calls that the last rank polls with makes progress. */
+static void test_polling(void)
+{
+    if (rank == ranks - 1) {
+        shmem_long_p(&shared->answer, 1, 0);
+        while (!shmem_long_test(&shared->flag, SHMEM_CMP_EQ, 1))
+            continue;
+        while (shmem_long_atomic_fetch(&shared->counter, rank) == 0)
+            continue;
+    } else if (rank == 0) {
+        shmem_long_wait_until(&shared->answer, SHMEM_CMP_EQ, 1);
+        shmem_long_p(&shared->flag, 1, ranks - 1);
+        shmem_quiet();
+        CHECK_EQ(shmem_long_atomic_fetch_inc(&shared->counter, ranks - 1), 0);
+    }
+    shmem_barrier_all();
+}
+
 static void test_contexts(void)
 {
     enum {
@@ -275,6 +293,7 @@ static const struct test_case cases[] = {
     {"atomic_contention", test_atomic_contention},
     {"locks", test_locks},
     {"waits", test_waits},
+    {"polling", test_polling},
     {"contexts", test_contexts},
     {"collectives", test_collectives},
     {"pointer", test_pointer},
