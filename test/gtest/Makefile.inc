@@ -16,11 +16,25 @@ libharness_la_SOURCES = \
     test/gtest/harness/wire.cc \
     test/gtest/harness/wire.h
 
+THREAD_TESTS = \
+    test/gtest/progress_thread_test.cc \
+    test/gtest/thread_test.cc \
+    test/gtest/wakeup_test.cc
+
+# Those alone, so that ThreadSanitizer's build need not compile the rest.
+EXTRA_PROGRAMS = laneway_thread_test
+CLEANFILES += laneway_thread_test
+laneway_thread_test_CPPFLAGS = $(HARNESS_CPPFLAGS)
+laneway_thread_test_LDADD = $(HARNESS_LIBS)
+laneway_thread_test_LDFLAGS = $(AM_LDFLAGS) -no-install
+laneway_thread_test_SOURCES = $(THREAD_TESTS)
+
 check_PROGRAMS += laneway_gtest
 laneway_gtest_CPPFLAGS = $(HARNESS_CPPFLAGS)
 laneway_gtest_LDADD = $(HARNESS_LIBS)
 laneway_gtest_LDFLAGS = $(AM_LDFLAGS) -no-install
 laneway_gtest_SOURCES = \
+    $(THREAD_TESTS) \
     src/ucp/proto/chooser.c \
     test/gtest/am_test.cc \
     test/gtest/atomic_test.cc \
@@ -36,7 +50,6 @@ laneway_gtest_SOURCES = \
     test/gtest/matching_test.cc \
     test/gtest/memory_test.cc \
     test/gtest/order_test.cc \
-    test/gtest/progress_thread_test.cc \
     test/gtest/request_test.cc \
     test/gtest/rma_test.cc \
     test/gtest/scheme_test.cc \
@@ -47,7 +60,5 @@ laneway_gtest_SOURCES = \
     test/gtest/sharing_test.cc \
     test/gtest/stream_test.cc \
     test/gtest/tag_test.cc \
-    test/gtest/thread_test.cc \
-    test/gtest/version_test.cc \
-    test/gtest/wakeup_test.cc
+    test/gtest/version_test.cc
 endif
