@@ -35,7 +35,7 @@ typedef struct {
     atomic_uint waiters;        /* for the mutex */
     atomic_bool is_parked;
     atomic_bool has_event; /* since the progress thread last looked */
-    int thread_fd;         /* an eventfd that wakes the progress thread, while it is parked */
+    atomic_int thread_fd;  /* an eventfd that wakes the progress thread, while it is parked */
 
     /* Under the mutex */
     atomic_bool mutex;       /* held for so short a time that waiters spin, and then nap */

@@ -221,7 +221,7 @@ static UCS_F_NOINLINE ucs_status_ptr_t by_message(ucp_ep_t *ep, const ucp_wire_a
 
     if (status != UCS_OK)
         return UCS_STATUS_PTR(status);
-    ucp_rma_ep(ep)->direct_features = 0;
+    ucp_rma_end_direct(ucp_rma_ep(ep));
     if (fetches)
         return send_fetching(ep, atomic, rkey->id, param, reply_memory);
 

@@ -394,7 +394,7 @@ static ucs_status_t fence_ep(ucp_rma_ep_t *rma)
         ucs_list_item(&rma->tracked, rma->tracked.previous, offsetof(ucp_access_t, in_tracked));
 
     rma->fenced = rma->issued;
-    rma->direct_features = 0;
+    ucp_rma_end_direct(rma);
     if (rma->unordered == 0 || newest->is_barrier)
         return UCS_OK;
 

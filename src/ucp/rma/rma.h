@@ -90,7 +90,7 @@ typedef struct {
 
 /* Operations that the target carries out when their message arrives are numbered, in that order. */
 typedef struct {
-    uint32_t direct_features; /* see ucp_rma_note_direct */
+    _Atomic uint32_t direct_features; /* see ucp_rma_note_direct */
     uint64_t issued;
     uint64_t acknowledged; /* the last that the target is known to have carried out */
     uint64_t fenced;       /* `issued` at the last fence */
@@ -156,14 +156,22 @@ static inline bool ucp_rma_may_overtake(const ucp_rma_ep_t *rma)
 static inline void ucp_rma_note_direct(ucp_rma_ep_t *rma)
 {
     if (rma->acknowledged >= rma->last_atomic)
-        rma->direct_features = rma->ep->worker->lock.unrevoked_features;
+        atomic_store_explicit(&rma->direct_features, rma->ep->worker->lock.unrevoked_features,
+                              memory_order_relaxed);
+}
+
+static inline void ucp_rma_end_direct(ucp_rma_ep_t *rma)
+{
+    atomic_store_explicit(&rma->direct_features, 0, memory_order_relaxed);
 }
 
 /* Whether a call on an endpoint, which may be NULL, may access mapped memory in that way. */
 static UCS_F_ALWAYS_INLINE bool ucp_rma_is_direct(const ucp_ep_t *ep, uint32_t feature)
 {
-    return ucs_likely(ep != NULL && (ucp_rma_ep(ep)->direct_features & feature) &&
-                      atomic_load_explicit(&ep->status, memory_order_relaxed) == UCS_OK);
+    return ucs_likely(
+        ep != NULL &&
+        (atomic_load_explicit(&ucp_rma_ep(ep)->direct_features, memory_order_relaxed) & feature) &&
+        atomic_load_explicit(&ep->status, memory_order_relaxed) == UCS_OK);
 }
 
 static inline void ucp_rma_mark_dirty(ucp_rma_ep_t *rma)
