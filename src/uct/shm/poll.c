@@ -181,10 +181,10 @@ typedef struct {
     unsigned count;
     unsigned limit;
     size_t bytes;
-    uint64_t header; /* the last that was delivered */
+    uint64_t header; /* has the label of the last that was delivered */
 } turn_t;
 
-/* As deliver, for as many records of one line as follow each other in this lap. */
+/* As deliver, for as many records of one line, type and length as follow each other in this lap. */
 static UCS_F_ALWAYS_INLINE ucs_status_t deliver_run(shm_link_t *link, const uct_events_t *events,
                                                     uint64_t header, turn_t *turn)
 {
@@ -192,23 +192,24 @@ static UCS_F_ALWAYS_INLINE ucs_status_t deliver_run(shm_link_t *link, const uct_
     ring_line_t *first = &reader->lines[reader->index];
     ring_line_t *end =
         first + ucs_size_min(turn->limit - turn->count, reader->size - reader->index);
+    uct_receive_t receive = events->receive[ring_type(header)];
+    size_t length = ring_length(header);
     ring_line_t *line = first;
     ucs_status_t status;
 
-    do {
-        status = events->receive[ring_type(header)](link->base.owner, line->word, line->body,
-                                                    ring_length(header));
-        if (ucs_unlikely(status != UCS_OK))
-            break;
+    while (ucs_likely((status = receive(link->base.owner, line->word, line->body, length)) ==
+                      UCS_OK)) {
         link->base.may_defer = true;
-        turn->bytes += ring_length(header);
-        turn->header = header;
         if (header & RING_IN_BURST)
             __builtin_prefetch(line + READ_AHEAD_LINES);
-    } while (++line != end && ring_line_holds(line, (uint32_t)(header >> 32) + 2, &header) &&
-             is_one_line(header));
-    turn->count += (unsigned)(line - first);
-    ring_consume(reader, (uint32_t)(line - first));
+        header = ring_header_after(header);
+        if (++line == end || atomic_load_explicit(&line->header, memory_order_acquire) != header)
+            break;
+    }
+
+    uint32_t count = (uint32_t)(line - first);
+    *turn = (turn_t){turn->count + count, turn->limit, turn->bytes + count * length, header};
+    ring_consume(reader, count);
     return status;
 }
 

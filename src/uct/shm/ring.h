@@ -54,6 +54,12 @@ static inline uint32_t ring_label(ring_kind_t kind, unsigned type, size_t length
     return (uint32_t)length << 12 | (uint32_t)kind << 8 | type;
 }
 
+/* The header that a record with the same label would have on the next line. */
+static inline uint64_t ring_header_after(uint64_t header)
+{
+    return header + ((uint64_t)(ring_stamp(1) - ring_stamp(0)) << 32);
+}
+
 static inline size_t ring_length(uint64_t header)
 {
     return (uint32_t)header >> 12;
