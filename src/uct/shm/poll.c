@@ -213,17 +213,18 @@ static UCS_F_ALWAYS_INLINE ucs_status_t deliver_run(shm_link_t *link, const uct_
     return status;
 }
 
-/* Delivers the record whose header was just seen, and those behind it. */
-static unsigned drain(shm_link_t *link, uint64_t header)
+/* For a handler's error. Some only ask for the record again. */
+static UCS_F_NOINLINE void reject(shm_link_t *link, ucs_status_t status)
+{
+    if (status != UCS_ERR_NO_MEMORY && status != UCS_ERR_NO_RESOURCE)
+        fail(link, status, "it sent a message that is not valid");
+}
+
+static UCS_F_NOINLINE unsigned take_turn(shm_link_t *link, uint64_t header, bool is_lone)
 {
     const uct_worker_t *worker = &link->base.iface->worker;
-    bool is_lone = prepare_for_reply(link->twin) && link->lone_turns % TURNS_PER_LOOK != 0;
     turn_t turn = {.limit = is_lone ? 1 : RECORDS_PER_TURN};
 
-    if (ucs_unlikely(link->quiet_rounds >= ROUNDS_BEFORE_UNMARKING) && link->is_hot)
-        mark(link, true);
-    link->quiet_rounds = 0;
-    link->base.may_defer = false;
     /* Each header would be a miss of its own, since the next is not loaded until it is seen. */
     for (uint32_t ahead = 1; (header & RING_IN_BURST) && ahead <= READ_AHEAD_LINES; ahead++)
         __builtin_prefetch(&link->reader.lines[link->reader.index] + ahead);
@@ -238,8 +239,7 @@ static unsigned drain(shm_link_t *link, uint64_t header)
         if (link->reader.position >= link->reader.report_due)
             report_position(link);
         if (ucs_unlikely(status != UCS_OK)) {
-            if (status != UCS_ERR_NO_MEMORY && status != UCS_ERR_NO_RESOURCE)
-                fail(link, status, "it sent a message that is not valid");
+            reject(link, status);
             break;
         }
         if (turn.count == RECORDS_PER_TURN || turn.bytes >= BYTES_PER_TURN)
@@ -256,6 +256,36 @@ static unsigned drain(shm_link_t *link, uint64_t header)
     link->lone_turns = turn.count == 1 ? link->lone_turns + 1 : 0;
     ucs_count(worker->counters, UCS_COUNTER_SHM_RX_BYTES, turn.bytes);
     return turn.count;
+}
+
+/* Delivers the record whose header was just seen and, unless it is probably alone, those behind. */
+static UCS_F_ALWAYS_INLINE unsigned drain(shm_link_t *link, uint64_t header)
+{
+    const uct_worker_t *worker = &link->base.iface->worker;
+    const ring_line_t *line = &link->reader.lines[link->reader.index];
+    bool is_lone = prepare_for_reply(link->twin) && link->lone_turns % TURNS_PER_LOOK != 0;
+
+    if (ucs_unlikely(link->quiet_rounds >= ROUNDS_BEFORE_UNMARKING) && link->is_hot)
+        mark(link, true);
+    link->quiet_rounds = 0;
+    link->base.may_defer = false;
+    if (!is_lone || !is_one_line(header))
+        return take_turn(link, header, is_lone);
+
+    /* Every instruction from here on delays the answer. */
+    ucs_status_t status = worker->events->receive[ring_type(header)](
+        link->base.owner, line->word, line->body, ring_length(header));
+    if (ucs_unlikely(status != UCS_OK)) {
+        reject(link, status);
+        return 0;
+    }
+    ring_consume(&link->reader, 1);
+    if (link->reader.position >= link->reader.report_due)
+        report_position(link);
+    link->lone_turns++;
+    link->further_lines = 0;
+    ucs_count(worker->counters, UCS_COUNTER_SHM_RX_BYTES, ring_length(header));
+    return 1;
 }
 
 /* Looks at all that a link may have to say, hot or not. */
