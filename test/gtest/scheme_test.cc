@@ -257,6 +257,27 @@ TEST_P(Measured, TriesEveryScheme)
     }
 }
 
+TEST_P(Measured, GetsPastReadsForAReceiverThatScatters)
+{
+    run([](Rank &rank) {
+        const ucp_request_param_t scattered = with_datatype(ucp_dt_make_iov());
+
+        get_advice(rank);
+        for (int round = 0; round < 600; round++) {
+            Buffer buffer = rank.id == 0 ? Buffer::patterned(LENT, round) : Buffer(LENT);
+            ucp_dt_iov_t parts[] = {{buffer.data(), 100}, {buffer.data() + 100, LENT - 100}};
+
+            EXPECT_OK(rank.wait(
+                rank.id == 0 ? rank.send(buffer, 2)
+                             : ucp_tag_recv_nbx(rank.worker, parts, 2, 2, ALL_BITS, &scattered)));
+            ASSERT_TRUE(buffer.holds(round));
+            rank.barrier();
+        }
+        uint64_t counted = messages_by("pipeline") + messages_by("read") + messages_by("split");
+        EXPECT_GE(counted, rank.id == 1 ? 600u : 0u) << "the chooser no longer hears of them";
+    });
+}
+
 TEST_P(Scheme, IsThePipelineWithAPeerThatLacksTheOthers)
 {
     job.start = Start::process;

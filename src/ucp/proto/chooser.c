@@ -131,6 +131,7 @@ static void end_lap(ucp_chooser_t *chooser, float cost)
     if (chooser->phase != UCP_CHOOSER_CONFIRMING || cost < in_force)
         chooser->costs[chooser->scheme] = cost;
 
+    chooser->checks += chooser->phase == UCP_CHOOSER_CHECKING;
     if (chooser->phase == UCP_CHOOSER_CONFIRMING) {
         end_round(chooser);
     } else if (chooser->phase == UCP_CHOOSER_TRYING) {
@@ -144,7 +145,7 @@ static void end_lap(ucp_chooser_t *chooser, float cost)
     } else if (in_force == 0) {
         /* The very first lap has found cold caches and fresh pages. */
         begin(chooser, UCP_CHOOSER_CHECKING, chooser->best);
-    } else if (chooser->checks++, is_round_due(chooser, cost)) {
+    } else if (is_round_due(chooser, cost)) {
         chooser->waste = 0;
         try_next(chooser);
     } else {

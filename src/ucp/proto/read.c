@@ -106,8 +106,7 @@ static bool read_while_stalled(ucp_op_t *op)
     return true;
 }
 
-/* Asks the sender to write the second half of a range, and reads it after the first if it has not.
- */
+/* Asks the sender to write the second half of a range, and reads that too if it has not. */
 static ucs_status_t read_split(ucp_recv_t *recv, size_t offset, size_t length)
 {
     ucp_conn_t *conn = recv->op.conn;
@@ -145,8 +144,7 @@ static void resume_after_split(uct_completion_t *completion, ucs_status_t status
 static bool read_tail(ucp_recv_t *recv)
 {
     uintptr_t end = (uintptr_t)recv->op.request.buffer.base + recv->expected;
-    /* Halves are whole huge pages, since two cores that fault in the same one would both clear it.
-     */
+    /* Halves are whole huge pages: two cores that fault in the same one would both clear it. */
     size_t length = recv->expected <= BYTES_PER_TURN
                         ? recv->expected
                         : end - ucs_round_up(end - BYTES_PER_TURN, UCT_MAX_SHARE);
@@ -169,8 +167,7 @@ static bool read_tail(ucp_recv_t *recv)
     return true;
 }
 
-/* One read for each call of progress, so that the caller can use each message while it is cached.
- */
+/* One read for each call of progress, so that the caller finds each message in its cache. */
 static bool read_in_turn(ucp_op_t *op)
 {
     ucp_proto_conn_t *state = ucp_proto_conn(op->conn);
@@ -194,6 +191,7 @@ static void start(ucp_recv_t *recv)
         recv->scheme = ucp_scheme_for_receive(conn, length, &recv->began_ns);
     if (!ucp_scheme_reads(recv->scheme)) {
         recv->may_read = true;
+        ucp_proto_conn(conn)->watched_ns = 0;
         ucp_recv_send_rtr(recv);
     }
 }
@@ -228,26 +226,18 @@ static bool queue_pull(ucp_recv_t *recv)
         return false;
     op->polls = true;
     ucp_op_queue(op, &op->conn->pulls, pull);
-    /* Its RTR goes now. A read waits for progress, so that the caller's own sends can start first.
-     */
-    if (is_first) {
-        ucp_proto_conn(op->conn)->watched_ns = 0;
+    /* An RTR goes now. A read waits for progress, so that the caller's sends can start first. */
+    if (is_first)
         start(recv);
-    }
     return true;
 }
 
 /* A loan is read at once, or asked for: its sender may already be sending the data behind it. */
 static bool borrow(ucp_recv_t *recv, uct_read_rank_t rank)
 {
-    ucp_conn_t *conn = recv->op.conn;
-
-    ucp_proto_conn(conn)->schemes.cannot_read |= rank == UCT_READ_IMPOSSIBLE;
-    recv->scheme = ucp_scheme_for_receive(conn, recv->op.request.info.length, &recv->began_ns);
+    ucp_proto_conn(recv->op.conn)->schemes.cannot_read |= rank == UCT_READ_IMPOSSIBLE;
     if (rank == UCT_READ_IMPOSSIBLE)
         return false;
-    if (!ucp_scheme_reads(recv->scheme))
-        recv->scheme = UCS_SCHEME_READ;
     if (!read_tail(recv))
         ucp_recv_ask_for_data(recv);
     return true;
@@ -258,6 +248,12 @@ static bool accept_key(ucp_recv_t *recv, const void *key, size_t length)
     ucp_op_t *op = &recv->op;
     ucp_conn_t *conn = op->conn;
 
+    /* A loan is timed as a read even if its buffer cannot take one, or its trial would not end. */
+    if (recv->is_loan) {
+        ucs_scheme_t wanted =
+            ucp_scheme_for_receive(conn, op->request.info.length, &recv->began_ns);
+        recv->scheme = ucp_scheme_reads(wanted) ? wanted : UCS_SCHEME_READ;
+    }
     if (!ucp_suits_bulk_lane(op) || (recv->key = malloc(sizeof(*recv->key))) == NULL)
         return false;
     recv->key->length = length;
