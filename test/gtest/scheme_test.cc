@@ -240,19 +240,19 @@ class Measured : public TransportTest
 };
 INSTANTIATE_OVER(Measured, schemes({"auto"}));
 
-TEST_P(Measured, TriesEveryScheme)
+/* Only one end chooses here. Whether it tries a split too depends on what the read costs. */
+TEST_P(Measured, BothEndsOfAnExchangeTryReading)
 {
     for (size_t size : {LENT, MiB / 2}) {
         run([&](Rank &rank) {
             get_advice(rank);
             for (int round = 0; round < 2000; round++) {
                 exchange(rank, size, round);
-                if (rank.gather(messages_by("read") > 0 && messages_by("split") > 0) ==
-                    std::vector<uint64_t>{1, 1}) {
+                if (rank.gather(messages_by("read") > 0) == std::vector<uint64_t>{1, 1}) {
                     return;
                 }
             }
-            FAIL() << "a scheme was never tried";
+            FAIL() << "reading was never tried";
         });
     }
 }
