@@ -136,9 +136,9 @@ static void end_lap(ucp_chooser_t *chooser, float cost)
         end_round(chooser);
     } else if (chooser->phase == UCP_CHOOSER_TRYING) {
         /* As many as were under way at its start are still to come at its end. */
-        float laps = (float)(chooser->weight + (chooser->has_settled ? SETTLING : 0) +
-                             chooser->strays * MIN_WEIGHT) /
-                     LAP;
+        size_t weight =
+            chooser->weight + (chooser->has_settled ? SETTLING : 0) + chooser->strays * MIN_WEIGHT;
+        float laps = (float)weight / LAP;
 
         chooser->waste += cost > in_force ? (cost / in_force - 1) * laps : 0;
         try_next(chooser);

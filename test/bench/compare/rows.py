@@ -302,7 +302,8 @@ def grid_rows() -> Iterator[Row]:
         if pattern == "latency" and 16 * KIB <= size <= 512 * KIB:
             target = 1.25 if content == "unchanged" else 1.4
         options = f"--{content}" + " --both-ways" * (pattern == "both")
-        row = transfer("latency" if pattern == "latency" else "stream", size, target, options=options)
+        kind: Literal["latency", "stream"] = "latency" if pattern == "latency" else "stream"
+        row = transfer(kind, size, target, options=options)
         name = f"grid-{pattern}-{content}-{size_name(size)}"
         yield replace(row, name=name, title=f"{size_title(size)} {words}, {content}", size=size)
 
@@ -378,8 +379,8 @@ GROUPS = [
     Group("nixl", "NIXL's batches", "Its UCX", list(nixl_rows()), client_pairs=7),
     Group("dask", "Dask through UCXX", "Its UCX", list(dask_rows(own=False)), client_pairs=3),
     Group("dask-own", "Dask through UCXX", "Dask's TCP", list(dask_rows(own=True)), client_pairs=3),
-    Group("ucc", "UCC under Open MPI 5, 2 ranks", "UCX", list(ucc_rows()), client_pairs=7),
-    Group("apps", "Debian's Open MPI 4, 2 ranks", "UCX", list(application_rows()), client_pairs=7),
+    Group("ucc", "UCC under Open MPI 5, 2 ranks", "UCX", list(ucc_rows()), client_pairs=17),
+    Group("apps", "Debian's Open MPI 4, 2 ranks", "UCX", list(application_rows()), client_pairs=17),
     Group("verbs", "Tagged messages over RDMA", "UCX", list(verbs_rows()), rdma=True),
     Group(
         "packets", "Packets for each message on Soft-RoCE", "UCX", list(packet_rows()), rdma=True
