@@ -107,6 +107,7 @@ TEST_P(Batch, ScatteredBlocksOfAnySizeLandExactly)
 
 TEST_P(Batch, NeighboursAreOneRunAndManyRunsOneOperation)
 {
+    job.settings["UCX_PROGRESS_THREAD"] = "n"; /* which may start a batch before it is full */
     run([](Rank &rank) {
         const size_t block = 4 * KiB, count = 512;
         Side side(rank, 2 * count * block);
@@ -132,6 +133,7 @@ TEST_P(Batch, NeighboursAreOneRunAndManyRunsOneOperation)
 
 TEST_P(Batch, HundredAndTwentyThousandPiecesAreOrdinary)
 {
+    job.settings["UCX_PROGRESS_THREAD"] = "n"; /* which may start a batch before it is full */
     run([](Rank &rank) {
         const size_t count = 120000, piece = 16;
         Side side(rank, 2 * count * piece);

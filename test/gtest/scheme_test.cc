@@ -185,6 +185,29 @@ TEST_P(Loan, EndsWithoutItsReceiverAndOutlivesItsSender)
     }
 }
 
+TEST_P(Loan, HasEndedWhenAFlushHas)
+{
+    for (bool of_worker : {false, true}) {
+        run([&](Rank &rank) {
+            Buffer buffer = rank.id == 0 ? Buffer::patterned(LENT, 1) : Buffer(LENT);
+
+            get_advice(rank);
+            rank.barrier_without_progress();
+            if (rank.id == 0) {
+                ucp_request_free(rank.send(buffer, 2));
+                EXPECT_OK(rank.wait(of_worker ? ucp_worker_flush_nbx(rank.worker, &NO_PARAM)
+                                              : ucp_ep_flush_nbx(rank.ep(), &NO_PARAM)));
+                memset(buffer.data(), 0, LENT);
+            }
+            rank.barrier_without_progress();
+            if (rank.id == 1) {
+                EXPECT_OK(rank.wait(rank.receive(buffer, 2)));
+                EXPECT_TRUE(buffer.holds(1));
+            }
+        });
+    }
+}
+
 TEST_P(Loan, ThatIsRecalledLeavesARendezvousReadable)
 {
     run([](Rank &rank) {

@@ -206,13 +206,13 @@ static bool flush_link(ucp_conn_t *conn)
 
 bool ucp_conn_is_flushed(ucp_conn_t *conn)
 {
-    return conn == &ucp_no_conn ||
-           (ucs_list_is_empty(&conn->ordered) && (conn->link == NULL || flush_link(conn)));
+    return conn == &ucp_no_conn || (ucs_list_is_empty(&conn->ordered) && conn->unsent == 0 &&
+                                    (conn->link == NULL || flush_link(conn)));
 }
 
 bool ucp_op_await_flushed(ucp_op_t *op)
 {
-    if (!flush_link(op->conn))
+    if (op->conn->unsent > 0 || !flush_link(op->conn))
         return false;
     ucp_op_complete(op, UCS_OK);
     return true;

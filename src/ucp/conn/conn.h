@@ -73,6 +73,7 @@ struct ucp_conn {
     ucs_list_t tasks;    /* see ucp_conn_defer */
     ucs_list_t eps;
     size_t user_eps;
+    size_t unsent;     /* sends that have left `ordered`, and that a flush waits for all the same */
     size_t holders;    /* see ucp_conn_hold */
     uint64_t activity; /* changes whenever a fragment comes or goes */
     unsigned credit_progress;
@@ -190,8 +191,8 @@ bool ucp_conn_is_flushed(ucp_conn_t *conn);
 /* The cases of that which need no call. */
 static inline bool ucp_conn_holds_nothing(const ucp_conn_t *conn)
 {
-    return conn == &ucp_no_conn || (ucs_list_is_empty(&conn->ordered) && conn->link != NULL &&
-                                    conn->link->is_always_flushed);
+    return conn == &ucp_no_conn || (ucs_list_is_empty(&conn->ordered) && conn->unsent == 0 &&
+                                    conn->link != NULL && conn->link->is_always_flushed);
 }
 
 /* Flow control */

@@ -231,6 +231,7 @@ static size_t lend(ucp_send_t *send, void *to)
     conn->lane->ops->split->lend(conn->link, buffer_of(send)->base, buffer_of(send)->length, &key);
     send->registration = NULL;
     send->is_registered = send->is_loan = true;
+    send->op.conn->unsent++; /* to a flush it is an eager send */
     memcpy(to, key.bytes, key.length);
     return key.length;
 }
@@ -545,6 +546,7 @@ void ucp_send_stop(ucp_op_t *op, ucs_status_t status)
     ucp_send_t *send = (ucp_send_t *)op;
 
     ucp_send_invalidate(send, status != UCS_OK);
+    op->conn->unsent -= send->is_loan;
     if (send->header_length > UCP_SHORT_HEADER)
         free(send->long_header);
 }

@@ -155,6 +155,8 @@ static bool ask_target(ucp_op_t *op)
 {
     ucp_conn_t *conn = op->conn;
 
+    if (conn->unsent > 0)
+        return false;
     if (all_are_served(conn)) {
         acknowledge(access_of(op), op->ep);
         op->step = ucp_op_await_flushed;
