@@ -70,7 +70,7 @@ static void explain_pair(const ucp_lane_t *lane, const ucp_printer_t *printer, e
         snprintf(staged, sizeof(staged), "staged by %s_copy", (from != NULL ? from : to)->name);
 
     bool is_direct = from != NULL && from == to && (lane->ops->caps & UCT_CAP_LOCAL);
-    if (is_direct && lane->ops->descriptors == NULL)
+    if (is_direct && !(lane->ops->caps & UCT_CAP_DEVICE_IPC))
         snprintf(large, sizeof(large), "one %s_copy on the device", from->name);
     else if (is_direct && uct_domain_has_ipc(from, lane->iface->transport->settings->transports))
         snprintf(large, sizeof(large), "by %s_ipc if it can be shared, else %s", from->name,

@@ -42,7 +42,7 @@ static const ucp_span_t *span_at(const ucp_op_t *op, size_t offset)
 
 static bool has_ipc(const ucp_conn_t *conn, const uct_domain_t *domain)
 {
-    return conn->lane->ops->descriptors != NULL &&
+    return (conn->lane->ops->caps & UCT_CAP_DEVICE_IPC) &&
            uct_domain_has_ipc(domain, conn->worker->context->settings.transports);
 }
 

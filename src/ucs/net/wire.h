@@ -23,12 +23,11 @@ enum {
     UCS_WIRE_ATTACH = 1 << 1,       /* a local peer maps memory that the library allocated */
     UCS_WIRE_SHARED_COPY = 1 << 2,  /* the target of a local put or get copies half of it */
     UCS_WIRE_SEGMENTS = 1 << 3,     /* a key may name a list of ranges of files and memory */
+    UCS_WIRE_DEVICE_OFFER = 1 << 4, /* a sender offers GPU memory, which its exporter shares */
     UCS_WIRE_RELAY = 1 << 5,        /* GPU data passes through host memory that both ends pin */
     UCS_WIRE_SCHEMES = 1 << 6,      /* local peers advise a scheme, lend buffers and split copies */
     UCS_WIRE_BATCH = 1 << 7,        /* one put or get covers a list of ranges */
-    UCS_WIRE_DEVICE_OFFER = 1 << 8, /* a sender offers GPU memory, which its exporter shares */
-    UCS_WIRE_RETIRED = 1 << 4,      /* offers whose handles came by message */
-    UCS_WIRE_FEATURES = ((1 << 9) - 1) & ~UCS_WIRE_RETIRED
+    UCS_WIRE_FEATURES = (1 << 8) - 1
 };
 
 /* What one end speaks. */

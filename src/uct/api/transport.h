@@ -50,7 +50,10 @@ enum {
     UCT_CAP_LOCAL = 1 << 1,
 
     /* The `bulk` operations may be given GPU memory, and not only host memory. */
-    UCT_CAP_DEVICE_MEMORY = 1 << 2
+    UCT_CAP_DEVICE_MEMORY = 1 << 2,
+
+    /* With UCT_CAP_LOCAL: the peer may be another process, which maps GPU memory to copy it. */
+    UCT_CAP_DEVICE_IPC = 1 << 3
 };
 
 typedef struct uct_iface uct_iface_t;
@@ -210,7 +213,6 @@ typedef struct uct_transport_ops {
     const uct_mapping_ops_t *mappings;
     const uct_export_ops_t *exports;
     const uct_revocation_ops_t *revocation;
-    const uct_descriptor_ops_t *descriptors;
     const uct_file_ops_t *files;
     const uct_segment_ops_t *segments;
 } uct_transport_ops_t;

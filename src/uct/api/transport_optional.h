@@ -149,16 +149,6 @@ typedef struct {
     uint64_t (*count)(uct_link_t *link, bool of_peer);
 } uct_revocation_ops_t;
 
-/* Passes file descriptors to the peer's process. */
-typedef struct {
-    /*
-     * Takes over a kept descriptor (ucs/sys/fd.h). At the peer only the last one waits, under its
-     * token. It may arrive after later messages, and until then take() returns -1.
-     */
-    void (*send)(uct_link_t *link, uint64_t token, int fd);
-    int (*take)(uct_link_t *link, uint64_t token);
-} uct_descriptor_ops_t;
-
 /* Sends from a file without copying it through this process. */
 typedef struct {
     /*

@@ -55,7 +55,6 @@ static shm_link_t *create_link(shm_iface_t *iface, shm_process_t *process, int a
     link->base.iface = &iface->base;
     link->base.netdev = iface->base.transport->netdevs[0].name;
     link->side = side;
-    link->descriptor = -1;
     link->out = &link->area->ways[side];
     link->in = &link->area->ways[!side];
     ring_writer_init(&link->writer, link->out->small, SHM_SMALL_LINES, &link->out->consumed);
@@ -84,7 +83,6 @@ static void destroy_link(shm_link_t *link)
 {
     ucs_list_remove(&link->in_iface);
     ucs_map_remove(&link->process->links, link->side, link->id);
-    ucs_fd_close(&link->descriptor);
     if (link->introduction != NULL) {
         shm_outgoing_withdraw(link->introduction);
         /* An opener reads nothing before it has an answer, not even that the link is closed. */
@@ -243,45 +241,6 @@ void shm_nudge(uct_link_t *base)
         shm_process_tell(link->process, SHM_NUDGE, link->peer_id);
 }
 
-void shm_send_descriptor(uct_link_t *base, uint64_t token, int fd)
-{
-    shm_link_t *link = (shm_link_t *)base;
-    const shm_control_t control = {
-        .kind = SHM_DESCRIPTOR, .side = !link->side, .subject = link->id, .secret = token};
-
-    ucs_async_lock();
-    shm_process_post(
-        link->process,
-        &(shm_outgoing_t){.control = control, .fds = {fd}, .fd_count = 1, .owns_first_fd = true});
-    ucs_async_unlock();
-}
-
-static void descriptor_handler(shm_process_t *process, const shm_control_t *control, int *fd)
-{
-    shm_link_t *link = find_link(process, control->subject, control->side);
-
-    if (link == NULL)
-        return;
-    ucs_fd_close(&link->descriptor);
-    link->descriptor = *fd;
-    link->descriptor_token = control->secret;
-    *fd = -1;
-}
-
-int shm_take_descriptor(uct_link_t *base, uint64_t token)
-{
-    shm_link_t *link = (shm_link_t *)base;
-    int fd = -1;
-
-    ucs_async_lock();
-    if (link->descriptor_token == token) {
-        fd = link->descriptor;
-        link->descriptor = -1;
-    }
-    ucs_async_unlock();
-    return fd;
-}
-
 void shm_link_control_handler(shm_process_t *process, const shm_control_t *control,
                               int fds[SHM_CONTROL_MAX_FDS])
 {
@@ -289,8 +248,6 @@ void shm_link_control_handler(shm_process_t *process, const shm_control_t *contr
         open_handler(process, control, fds);
     } else if (control->kind == SHM_ACCEPT) {
         accept_handler(process, control, fds[0]);
-    } else if (control->kind == SHM_DESCRIPTOR) {
-        descriptor_handler(process, control, &fds[0]);
     } else if (control->kind == SHM_REFUSE) {
         shm_link_t *link = find_link(process, control->subject, control->side);
         if (link != NULL)

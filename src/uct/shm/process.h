@@ -18,14 +18,13 @@
 #define SHM_CONTROL_MAX_FDS 2
 
 typedef enum {
-    SHM_OPEN,       /* opens a link; carries its area and the sender's worker area */
-    SHM_ACCEPT,     /* accepts it; carries the other worker's area */
-    SHM_REFUSE,     /* there is no such worker or link */
-    SHM_WAKE,       /* ends a worker's sleep */
-    SHM_NUDGE,      /* raises its nudged() */
-    SHM_DESCRIPTOR, /* carries one for a link's owner; `secret` is its token */
-    SHM_ASK_HEAP,   /* names a region, to prove that its key was given to the sender */
-    SHM_HEAP        /* carries the heap, or nothing if there is no such region */
+    SHM_OPEN,     /* opens a link; carries its area and the sender's worker area */
+    SHM_ACCEPT,   /* accepts it; carries the other worker's area */
+    SHM_REFUSE,   /* there is no such worker or link */
+    SHM_WAKE,     /* ends a worker's sleep */
+    SHM_NUDGE,    /* raises its nudged() */
+    SHM_ASK_HEAP, /* names a region, to prove that its key was given to the sender */
+    SHM_HEAP      /* carries the heap, or nothing if there is no such region */
 } shm_control_kind_t;
 
 /* One message on the socket. A later version may make it longer. */

@@ -73,7 +73,7 @@ const uct_transport_ops_t uct_shm_transport = {
     .version = UCT_TRANSPORT_VERSION,
     .name = "shm",
     .wire_id = 2,
-    .caps = UCT_CAP_LOCAL,
+    .caps = UCT_CAP_LOCAL | UCT_CAP_DEVICE_IPC,
     .open = open_transport,
     .close = close_transport,
     .create_iface = shm_create_iface,
@@ -104,7 +104,5 @@ const uct_transport_ops_t uct_shm_transport = {
     .exports = &(const uct_export_ops_t){.export_region = shm_export_region,
                                          .import_region = shm_import_region},
     .revocation = &(const uct_revocation_ops_t){.revoke = shm_revoke, .count = shm_revocations},
-    .descriptors =
-        &(const uct_descriptor_ops_t){.send = shm_send_descriptor, .take = shm_take_descriptor},
     .segments = &(const uct_segment_ops_t){.register_segments = shm_register_segments},
 };

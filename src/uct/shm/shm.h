@@ -132,8 +132,6 @@ typedef struct shm_link {
     _Atomic(shm_worker_area_t *) peer; /* NULL until the link is accepted */
     atomic_bool introduced;            /* its SHM_OPEN or SHM_ACCEPT has left, so it may send */
     _Atomic int ended;                 /* UCS_OK, or why the peer is gone */
-    int descriptor; /* from the peer, or -1; under the async lock, as is its token */
-    uint64_t descriptor_token;
 
     shm_link_area_t *area;
     uct_peer_guard_t guard;
@@ -244,10 +242,6 @@ unsigned shm_adopt_arrivals(shm_iface_t *iface);
 
 /* For a closed link, once the peer has read the last of its blocks. */
 void shm_free_closed_link(shm_link_t *link);
-
-/* The `descriptors` table. */
-void shm_send_descriptor(uct_link_t *link, uint64_t token, int fd);
-int shm_take_descriptor(uct_link_t *link, uint64_t token);
 
 /* send.c */
 bool shm_send(uct_link_t *link, unsigned type, uint64_t word, const void *body, size_t length);
