@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <filesystem>
+#include <poll.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -300,6 +301,86 @@ TEST_P(ProgressThread, MessagesAheadOfAnAccessWaitForTheApplicationInOrder)
             EXPECT_TRUE(small.holds(1));
             EXPECT_TRUE(plain.holds(2));
         }
+        ucp_dt_destroy(generic.datatype);
+    });
+}
+
+TEST_P(ProgressThread, WorkerCannotBeArmedOverAMessageThatTheThreadTook)
+{
+    job.features |= UCP_FEATURE_WAKEUP;
+    run([](Rank &rank) {
+        Window window(rank, Memory::heap, KiB);
+        Buffer message = Buffer::patterned(100, 1);
+        rank.expect_traffic();
+        rank.barrier();
+        while (rank.id == 1 && ucp_worker_arm(rank.worker) != UCS_OK) {
+            ucp_worker_progress(rank.worker);
+        }
+        if (rank.id == 1) {
+            /* Nobody is asleep from here on. */
+            EXPECT_OK(ucp_worker_signal(rank.worker));
+            EXPECT_EQ(ucp_worker_arm(rank.worker), UCS_ERR_BUSY);
+        }
+        rank.barrier_without_progress();
+        if (rank.id == 0) {
+            EXPECT_OK(rank.wait(rank.send(message, 1)));
+            fetch_and_add(rank, rank.ep(), 1, window.remote, window.rkey);
+        }
+        rank.barrier_without_progress();
+        if (rank.id == 1) {
+            EXPECT_EQ(ucp_worker_arm(rank.worker), UCS_ERR_BUSY);
+            EXPECT_GT(ucp_worker_progress(rank.worker), 0U);
+            EXPECT_OK(rank.wait(rank.receive(message, 1)));
+        }
+    });
+}
+
+TEST_P(ProgressThread, PutBehindManySendsLandsWithoutACall)
+{
+    run([](Rank &rank) {
+        Window window(rank, Memory::heap, KiB);
+        Buffer message = Buffer::patterned(4 * KiB, 1);
+        const uint64_t one = 1;
+        std::vector<void *> requests;
+        rank.expect_traffic();
+        rank.barrier();
+        for (int i = 0; i < 1500; i++) {
+            requests.push_back(rank.id == 0 ? rank.send(message, 1) : rank.receive(message, 1));
+        }
+        if (rank.id == 0) {
+            requests.push_back(
+                ucp_put_nbx(rank.ep(), &one, 8, window.remote, window.rkey, &NO_PARAM));
+        } else {
+            await_without_calls(window.local, 1);
+        }
+        rank.barrier_without_progress();
+        rank.wait_all(requests);
+        EXPECT_TRUE(message.holds(1));
+    });
+}
+
+TEST_P(ProgressThread, WakesASleeperForDataThatOnlyItCanPack)
+{
+    job.features |= UCP_FEATURE_WAKEUP;
+    job.settings["UCX_RNDV_THRESH"] = "inf";
+    run([](Rank &rank) {
+        Witness witness;
+        Window window(rank, Memory::heap, KiB);
+        Buffer message = rank.id == 0 ? Buffer::patterned(24 * MiB, 1) : Buffer(24 * MiB);
+        ucp_request_param_t generic = with_datatype(watched_bytes(&witness));
+        rank.expect_traffic();
+        rank.barrier();
+        void *request = rank.id == 0 ? rank.send(message, 1, generic) : rank.receive(message, 1);
+        pollfd event = {.fd = -1, .events = POLLIN, .revents = 0};
+        ASSERT_OK(ucp_worker_get_efd(rank.worker, &event.fd));
+        while (rank.id == 0 && ucp_request_check_status(request) == UCS_INPROGRESS) {
+            if (ucp_worker_progress(rank.worker) == 0 && ucp_worker_arm(rank.worker) == UCS_OK) {
+                usleep(40000); /* so that the thread is first to see the room */
+                ASSERT_EQ(poll(&event, 1, 5000), 1);
+            }
+        }
+        EXPECT_OK(rank.wait(request));
+        EXPECT_TRUE(message.holds(1));
         ucp_dt_destroy(generic.datatype);
     });
 }

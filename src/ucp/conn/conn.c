@@ -82,7 +82,8 @@ bool ucp_conn_send_direct_iov(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t w
 
 bool ucp_conn_has_credit(ucp_conn_t *conn)
 {
-    if (conn->credit <= 0 && conn->credit_progress != conn->worker->progress_count) {
+    if (conn->credit <= 0 && (conn->credit_progress != conn->worker->progress_count ||
+                              conn->worker->on_progress_thread)) {
         conn->credit_progress = conn->worker->progress_count;
         conn->credit = CREDIT;
     }
@@ -394,6 +395,7 @@ static ucp_op_t *next_in(ucp_conn_t *conn, ucs_list_t *queue)
         if (ucs_likely(op->request.buffer.kind != UCP_BUFFER_GENERIC ||
                        !conn->worker->on_progress_thread))
             return op;
+        ucp_worker_note_work(conn->worker);
         if (queue != &conn->pushes)
             break;
     }

@@ -7,8 +7,9 @@
 /* These may call the application, which may defer more work or call progress again. */
 static UCS_F_NOINLINE unsigned do_deferred_work(ucp_worker_t *worker)
 {
-    unsigned count = 0;
+    unsigned count = ucp_worker_top(worker)->has_news;
 
+    ucp_worker_top(worker)->has_news = false;
     atomic_exchange(&worker->has_deferred_work, false);
     for (unsigned id = 0; id < UCP_PART_COUNT; id++) {
         const ucp_part_t *part = worker->context->parts[id];

@@ -90,6 +90,10 @@ static uint64_t serve(ucp_served_worker_t *served, uint64_t now)
 
     unsigned count = ucp_worker_poll(worker) + do_deferred_work(worker, &is_busy);
     if (count > 0) {
+        /* A message that waits for a probe is no event, yet the application must not sleep on it.
+         */
+        ucp_worker_top(worker)->has_news = true;
+        atomic_store_explicit(&worker->has_deferred_work, true, memory_order_relaxed);
         ucs_count(&worker->counters, UCS_COUNTER_PROGRESS_THREAD_EVENTS, count);
         now = served->active_ns = ucs_now_ns();
         served->retry_ns = 0;

@@ -116,6 +116,7 @@ ucs_status_t ucp_arm_lanes(ucp_worker_t *worker)
 static ucs_status_t arm_if_idle(ucp_worker_t *worker)
 {
     if (!ucp_conns_are_waiting(worker) || ucp_events_are_due(worker) ||
+        ucp_worker_top(worker)->has_news ||
         (worker->has_deferred_work && !ucp_gpu_set_alarm(worker)))
         return UCS_ERR_BUSY;
     return ucp_arm_lanes(worker);

@@ -25,6 +25,7 @@ typedef struct {
 typedef struct {
     ucp_worker_t base;
     unsigned polls_put_off;
+    bool has_news; /* the progress thread has received something since the last progress */
     ucp_idle_t idle;
     ucp_sleepers_t sleepers;
     int epoll_fd;      /* -1 without UCP_FEATURE_WAKEUP */
