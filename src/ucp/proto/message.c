@@ -10,9 +10,6 @@
 #define SMALL_BLOCK 264
 #define MAX_SPARE_BLOCKS 1024
 
-/* A message up to this size waits for memory. A longer one may never get it, and fails. */
-#define MAX_PATIENT_LENGTH (64 * UCS_MIB)
-
 /* Past this much, a backlog lies in slabs, so that the system gets its memory back. */
 #define HEAP_BACKLOG (4 * UCS_MIB)
 
@@ -94,7 +91,7 @@ ucs_status_t ucp_message_create(ucp_conn_t *conn, const ucp_message_class_t *cla
         message = allocate(proto, is_small ? SMALL_BLOCK : size, is_in_slab);
     }
     if ((*result = message) == NULL)
-        return length <= MAX_PATIENT_LENGTH ? UCS_ERR_NO_MEMORY : UCS_ERR_EXCEEDS_LIMIT;
+        return ucp_message_no_room(length);
 
     char *key = (char *)message + class->size;
     /* Field by field, since clearing the whole would take a slow string instruction. */

@@ -89,6 +89,12 @@ ucs_status_t ucp_message_create(ucp_conn_t *conn, const ucp_message_class_t *cla
                                 const ucp_arrival_t *arrival, size_t alignment,
                                 ucp_message_t **result);
 
+/* A message of up to 64 MiB waits for memory. A longer one may never get it, and fails. */
+static inline ucs_status_t ucp_message_no_room(size_t length)
+{
+    return length <= 64 * UCS_MIB ? UCS_ERR_NO_MEMORY : UCS_ERR_EXCEEDS_LIMIT;
+}
+
 /*
  * Receives the data of a rendezvous into the library's memory, so that the message becomes a whole
  * one where it stands. That may end within the call. False, with no change, for want of memory.

@@ -118,7 +118,7 @@ static UCS_F_NOINLINE ucs_status_t arrive(ucp_conn_t *conn, const ucp_arrival_t 
     unexpected->was_removed = false;
     if (arrival->first.is_loan && !ucp_message_fetch(conn->worker, message, 1)) {
         ucp_message_free(conn->worker, message);
-        return UCS_ERR_NO_MEMORY;
+        return ucp_message_no_room(arrival->first.length);
     }
     ucs_list_append(&match->unexpected, &message->link);
     if (ucp_budget_charge(conn->worker, message))
