@@ -147,6 +147,21 @@ TEST_P(Mapped, WithAHandleAMessageTakesNoCallToTheDriver)
     });
 }
 
+TEST_P(Mapped, WindowsThatDisplaceEachOtherAreNotMappedAgain)
+{
+    run_mapped([](Rank &rank, Gpu &gpu) {
+        constexpr size_t WINDOW = 2 * MiB, WINDOWS = 40;
+        Registered buffer(rank, gpu, WINDOWS * WINDOW);
+        for (size_t i = 0; i < 2 * WINDOWS; i++) {
+            uint8_t *at = buffer.block.data() + i % WINDOWS * WINDOW;
+            EXPECT_OK(rank.wait(
+                rank.id == 0 ? ucp_tag_send_nbx(rank.ep(), at, 8, 1, &buffer.param)
+                             : ucp_tag_recv_nbx(rank.worker, at, 8, 1, ~0ULL, &buffer.param)));
+        }
+        EXPECT_EQ(ucs_counter_read("gpu.cpu_bytes"), 32U * 8);
+    });
+}
+
 TEST_P(Mapped, ReadsAndWritesHaveTheirOwnLimits)
 {
     run_mapped([](Rank &rank, Gpu &gpu) {

@@ -56,7 +56,7 @@ void uct_cpu_mappings_close(uint64_t address, uint64_t length)
 }
 
 /* Takes the place of the least recently used, if it is new. */
-static window_t *find_window(const window_t *wanted)
+static window_t *find_window(const window_t *wanted, bool is_registered)
 {
     window_t *oldest = cache.windows;
 
@@ -66,14 +66,19 @@ static window_t *find_window(const window_t *wanted)
             return window;
         oldest = window->last_use < oldest->last_use ? window : oldest;
     }
+
+    /* A handle promises more uses, unless so many windows are in use that they displace each other.
+     */
+    bool maps_at_once = is_registered && oldest->domain == NULL;
     close_window(oldest);
     *oldest = *wanted;
+    oldest->uses = maps_at_once ? USES_BEFORE_MAPPING : 0;
     return oldest;
 }
 
 static void map_if_worthwhile(window_t *window, const uct_memory_t *memory, bool is_registered)
 {
-    if (window->was_tried || (++window->uses < USES_BEFORE_MAPPING && !is_registered))
+    if (window->was_tried || ++window->uses < USES_BEFORE_MAPPING)
         return;
     window->was_tried = true;
     if (window->domain->ops.map_for_cpu(&memory->md, (void *)window->base, window->length,
@@ -122,7 +127,7 @@ bool uct_cpu_copy(const uct_memory_t *memory, uct_md_direction_t direction, void
         pthread_mutex_trylock(&cache.lock) != 0)
         return false;
 
-    window_t *window = find_window(&wanted);
+    window_t *window = find_window(&wanted, is_registered);
     window->last_use = ++cache.clock;
     map_if_worthwhile(window, memory, is_registered);
 
