@@ -201,13 +201,11 @@ static unsigned retire(ucp_copy_engine_t *engine, uct_queue_t *queue, uct_md_dir
         if (status != UCS_OK)
             fail(staging, status, queue->domain, direction);
         copy->has_landed = true;
-        if (copy->import != NULL && !uct_import_may_release(copy->import))
+        if (copy->import != NULL && !uct_import_try_release(copy->import))
             break;
         if (copy->stage != NULL && --copy->stage->copies == 0 && direction == UCT_MD_TO_DEVICE &&
             copy->stage->home != NULL)
             uct_stage_put(copy->stage, direction);
-        if (copy->import != NULL)
-            uct_import_release(copy->import);
         ucs_list_remove(&copy->link);
         ucs_pool_put(&engine->copies, copy);
         release_region(staging);

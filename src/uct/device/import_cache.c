@@ -272,13 +272,15 @@ void uct_import_release(uct_import_t *import)
 }
 
 /* Any other use is of another message, until whose end the exporter keeps the memory anyway. */
-bool uct_import_may_release(uct_import_t *import)
+bool uct_import_try_release(uct_import_t *import)
 {
     pthread_mutex_lock(&cache->lock);
     bool is_last = import->is_transient && import->uses == 1;
     if (is_last && !import->is_busy && import->mirror.count > 0)
         queue_work(import, &cache->to_close, &import->mirror.span);
     bool is_closing = is_last && import->is_busy;
+    if (!is_closing)
+        release(import);
     pthread_mutex_unlock(&cache->lock);
     return !is_closing;
 }

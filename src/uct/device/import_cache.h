@@ -41,10 +41,10 @@ void uct_import_hold(uct_import_t *import);
 void uct_import_release(uct_import_t *import);
 
 /*
- * For a user that is about to tell the exporter that it has finished. False while the mapping is
- * being closed, where that has to come before the exporter frees its memory. Ask again.
+ * Releases, for a user that is about to tell the exporter that it has finished. False while the
+ * mapping is being closed, where that has to come before the exporter frees its memory. Try again.
  */
-bool uct_import_may_release(uct_import_t *import);
+bool uct_import_try_release(uct_import_t *import);
 
 /* Closes what is mapped of an extent that its exporter no longer offers. */
 void uct_import_forget(uint64_t process, const uct_md_extent_t *extent);

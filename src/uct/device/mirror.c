@@ -156,8 +156,9 @@ ucs_status_t uct_mirror_add(uct_mirror_t *mirror, const uct_md_extent_t *chunk,
         import.address = mirror->address + (chunk->base - mirror->span.base);
     if (status == UCS_OK)
         status = domain->ops.import_extent(&mirror->local.md, chunk, handle, descriptor, &import);
+    /* A module may refuse with any error, and here UCS_ERR_BUSY means to try again. */
     if (status != UCS_OK)
-        return status;
+        return status == UCS_ERR_BUSY ? UCS_ERR_NO_RESOURCE : status;
 
     if (!mirror->is_window)
         mirror->address = import.address;
