@@ -1,6 +1,7 @@
 /* Puts and gets that the initiator carries out by itself, and batches of them. */
 #include "fixture.h"
 
+#include <atomic>
 #include <csignal>
 #include <thread>
 
@@ -242,6 +243,57 @@ TEST_P(Keys, UnmappingWaitsForAPutThatIsUnderWay)
             cache.unmap();
             EXPECT_TRUE(cache.block.holds(0)) << "it could land in memory that has a new use";
         }
+    });
+}
+
+TEST_P(Keys, UnmappingWaitsForAPutOfItsOwnProcess)
+{
+    run([](Rank &rank, Gpu &gpu) {
+        Cache source(rank, gpu, MiB), target(rank, gpu, MiB);
+        ucp_ep_h self = rank.create_ep(rank.addresses[rank.id]);
+        ucp_rkey_h key = nullptr;
+        ASSERT_OK(ucp_ep_rkey_unpack(self, target.window.packed_keys[rank.id].data(), &key));
+        source.block.fill(3);
+        target.block.fill(4);
+        gpu.set_mode("hold_copies");
+        void *put = ucp_put_nbx(self, source.block.data(), MiB, (uintptr_t)target.block.data(), key,
+                                &NO_PARAM);
+        rank.progress_until([&] { return gpu.count("copies.inside_device") > 0; });
+        std::atomic<bool> may_land = false;
+        std::thread other([&] {
+            std::this_thread::sleep_for(std::chrono::milliseconds(50));
+            may_land = true;
+            gpu.set_mode("hold_copies", false);
+            EXPECT_OK(rank.wait(put));
+        });
+        target.unmap();
+        EXPECT_TRUE(may_land) << "it could land in memory that has a new use";
+        other.join();
+        EXPECT_TRUE(target.block.holds(3));
+        ucp_rkey_destroy(key);
+        EXPECT_OK(rank.wait(ucp_ep_close_nbx(self, &NO_PARAM)));
+    });
+}
+
+TEST_P(Keys, AFlushStartsABatchAndAPieceWithoutAHandleCostsOneQuery)
+{
+    job.settings["UCX_PROGRESS_THREAD"] = "n";
+    run([](Rank &rank, Gpu &gpu) {
+        Cache cache(rank, gpu, BLOCK);
+        EXPECT_OK(rank.wait(cache.post(false, 0, 1))); /* so that the memory is imported */
+        ucp_request_param_t param = {};
+        param.op_attr_mask = UCP_OP_ATTR_FLAG_MULTI_SEND;
+        gpu.reset_count("copies.inside_device");
+        gpu.reset_count("queries");
+        void *get = ucp_get_nbx(rank.ep(), cache.block.data(), 8, cache.window.remote + 8,
+                                cache.window.rkey, &param);
+        EXPECT_EQ(gpu.count("queries"), gpu.is("ze") ? 2 : 1); /* Level Zero asks each context */
+        EXPECT_EQ(gpu.count("copies.inside_device"), 0);
+        void *flush = ucp_ep_flush_nbx(rank.ep(), &NO_PARAM);
+        EXPECT_EQ(gpu.count("copies.inside_device"), 1);
+        EXPECT_OK(rank.wait(get));
+        EXPECT_OK(rank.wait(flush));
+        rank.barrier();
     });
 }
 

@@ -122,6 +122,7 @@ static void go_by_message(batch_t *batch)
     ucp_conn_t *conn = batch->op.conn;
     ucp_rma_ep_t *rma = ucp_rma_ep(batch->op.ep);
     uint64_t issued = rma->issued;
+    uint64_t fenced = rma->fenced;
     ucs_status_t status = UCS_OK;
     ucs_list_t later;
 
@@ -130,9 +131,11 @@ static void go_by_message(batch_t *batch)
     ucs_list_init(&later);
     ucs_list_move_all(&later, &conn->ordered);
     rma->issued = batch->issued;
+    rma->fenced = batch->after;
     for (size_t i = 0; i < batch->plan->count && status == UCS_OK; i++)
         status = send_run(batch, &batch->plan->runs[i]);
     rma->issued = issued;
+    rma->fenced = fenced;
     ucs_list_move_all(&conn->ordered, &later);
     ucp_conn_mark_busy(conn);
     if (batch->rkey->watched != NULL && rma->acknowledged < batch->after)
@@ -184,6 +187,8 @@ static void start_copying(batch_t *batch)
             plan->runs[i].from = uct_import_address(plan->import, (uintptr_t)plan->runs[i].from);
     }
     ucp_staging_start(&plan->staging, ucp_gpu_engine(batch->op.request.worker), NULL, 0, 0);
+    /* With no import the memory is this process's, and unmapping waits for its region's copies. */
+    plan->staging.region = plan->import == NULL ? batch->rkey->id : 0;
     batch->state = COPYING;
     batch->op.request.parts++;
 }
@@ -220,6 +225,7 @@ static bool batch_step(ucp_op_t *op)
         return true;
     }
     if (is_being_posted(batch)) {
+        op->is_gathering = true;
         ucp_gpu_keep_polling(op->request.worker);
         return false;
     }
@@ -240,6 +246,8 @@ static bool batch_step(ucp_op_t *op)
             return true;
         }
         start_copying(batch);
+    } else if (is_unmapped(batch)) {
+        plan->staging.status = ucp_rkey_refuse(batch->rkey, batch->rkey->address, 0, 0);
     }
 
     ucp_gpu_keep_polling(op->request.worker);
@@ -285,7 +293,7 @@ static batch_t *new_batch(ucp_ep_t *ep, const struct ucp_rkey *rkey, const uct_m
     ucp_access_init(&batch->access, &batch->op);
     batch->access.is_unordered = true;
     ucp_access_track(&batch->access, 0);
-    ucp_op_queue(&batch->op, &ep->conn->ordered, batch_step);
+    ucp_op_gather(&batch->op, batch_step);
     return batch;
 }
 

@@ -469,14 +469,16 @@ static UCS_F_ALWAYS_INLINE ucs_status_ptr_t access_any(ucp_ep_t *ep, void *buffe
         return UCS_STATUS_PTR(ucp_refuse_call(worker, param, UCP_FEATURE_RMA));
 
     ucp_worker_enter(worker);
-    bool is_plain = ucp_buffer_is_plain(buffer, count, param, &length) && ep->status == UCS_OK &&
-                    ucp_rkey_allows(rkey, address, length, access);
+    bool is_on_device =
+        ucp_device_batch_takes(buffer, count, address, rkey, param, access, &length);
+    bool is_plain = !is_on_device && ucp_buffer_is_plain(buffer, count, param, &length) &&
+                    ep->status == UCS_OK && ucp_rkey_allows(rkey, address, length, access);
     bool is_simple = is_plain && !ucp_param_has(param, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
     if (is_simple && rkey->mapping != NULL && ucp_rma_may_overtake(ucp_rma_ep(ep))) {
         access_directly(ep, buffer, length, address, rkey, access);
         ucp_rma_note_direct(ucp_rma_ep(ep));
         result = NULL;
-    } else if (ucp_device_batch_takes(buffer, count, address, rkey, param, access, &length)) {
+    } else if (is_on_device) {
         result = ucp_device_batch_add(ep, buffer, length, address, rkey, param, writes);
     } else if (ucs_unlikely(ucp_param_has(param, UCP_OP_ATTR_FLAG_MULTI_SEND)) && is_plain &&
                ucp_batch_suits(ep, length, rkey, param, writes)) {
