@@ -116,11 +116,11 @@ class Traffic(Lines):
         self.run_lines(lines)
 
     def test_one_sided(self) -> None:
+        self.run_lines([f"-t {test} -o" for test in ("ucp_get", *ATOMICS)])
+        self.run_lines(["-t ucp_put_lat -o", "-t ucp_put_bw -o"], "--spawn")
         if "tcp" in os.environ["UCX_TLS"]:
-            self.assert_fails("--spawn -t ucp_get -o", "unless the responder progresses: drop -o")
-        else:
-            self.run_lines([f"-t {test} -o" for test in ("ucp_get", *ATOMICS)])
-            self.run_lines(["-t ucp_put_lat -o", "-t ucp_put_bw -o"], "--spawn")
+            process = self.start("--spawn -t ucp_get -o", UCX_PROGRESS_THREAD="n")
+            self.assert_fails(process, "unless the responder progresses: drop -o")
 
 
 class DeviceMemory(Lines):

@@ -29,7 +29,7 @@ static inline void perf_check_deadline(const perf_thread_t *thread)
 {
     if (thread->deadline != 0 && perf_seconds() > thread->deadline) {
         perf_fail("this operation does not complete unless the responder progresses: drop -o, or "
-                  "use a transport with direct access to memory");
+                  "leave UCX_PROGRESS_THREAD on");
     }
 }
 
