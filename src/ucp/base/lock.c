@@ -18,7 +18,8 @@
 
 void ucp_lock_init(ucp_lock_t *lock, bool is_shared, uint32_t quick_features)
 {
-    lock->is_shared = lock->sole.is_revoked = is_shared;
+    lock->is_shared = is_shared;
+    lock->sole.is_revoked = is_shared;
     lock->quick_features = lock->unrevoked_features = is_shared ? 0 : quick_features;
     lock->bias = &lock->sole;
     lock->needed_run = MIN_RUN;

@@ -337,8 +337,10 @@ static void start_afresh_in_child(void)
         served->worker->lock.is_parked = false;
     ucs_list_init(&thread.workers);
     thread.holders = 0;
-    thread.is_running = thread.is_wanted = false;
-    thread.epoll_fd = thread.wake_fd = -1;
+    thread.is_running = false;
+    thread.is_wanted = false;
+    thread.epoll_fd = -1;
+    thread.wake_fd = -1;
     unlock_thread();
 }
 
