@@ -131,12 +131,13 @@ static ucs_status_t read_split(ucp_recv_t *recv, size_t offset, size_t length)
 
 static bool pull(ucp_op_t *op);
 
-/* The sender was held up amid its half. That is rare, so the whole range is just read again. */
+/* The sender was held up amid its half. That may happen again, so the range is reread alone. */
 static void resume_after_split(uct_completion_t *completion, ucs_status_t status)
 {
     ucp_recv_t *recv = ucs_container_of(completion, ucp_recv_t, read);
 
     recv->op.is_in_transport = false;
+    recv->reads_again = true;
     ucp_op_queue(&recv->op, &recv->op.conn->pulls, pull);
 }
 
@@ -149,11 +150,13 @@ static bool read_tail(ucp_recv_t *recv)
                         ? recv->expected
                         : end - ucs_round_up(end - BYTES_PER_TURN, UCT_MAX_SHARE);
     size_t offset = recv->expected - length;
+    bool splits = recv->scheme == UCS_SCHEME_SPLIT && !recv->reads_again;
 
+    recv->reads_again = false;
     recv->read.done = resume_after_split;
 
-    ucs_status_t status = recv->scheme == UCS_SCHEME_SPLIT ? read_split(recv, offset, length)
-                                                           : read_range(recv, offset, length);
+    ucs_status_t status =
+        splits ? read_split(recv, offset, length) : read_range(recv, offset, length);
     if (status == UCS_OK)
         return take_tail(recv, length);
     if (status == UCS_INPROGRESS) {

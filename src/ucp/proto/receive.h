@@ -22,7 +22,8 @@ struct ucp_recv {
     uint8_t state;     /* ucp_recv_state_t */
     bool is_rendezvous;
     bool is_loan;
-    bool may_read; /* from the end, so more fragments may come than it expects */
+    bool reads_again; /* the range whose split was held up */
+    bool may_read;    /* from the end, so more fragments may come than it expects */
 };
 
 void ucp_recv_abort(ucp_op_t *op, ucs_status_t status);
@@ -40,7 +41,7 @@ static inline ucp_recv_t *ucp_recv_init(ucp_op_t *op)
     recv->key = NULL;
     recv->state = UCP_RECV_PULLING;
     recv->scheme = UCS_SCHEME_AUTO;
-    recv->is_rendezvous = recv->is_loan = recv->may_read = false;
+    recv->is_rendezvous = recv->is_loan = recv->reads_again = recv->may_read = false;
     return recv;
 }
 
