@@ -43,6 +43,7 @@ void DeadPeer::expect_all_pending_to_fail(bool with_handler)
         if (rank.id == 1) {
             pause();
         }
+        stop(rank.pid_of(1)); /* or its progress thread could answer */
 
         std::deque<Completion> doomed;
         auto post = [&](const std::function<void *(ucp_request_param_t)> &call) {
