@@ -93,9 +93,10 @@ run_case() {
 run_gtest() {
     local shards=${GTEST_SHARDS:-$JOBS} log stem
     log=$(log_of "$1") stem=${log%.log}
+    # Without --output-sync the shards would write into each other's lines, and results be lost.
     LANEWAY_TEST_COMMAND=$(printf '%q ' "${@:2}") make -s -C "$BUILD/test" -j"$shards" check-TESTS \
-        TESTS="$(seq -s ' ' -f "$stem.%g-of-$shards.shard" "$shards")" TEST_SUITE_LOG="$log" \
-        >"$stem.out" 2>&1 </dev/null || true
+        --output-sync TESTS="$(seq -s ' ' -f "$stem.%g-of-$shards.shard" "$shards")" \
+        TEST_SUITE_LOG="$log" >"$stem.out" 2>&1 </dev/null || true
     # ERROR is a crash or the time limit, and the end of the shard's log shows in which test.
     sed -En 's/^ERROR: (.*)\.shard .*/\1.log/p' "$stem.out" | sort -u | xargs -r tail -n 40 |
         sed 's/^/    /'
