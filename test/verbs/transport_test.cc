@@ -155,8 +155,8 @@ class Pair
         ASSERT_OK(uct_transport_open(module, &settings_, &transport_, why)) << why;
         ops = transport_->ops;
         for (End *end : {&a, &b}) {
-            uct_worker_t worker = {end,   &events_, &end->counters, end == &a ? 1U : 2U, SECRET,
-                                   false, 0};
+            uct_worker_t worker = {end,    &events_,          &end->counters, end == &a ? 1U : 2U,
+                                   SECRET, UCS_WIRE_FEATURES, false,          0};
             ASSERT_OK(ops.create_iface(transport_, &worker, &end->iface));
         }
     }

@@ -33,11 +33,13 @@ static void init_lane(ucp_lane_t *lane, uct_iface_t *iface)
 
 ucs_status_t ucp_lanes_open(ucp_lanes_t *lanes, ucp_worker_t *worker, const uct_events_t *events)
 {
+    uint32_t unwanted = worker->context->settings.failover ? 0 : UCS_WIRE_MULTILINK;
+
     lanes->identity = (ucp_identity_t){.id = ucs_random_id(),
                                        .secret = ucs_random_id(),
                                        .host = ucs_host_id(),
                                        .network = (uint32_t)ucs_network_namespace_id(),
-                                       .features = ucs_wire_supported.features,
+                                       .features = ucs_wire_supported.features & ~unwanted,
                                        .may_sleep = (worker->features & UCP_FEATURE_WAKEUP) != 0};
 
     const uct_worker_t self = {.worker = worker,
@@ -45,6 +47,7 @@ ucs_status_t ucp_lanes_open(ucp_lanes_t *lanes, ucp_worker_t *worker, const uct_
                                .counters = &worker->counters,
                                .id = lanes->identity.id,
                                .secret = lanes->identity.secret,
+                               .features = lanes->identity.features,
                                .may_sleep = lanes->identity.may_sleep ||
                                             ucp_context_has_progress_thread(worker->context),
                                .rechecks = !lanes->identity.may_sleep,
@@ -92,7 +95,7 @@ ucp_lane_t *ucp_lane_choose(ucp_worker_t *worker, const void *address, size_t fi
     const ucp_identity_t *ours = &ucp_conns(worker)->lanes.identity;
     ucs_wire_range_t range = ucp_packed_range(address);
 
-    range.features = theirs->features;
+    range.features = theirs->features & ours->features;
     ucs_wire_agree(&range, &peer->wire);
     peer->id = theirs->id;
     peer->secret = theirs->secret;

@@ -444,6 +444,14 @@ static bool parse_count(const char *text, void *field)
     return (is_whole || strcasecmp(text, "inf") == 0) && parse_size(text, field);
 }
 
+static bool parse_count_or_auto(const char *text, void *field)
+{
+    if (strcasecmp(text, "auto") != 0)
+        return parse_count(text, field);
+    *(size_t *)field = UCS_SIZE_AUTO;
+    return true;
+}
+
 /* To UCX, auto sets no limit on a cache. */
 static bool parse_cache_count(const char *text, void *field)
 {
@@ -463,6 +471,11 @@ static bool parse_size_between(const char *text, size_t least, size_t most, void
         return false;
     *(size_t *)field = size;
     return true;
+}
+
+static bool parse_window(const char *text, void *field)
+{
+    return parse_size_between(text, 4 * UCS_MIB, UCS_MAX_FAILOVER_WINDOW, field);
 }
 
 static bool parse_gpu_fragment_size(const char *text, void *field)
@@ -495,6 +508,10 @@ static bool parse_port_range(const char *text, void *field)
 
 const ucs_setting_kind_t ucs_kind_count = {
     .parse = parse_count, .allowed = "a whole number, or inf", .repair = ucs_repair_number};
+const ucs_setting_kind_t ucs_kind_count_or_auto = {.parse = parse_count_or_auto,
+                                                   .allowed = "a whole number, inf, or auto",
+                                                   .repair = ucs_repair_number};
+const ucs_setting_kind_t ucs_kind_window = {.parse = parse_window, .allowed = "4m to 256m"};
 const ucs_setting_kind_t ucs_kind_domains = {
     .parse = parse_names,
     .allowed =

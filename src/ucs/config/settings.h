@@ -12,7 +12,10 @@ BEGIN_C_DECLS
 
 /* The longest value of any setting, with its terminator. */
 #define UCS_SETTING_MAX 512
-#define UCS_SETTINGS_MAX_COUNT 48
+#define UCS_SETTINGS_MAX_COUNT 64
+
+/* Part of the wire: no peer sends further ahead than this. */
+#define UCS_MAX_FAILOVER_WINDOW (256 * UCS_MIB)
 
 #define UCS_SIZE_INF SIZE_MAX
 #define UCS_SIZE_AUTO (SIZE_MAX - 1)
@@ -68,6 +71,8 @@ typedef struct {
     bool progress_thread;
     bool inspect;
     uint64_t keepalive_timeout_ns;
+    bool failover;
+    size_t failover_window;
     char shm_dir[UCS_SETTING_MAX];
     int tcp_families[2]; /* in order of preference; 0 where there is no second */
     uint64_t tcp_connect_timeout_ns;
@@ -79,7 +84,8 @@ typedef struct {
     size_t gpu_cpu_read_max;
     bool gpu_events;
     bool gpu_copy_engine;
-    size_t max_rndv_rails;
+    size_t tcp_max_flows;
+    size_t max_rndv_rails; /* or UCS_SIZE_AUTO */
     unsigned ib_gid_index; /* these four may be UCS_NUMBER_AUTO */
     unsigned ib_pkey;
     unsigned ib_service_level;

@@ -39,6 +39,12 @@ const ucs_setting_t ucs_setting_table[] = {
      "does not call progress. The thread starts with the first memory key."},
     {"KEEPALIVE_TIMEOUT", "60s", &ucs_kind_time, FIELD(keepalive_timeout_ns),
      "How long the host of a peer may be unreachable before its endpoints fail."},
+    {"FAILOVER", "y", &ucs_kind_bool, FIELD(failover),
+     "Go on over another link when one fails, and spread long transfers over TCP across several. "
+     "Both peers must allow it."},
+    {"FAILOVER_WINDOW", "16m", &ucs_kind_window, FIELD(failover_window),
+     "The most that a connection sends over a network before the peer acknowledges it, and so the "
+     "most that it keeps to send again."},
     {"SHM_DIR", "", &ucs_kind_text, FIELD(shm_dir),
      "A folder for the sockets that set up shared memory. Only processes in different network "
      "namespaces need one, which they must all see."},
@@ -48,8 +54,12 @@ const ucs_setting_t ucs_setting_table[] = {
      "The ports on which workers listen, one each. With 0 the kernel chooses."},
     {"TCP_CONNECT_TIMEOUT", "60s", &ucs_kind_time, FIELD(tcp_connect_timeout_ns),
      "How long to wait for a peer's first answer over TCP before its endpoints fail."},
-    {"MAX_RNDV_RAILS", "2", &ucs_kind_count, FIELD(max_rndv_rails),
-     "Over how many adapter ports a large transfer is striped. 0 acts as 1, and more than 4 as 4."},
+    {"TCP_MAX_FLOWS", "8", &ucs_kind_count, FIELD(tcp_max_flows),
+     "How many sockets a long transfer may use on one interface, where more prove faster. 0 acts "
+     "as 1, and all interfaces together have at most 16."},
+    {"MAX_RNDV_RAILS", "auto", &ucs_kind_count_or_auto, FIELD(max_rndv_rails),
+     "Over how many interfaces or adapter ports a long transfer is striped: at most 8 for TCP and "
+     "4 for RDMA. auto is 8 and 2, and 0 acts as 1."},
     {"IB_GID_INDEX", "auto", &ucs_kind_byte_or_auto, FIELD(ib_gid_index),
      "The GID of each port. On RoCE, auto prefers version 2 with an IPv4 address."},
     {"IB_PKEY", "auto", &ucs_kind_pkey, FIELD(ib_pkey),

@@ -52,6 +52,8 @@ extern const ucs_setting_kind_t ucs_kind_retry_count;
 extern const ucs_setting_kind_t ucs_kind_mtu;
 extern const ucs_setting_kind_t ucs_kind_scheme;
 extern const ucs_setting_kind_t ucs_kind_count;
+extern const ucs_setting_kind_t ucs_kind_count_or_auto;
+extern const ucs_setting_kind_t ucs_kind_window;
 extern const ucs_setting_kind_t ucs_kind_domains;
 extern const ucs_setting_kind_t ucs_kind_gpu_fragment_size;
 extern const ucs_setting_kind_t ucs_kind_fragment_size;

@@ -18,6 +18,12 @@
 
 #define MAX_REDIALS 8
 
+/* A handshake may be hit by a reset, which looks the same as a program that hangs up. */
+#define QUICK_REDIALS 2
+
+/* Long enough for the kernel to repeat a SYN that was lost. */
+#define REDIAL_TIMEOUT_NS (2 * UCS_NS_PER_S)
+
 /* A timer this late shows that this process was stopped, and perhaps the whole job with it. */
 #define SUSPENSION_NS (2 * UCS_NS_PER_S)
 
@@ -181,9 +187,10 @@ static void take_as_best(attempt_t *attempt)
 static void handle_hang_up(attempt_t *attempt)
 {
     char cause[UCS_DIAL_MAX_WHY];
+    bool was_slow = ucs_now_ns() - attempt->started_ns >= UCS_ACCEPTOR_GRACE_NS / 2;
 
-    if (ucs_now_ns() - attempt->started_ns >= UCS_ACCEPTOR_GRACE_NS / 2 &&
-        attempt->redials++ < MAX_REDIALS) {
+    if (attempt->redials++ <
+        (was_slow || attempt->dialer->params.is_redial ? MAX_REDIALS : QUICK_REDIALS)) {
         ucs_watch_close(&attempt->watch);
         start(attempt->dialer, attempt);
         return;
@@ -224,7 +231,7 @@ static void finish_connecting(attempt_t *attempt)
 {
     int error = ucs_socket_error(attempt->watch.fd);
 
-    if (error == ECONNRESET || error == EPIPE) {
+    if (ucs_errno_status(error) == UCS_ERR_CONNECTION_RESET) {
         handle_hang_up(attempt);
     } else if (error != 0) {
         give_up_for_errno(attempt, error);
@@ -255,11 +262,25 @@ static void set_deadline(ucs_dialer_t *dialer)
     dialer->deadline_ns = dialer->deadline.deadline_ns;
 }
 
+/* Whether a host has taken a hello. The kernel's keepalive then notices if that falls silent. */
+static bool awaits_stopped_peer(const ucs_dialer_t *dialer)
+{
+    for (size_t i = 0; i < dialer->started; i++) {
+        const attempt_t *attempt = &dialer->attempts[i];
+
+        if (attempt->watch.fd >= 0 && attempt->has_said_hello &&
+            ucs_tcp_unacknowledged(attempt->watch.fd) == 0)
+            return true;
+    }
+    return false;
+}
+
 static void time_out(ucs_timer_t *timer)
 {
     ucs_dialer_t *dialer = ucs_container_of(timer, ucs_dialer_t, deadline);
 
-    if (ucs_now_ns() - dialer->deadline_ns > SUSPENSION_NS) {
+    if (ucs_now_ns() - dialer->deadline_ns > SUSPENSION_NS ||
+        (dialer->params.is_redial && awaits_stopped_peer(dialer))) {
         set_deadline(dialer);
         return;
     }
@@ -270,7 +291,8 @@ static void time_out(ucs_timer_t *timer)
             read_answer(attempt);
         if (attempt->watch.events != 0)
             give_up(attempt, UCS_ERR_ENDPOINT_TIMEOUT,
-                    attempt->has_said_hello
+                    dialer->params.is_redial ? "no answer"
+                    : attempt->has_said_hello
                         ? "connected, but no answer within UCX_TCP_CONNECT_TIMEOUT; the peer is "
                           "stopped, or another program listens there"
                         : "no answer within UCX_TCP_CONNECT_TIMEOUT");
@@ -289,12 +311,14 @@ ucs_status_t ucs_dialer_start(const ucs_dial_params_t *params, ucs_dialer_t **re
         snprintf(why, UCS_DIAL_MAX_WHY, "%s", ucs_errno_text(ENOMEM));
         return UCS_ERR_NO_MEMORY;
     }
-    *dialer = (ucs_dialer_t){.params = *params,
-                             .timeout_ns = params->settings->tcp_connect_timeout_ns,
-                             .keepalive_ns = params->settings->keepalive_timeout_ns,
-                             .deadline = {.expired = time_out},
-                             .head_start = {.expired = end_head_start},
-                             .result = {.status = UCS_ERR_UNREACHABLE, .fd = -1}};
+    *dialer =
+        (ucs_dialer_t){.params = *params,
+                       .timeout_ns = params->is_redial ? REDIAL_TIMEOUT_NS
+                                                       : params->settings->tcp_connect_timeout_ns,
+                       .keepalive_ns = params->settings->keepalive_timeout_ns,
+                       .deadline = {.expired = time_out},
+                       .head_start = {.expired = end_head_start},
+                       .result = {.status = UCS_ERR_UNREACHABLE, .fd = -1}};
     if (params->body_length > 0)
         dialer->params.body = memcpy(&dialer->attempts[count], params->body, params->body_length);
     if (params->local != NULL)

@@ -35,6 +35,12 @@ typedef struct {
     const void *body;
     size_t body_length;
 
+    /*
+     * The peer was reached before. So its host has only seconds to answer, but the peer itself may
+     * be stopped for any time, and a connection that is cut is tried again.
+     */
+    bool is_redial;
+
     /* Runs once, on the async thread, unless the dialer is cancelled. The dialer is then gone. */
     void (*done)(void *arg, const ucs_dial_result_t *result);
     void *arg;

@@ -27,7 +27,8 @@ enum {
     UCS_WIRE_RELAY = 1 << 5,        /* GPU data passes through host memory that both ends pin */
     UCS_WIRE_SCHEMES = 1 << 6,      /* local peers advise a scheme, lend buffers and split copies */
     UCS_WIRE_BATCH = 1 << 7,        /* one put or get covers a list of ranges */
-    UCS_WIRE_FEATURES = (1 << 8) - 1
+    UCS_WIRE_MULTILINK = 1 << 8,    /* a connection has several links, and outlives each of them */
+    UCS_WIRE_FEATURES = (1 << 9) - 1
 };
 
 /* What one end speaks. */

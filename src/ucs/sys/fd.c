@@ -83,6 +83,7 @@ ucs_status_t ucs_errno_status(int error)
     case EHOSTUNREACH:
     case ENETUNREACH:
         return UCS_ERR_UNREACHABLE;
+    case ECONNABORTED:
     case ECONNRESET:
     case EPIPE:
         return UCS_ERR_CONNECTION_RESET;

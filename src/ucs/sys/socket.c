@@ -7,9 +7,11 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <linux/sock_diag.h>
+#include <linux/sockios.h>
 #include <netinet/tcp.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/ioctl.h>
 
 #define KEEPALIVE_PROBES 3
 
@@ -114,6 +116,22 @@ uint64_t ucs_tcp_silence_ns(int fd)
 
     getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof(info)});
     return info.tcpi_last_data_recv * UCS_NS_PER_MS;
+}
+
+size_t ucs_tcp_unacknowledged(int fd)
+{
+    int bytes = 0;
+
+    ioctl(fd, SIOCOUTQ, &bytes);
+    return (size_t)bytes;
+}
+
+size_t ucs_tcp_unsent(int fd)
+{
+    int bytes = 0;
+
+    ioctl(fd, SIOCOUTQNSD, &bytes);
+    return (size_t)bytes;
 }
 
 ucs_inet_t ucs_socket_local_address(int fd)

@@ -34,6 +34,10 @@ void ucs_tcp_keep_alive(int fd, uint64_t timeout_ns);
 /* How long a connection has received no data, or has existed. 0 for one that is not TCP. */
 uint64_t ucs_tcp_silence_ns(int fd);
 
+/* Of the bytes written: those that the peer's host has not acknowledged, and those not yet sent. */
+size_t ucs_tcp_unacknowledged(int fd);
+size_t ucs_tcp_unsent(int fd);
+
 /* The address that a socket is bound to; zeroed if the kernel does not say. */
 ucs_inet_t ucs_socket_local_address(int fd);
 

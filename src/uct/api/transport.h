@@ -22,7 +22,7 @@
 BEGIN_C_DECLS
 
 /* Of this interface, not of the wire. A module that was built for another is refused. */
-#define UCT_TRANSPORT_VERSION 4
+#define UCT_TRANSPORT_VERSION 5
 
 /* A message is a type below this, a 64-bit word, and a body. */
 #define UCT_MESSAGE_TYPES 64
@@ -53,10 +53,16 @@ enum {
     UCT_CAP_DEVICE_MEMORY = 1 << 2,
 
     /* With UCT_CAP_LOCAL: the peer may be another process, which maps GPU memory to copy it. */
-    UCT_CAP_DEVICE_IPC = 1 << 3
-};
+    UCT_CAP_DEVICE_IPC = 1 << 3,
 
-typedef struct uct_iface uct_iface_t;
+    /*
+     * A connection may outlive them, and go on over another. The transport raises their events
+     * through uct_link_deliver and its like, sets `is_connected`, and says the worker's `features`
+     * in its hellos. A link that never connects fails with UCS_ERR_CONNECTION_RESET only if the
+     * peer's worker has gone.
+     */
+    UCT_CAP_RESUMABLE = 1 << 4
+};
 
 /*
  * Handles one message, whose body is valid only during the call. UCS_ERR_NO_MEMORY asks for the
@@ -95,21 +101,34 @@ typedef struct {
     void (*nudged)(void *worker);
 } uct_events_t;
 
+/* With UCT_CAP_RESUMABLE, the owner of a link may take these in place of the worker's events. */
+typedef struct {
+    ucs_status_t (*receive)(void *owner, unsigned type, uint64_t word, const void *body,
+                            size_t length);
+    size_t (*place)(void *owner, uint64_t word, size_t length, struct iovec *parts, size_t room);
+    unsigned (*departed)(void *owner);
+    void (*failed)(void *owner, ucs_status_t status, const char *why);
+
+    /* The link's `is_connected` or `is_stalled` has changed. Optional for a transport. */
+    void (*changed)(void *owner);
+} uct_link_events_t;
+
 /* The worker that an iface serves. */
 typedef struct {
     void *worker; /* the argument of accepted() and wake() */
     const uct_events_t *events;
     ucs_counters_t *counters;
     uint64_t id;
-    uint64_t secret; /* that a connecting peer must present */
-    bool may_sleep;  /* if not, it never calls arm(), and needs no waking */
-    bool rechecks;   /* it arms again a moment later, so a message may race with arm() unseen */
+    uint64_t secret;   /* that a connecting peer must present */
+    uint32_t features; /* the UCS_WIRE_* that its settings leave on */
+    bool may_sleep;    /* if not, it never calls arm(), and needs no waking */
+    bool rechecks;     /* it arms again a moment later, so a message may race with arm() unseen */
     int numa_node;
     uct_region_guard_t *guard; /* for an access to a region inside poll() */
 } uct_worker_t;
 
 /* The worker to connect to, as its address describes it. */
-typedef struct {
+typedef struct uct_peer {
     uint64_t id;
     uint64_t secret;
     bool may_sleep; /* and does not recheck */
@@ -207,6 +226,7 @@ typedef struct uct_transport_ops {
 
     /* Each of these is NULL in a transport that does not offer it. See transport_optional.h. */
     const uct_gather_ops_t *gather;
+    const uct_rail_ops_t *rails;
     const uct_region_ops_t *regions;
     const uct_bulk_ops_t *bulk;
     const uct_split_ops_t *split;
@@ -252,6 +272,15 @@ struct uct_link {
     bool is_always_flushed; /* is_flushed() need not be asked any more; set by that */
     uint64_t taken;         /* the bytes sent so far, where the transport gathers; else 0 */
     uint64_t departed;      /* those of them that have left this process */
+
+    /* With UCT_CAP_RESUMABLE. The owner sets the first three, and the transport the others. */
+    const uct_link_events_t *events; /* or NULL */
+    bool more_follows; /* another message comes in the same call, so this one may wait for it */
+    bool is_abandoned; /* close_link() need not deliver what was sent */
+    bool is_connected; /* the peer has answered; true by the time that failed() is raised */
+    bool is_stalled;   /* the peer's host has answered nothing for about a second */
+    bool peer_hung_up; /* it has failed because the peer's host ended it in good order */
+    uint8_t speed;     /* of its netdev, in four steps for each doubling; 0 if unknown */
 };
 
 /* ---- For transports ---- */
@@ -269,6 +298,35 @@ static inline void uct_iface_wake(const uct_iface_t *iface)
 {
     if (iface->worker.may_sleep)
         iface->worker.events->wake(iface->worker.worker);
+}
+
+/* These four raise an event of a link that has an owner, whichever table that has chosen. */
+static inline ucs_status_t uct_link_deliver(const uct_link_t *link, unsigned type, uint64_t word,
+                                            const void *body, size_t length)
+{
+    return link->events != NULL
+               ? link->events->receive(link->owner, type, word, body, length)
+               : link->iface->worker.events->receive[type](link->owner, word, body, length);
+}
+
+static inline size_t uct_link_place(const uct_link_t *link, uint64_t word, size_t length,
+                                    struct iovec *parts, size_t room)
+{
+    return (link->events != NULL ? link->events->place : link->iface->worker.events->place)(
+        link->owner, word, length, parts, room);
+}
+
+static inline unsigned uct_link_report_departures(const uct_link_t *link)
+{
+    return (link->events != NULL ? link->events->departed
+                                 : link->iface->worker.events->departed)(link->owner);
+}
+
+static inline void uct_link_report_failure(const uct_link_t *link, ucs_status_t status,
+                                           const char *why)
+{
+    (link->events != NULL ? link->events->failed : link->iface->worker.events->failed)(link->owner,
+                                                                                       status, why);
 }
 
 /* Whether a hello names this iface's worker, and has its secret. Any other gets no answer. */

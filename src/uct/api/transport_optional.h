@@ -14,10 +14,13 @@ BEGIN_C_DECLS
 
 #define UCT_MAX_KEY 128
 #define UCT_MAX_SEGMENTS 32
+#define UCT_MAX_RAILS 8
 #define UCT_MAX_PARTS 128 /* of a body that is sent or placed as a vector */
 
 typedef struct uct_transport uct_transport_t;
+typedef struct uct_iface uct_iface_t;
 typedef struct uct_link uct_link_t;
+struct uct_peer;
 
 /* Names a range of memory to the same transport at a peer. One from a peer may hold anything. */
 typedef struct {
@@ -36,6 +39,31 @@ typedef struct {
     /* Sends a long UCT_MESSAGE_DATA from several places, as send() does from one. May be NULL. */
     bool (*send_vector)(uct_link_t *link, uint64_t word, const struct iovec *parts, size_t count);
 } uct_gather_ops_t;
+
+/* One way to a peer: a netdev here, and one of the peer's. */
+typedef struct {
+    unsigned id;        /* the same for as long as the peer's address is */
+    const char *netdev; /* as a link's; NULL if the route leads through none that may be used */
+    uint8_t speed;      /* of the slower end, as a link's */
+} uct_rail_t;
+
+/* For a transport that gathers and is resumable, and whose links each take a single path. */
+typedef struct {
+    /* The rails that may reach a peer now, best first. Returns how many. */
+    size_t (*list)(uct_iface_t *iface, const struct uct_peer *peer,
+                   uct_rail_t rails[UCT_MAX_RAILS]);
+
+    /*
+     * As the transport's connect(), for a peer that has been reached before. The link fails within
+     * seconds unless the peer's host answers. If that does, it waits for a stopped peer too.
+     */
+    ucs_status_t (*connect)(uct_iface_t *iface, const struct uct_peer *peer, unsigned rail,
+                            uct_link_t **link, char *why);
+
+    /* Of a link's `taken`: the bytes that have not left this host, and that have not arrived. */
+    size_t (*unsent)(uct_link_t *link);
+    size_t (*undelivered)(uct_link_t *link);
+} uct_rail_ops_t;
 
 /* Gives keys for what ucp_mem_map maps, to use with `bulk` and `mappings`. Any thread may call. */
 typedef struct {

@@ -149,8 +149,8 @@ static nearness_t nearness_of(const tcp_transport_t *transport, const uct_peer_t
     return nearness;
 }
 
-/* The speed of the interface by which the kernel would send to an address. This sends nothing. */
-static unsigned outgoing_speed(const tcp_transport_t *transport, const ucs_inet_t *address)
+/* The offered address from which the kernel would send to another, or NULL. This sends nothing. */
+static const tcp_local_t *route_to(const tcp_transport_t *transport, const ucs_inet_t *address)
 {
     int fd = socket(address->any.sa_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
     const tcp_local_t *local = fd >= 0 && connect(fd, &address->any, sizeof(*address)) == 0
@@ -158,7 +158,7 @@ static unsigned outgoing_speed(const tcp_transport_t *transport, const ucs_inet_
                                    : NULL;
 
     ucs_fd_close(&fd);
-    return local != NULL ? local->speed : 0;
+    return local;
 }
 
 /* Reads the entry at *at of a peer's address, and moves past it. False at the end. */
@@ -197,31 +197,96 @@ bool tcp_reaches(uct_iface_t *iface, const uct_peer_t *peer, char why[UCT_MAX_WH
     return false;
 }
 
-size_t tcp_candidates(const uct_iface_t *iface, const uct_peer_t *peer,
-                      ucs_inet_t candidates[TCP_MAX_ADDRESSES])
+/*
+ * Where several interfaces share a subnet, the kernel would send everything by the first. So the
+ * peer's second address there is paired with our second, and so on. NULL for the first.
+ */
+static const tcp_local_t *pair_for(const tcp_transport_t *transport, const uct_peer_t *peer,
+                                   size_t entry, const ucs_inet_t *remote)
 {
-    const tcp_transport_t *transport = (const tcp_transport_t *)iface->transport;
+    size_t nth = 0;
+
+    for (size_t i = 0; i < transport->local_count; i++) {
+        const tcp_local_t *local = &transport->locals[i];
+        size_t earlier = 0;
+        ucs_inet_t address;
+        unsigned speed;
+
+        if (!same_subnet(&local->address, remote, &local->mask) || nth++ == 0)
+            continue;
+        for (size_t at = sizeof(in_port_t); at < entry && next_entry(peer, &at, &address, &speed);)
+            earlier += same_subnet(&local->address, &address, &local->mask);
+        if (earlier == nth - 1)
+            return local;
+    }
+    return NULL;
+}
+
+const ucs_inet_t *tcp_rail_ends(const uct_iface_t *iface, const uct_peer_t *peer, unsigned rail,
+                                ucs_inet_t *remote)
+{
+    const tcp_local_t *local;
+    unsigned speed;
+
+    next_entry(peer, &(size_t){rail}, remote, &speed);
+    local = pair_for((const tcp_transport_t *)iface->transport, peer, rail, remote);
+    return local != NULL && !peer->same_network ? &local->address : NULL;
+}
+
+/* A rail's id is the offset of its entry in the peer's address. */
+static size_t rank_rails(const tcp_transport_t *transport, const uct_peer_t *peer,
+                         uct_rail_t rails[TCP_MAX_ADDRESSES])
+{
     size_t scores[TCP_MAX_ADDRESSES];
     size_t count = 0;
     ucs_inet_t address;
     unsigned speed;
 
-    for (size_t at = sizeof(in_port_t);
-         count < TCP_MAX_ADDRESSES && next_entry(peer, &at, &address, &speed);) {
+    for (size_t entry = sizeof(in_port_t), at = entry;
+         count < TCP_MAX_ADDRESSES && next_entry(peer, &at, &address, &speed); entry = at) {
         size_t score = nearness_of(transport, peer, &address);
+        uct_rail_t rail = {.id = (unsigned)entry};
         size_t place = count;
 
         if (score == USELESS)
             continue;
         /* A path is as fast as its slower end. Within a host, no interface is involved. */
-        if (!peer->same_network)
-            score += NEARNESSES * ucs_size_min(speed, outgoing_speed(transport, &address));
+        const tcp_local_t *local = peer->same_network ? NULL : route_to(transport, &address);
+        if (local != NULL) {
+            const tcp_local_t *paired = pair_for(transport, peer, entry, &address);
+
+            rail.netdev = (paired != NULL ? paired : local)->name;
+            rail.speed = (uint8_t)ucs_size_min(speed, local->speed);
+            score += NEARNESSES * (size_t)rail.speed;
+        }
         for (count++; place > 0 && scores[place - 1] < score; place--) {
             scores[place] = scores[place - 1];
-            candidates[place] = candidates[place - 1];
+            rails[place] = rails[place - 1];
         }
         scores[place] = score;
-        candidates[place] = address;
+        rails[place] = rail;
     }
+    return count;
+}
+
+size_t tcp_candidates(const uct_iface_t *iface, const uct_peer_t *peer,
+                      ucs_inet_t candidates[TCP_MAX_ADDRESSES])
+{
+    uct_rail_t rails[TCP_MAX_ADDRESSES];
+    size_t count = rank_rails((const tcp_transport_t *)iface->transport, peer, rails);
+
+    for (size_t i = 0; i < count; i++)
+        tcp_rail_ends(iface, peer, rails[i].id, &candidates[i]);
+    return count;
+}
+
+/* Within a host every address leads the same way, so the best stands for all. */
+size_t tcp_list_rails(uct_iface_t *iface, const uct_peer_t *peer, uct_rail_t rails[UCT_MAX_RAILS])
+{
+    uct_rail_t all[TCP_MAX_ADDRESSES];
+    size_t count = ucs_size_min(rank_rails((const tcp_transport_t *)iface->transport, peer, all),
+                                peer->same_network ? 1 : UCT_MAX_RAILS);
+
+    memcpy(rails, all, count * sizeof(*rails));
     return count;
 }

@@ -12,12 +12,10 @@
 #include <ucs/sys/system.h>
 
 #include <errno.h>
-#include <linux/sockios.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
-#include <sys/ioctl.h>
 
 #define LINGER_POLL_NS (2 * UCS_NS_PER_MS)
 #define LINGER_SLOW_POLL_NS (100 * UCS_NS_PER_MS)
@@ -79,11 +77,12 @@ static void destroy_link(tcp_link_t *link)
     free(link);
 }
 
-static void tell_worker(tcp_link_t *link)
+void tcp_tell_worker(tcp_link_t *link)
 {
     tcp_iface_t *iface = tcp_iface_of(link);
 
-    ucs_list_append(&iface->pending, &link->in_pending);
+    if (ucs_list_is_empty(&link->in_pending))
+        ucs_list_append(&iface->pending, &link->in_pending);
     iface->has_pending = true;
     uct_iface_activate(&iface->base);
     uct_iface_wake(&iface->base);
@@ -92,13 +91,20 @@ static void tell_worker(tcp_link_t *link)
 /* The bytes that the peer has yet to acknowledge. */
 static size_t undelivered(const tcp_link_t *link)
 {
-    int in_kernel = 0;
-
     if (link->outbox.broken)
         return 0;
-    if (link->watch.fd >= 0)
-        ioctl(link->watch.fd, SIOCOUTQ, &in_kernel);
-    return link->outbox.tail - link->outbox.head + (size_t)in_kernel;
+    return link->outbox.tail - link->outbox.head +
+           (link->watch.fd >= 0 ? ucs_tcp_unacknowledged(link->watch.fd) : 0);
+}
+
+size_t tcp_undelivered(uct_link_t *link)
+{
+    return link->taken - link->departed + ucs_tcp_unacknowledged(((tcp_link_t *)link)->fd);
+}
+
+size_t tcp_unsent(uct_link_t *link)
+{
+    return link->taken - link->departed + ucs_tcp_unsent(((tcp_link_t *)link)->fd);
 }
 
 static void linger(tcp_link_t *link)
@@ -141,7 +147,12 @@ static void start_lingering(tcp_link_t *link)
     bool has_messages =
         link->watch.fd >= 0 ? undelivered(link) > 0 : link->outbox.tail > sizeof(tcp_frame_t);
 
-    if (!has_messages || link->has_failed || ucs_async_hold() != UCS_OK) {
+    /* A reset, or the kernel would go on trying, and might deliver it long afterwards. */
+    if (link->base.is_abandoned && link->watch.fd >= 0)
+        setsockopt(link->watch.fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1},
+                   sizeof(struct linger));
+    if (!has_messages || link->has_failed || link->base.is_abandoned ||
+        ucs_async_hold() != UCS_OK) {
         destroy_link(link);
         return;
     }
@@ -154,9 +165,11 @@ static void start_lingering(tcp_link_t *link)
     linger(link);
 }
 
-/* Whatever went wrong at the peer's addresses, the worker was not reached. */
-static ucs_status_t dial_status(ucs_status_t status)
+/* Whatever went wrong, the worker was not reached. If it was before, a refusal shows its end. */
+static ucs_status_t dial_status(ucs_status_t status, bool is_redial)
 {
+    if (is_redial && (status == UCS_ERR_NOT_CONNECTED || status == UCS_ERR_CONNECTION_RESET))
+        return UCS_ERR_CONNECTION_RESET;
     return status == UCS_OK || status == UCS_ERR_EXCEEDS_LIMIT || status == UCS_ERR_NO_MEMORY
                ? status
                : UCS_ERR_UNREACHABLE;
@@ -167,7 +180,7 @@ static void dial_done(void *arg, const ucs_dial_result_t *result)
     tcp_link_t *link = arg;
 
     link->dialer = NULL;
-    link->dial_status = dial_status(result->status);
+    link->dial_status = dial_status(result->status, link->is_redial);
     link->dial_failure = result->status == UCS_OK ? NULL : strdup(result->why);
     link->watch.fd = result->fd;
     if (link->base.iface == NULL) {
@@ -180,20 +193,19 @@ static void dial_done(void *arg, const ucs_dial_result_t *result)
     } else {
         link->outbox.broken = true;
     }
-    tell_worker(link);
+    tcp_tell_worker(link);
 }
 
-ucs_status_t tcp_connect(uct_iface_t *iface, const uct_peer_t *peer, uct_link_t **result,
-                         char why[UCT_MAX_WHY])
+/* `params` has the addresses. */
+static ucs_status_t dial(uct_iface_t *iface, const uct_peer_t *peer, ucs_dial_params_t params,
+                         uct_link_t **result, char why[UCT_MAX_WHY])
 {
-    ucs_inet_t candidates[TCP_MAX_ADDRESSES];
-    ucs_dial_params_t params = {
-        .settings = iface->transport->settings,
-        .addresses = candidates,
-        .address_count = tcp_candidates(iface, peer, candidates),
-        .hello = ucs_hello_make(TCP_MAGIC, peer->id, iface->worker.id, peer->secret),
-        .done = dial_done};
     ucs_status_t status = UCS_ERR_NO_MEMORY;
+
+    params.settings = iface->transport->settings;
+    params.hello = ucs_hello_make(TCP_MAGIC, peer->id, iface->worker.id, peer->secret);
+    params.hello.features &= iface->worker.features;
+    params.done = dial_done;
 
     ucs_async_lock();
     tcp_link_t *link = params.arg = create_link((tcp_iface_t *)iface, peer->id, true);
@@ -203,11 +215,34 @@ ucs_status_t tcp_connect(uct_iface_t *iface, const uct_peer_t *peer, uct_link_t 
         destroy_link(link);
     } else {
         link->base.wire = peer->wire;
+        link->is_redial = params.is_redial;
         *result = &link->base;
         uct_iface_activate(iface);
     }
     ucs_async_unlock();
-    return dial_status(status);
+    return dial_status(status, params.is_redial);
+}
+
+ucs_status_t tcp_connect(uct_iface_t *iface, const uct_peer_t *peer, uct_link_t **link,
+                         char why[UCT_MAX_WHY])
+{
+    ucs_inet_t candidates[TCP_MAX_ADDRESSES];
+    size_t count = tcp_candidates(iface, peer, candidates);
+
+    return dial(iface, peer, (ucs_dial_params_t){.addresses = candidates, .address_count = count},
+                link, why);
+}
+
+ucs_status_t tcp_connect_rail(uct_iface_t *iface, const uct_peer_t *peer, unsigned rail,
+                              uct_link_t **link, char why[UCT_MAX_WHY])
+{
+    ucs_inet_t remote;
+    const ucs_dial_params_t params = {.addresses = &remote,
+                                      .address_count = 1,
+                                      .local = tcp_rail_ends(iface, peer, rail, &remote),
+                                      .is_redial = true};
+
+    return dial(iface, peer, params, link, why);
 }
 
 /* Until it is chosen, a connection may be one of several attempts, and no use to the worker. */
@@ -231,7 +266,7 @@ static void await_choice(ucs_watch_t *watch)
     inbox->tail = 0;
     ucs_watch_stop(watch);
     watch->ready = write_when_ready;
-    tell_worker(link);
+    tcp_tell_worker(link);
 }
 
 static bool accept_peer(ucs_acceptor_t *acceptor, int fd, const ucs_hello_received_t *received)
@@ -270,6 +305,12 @@ bool tcp_is_accepting(uct_iface_t *iface, uint64_t peer_id)
     return found;
 }
 
+static void report_change(const tcp_link_t *link)
+{
+    if (link->base.events != NULL && !link->has_failed)
+        link->base.events->changed(link->base.owner);
+}
+
 static void adopt(tcp_iface_t *iface, tcp_link_t *link)
 {
     if (link->dial_status != UCS_OK) {
@@ -280,8 +321,11 @@ static void adopt(tcp_iface_t *iface, tcp_link_t *link)
     link->fd = link->watch.fd;
 
     const tcp_local_t *local = tcp_local_of(iface->base.transport, link->fd);
-    if (local != NULL)
+    if (local != NULL) {
         link->base.netdev = local->name;
+        link->base.speed = local->speed;
+    }
+    link->base.is_connected = true;
     iface->open_links++;
     tcp_make_due(link);
     if (!tcp_watch_events(link, EPOLLIN))
@@ -301,7 +345,10 @@ unsigned tcp_take_pending(tcp_iface_t *iface)
             break;
         ucs_list_detach(&link->in_pending);
         ucs_list_detach(&link->in_arriving);
-        adopt(iface, link);
+        if (!link->base.is_connected)
+            adopt(iface, link);
+        link->base.is_stalled = link->is_silent;
+        report_change(link);
         count++;
     }
     iface->has_pending = !ucs_list_is_empty(&iface->pending);

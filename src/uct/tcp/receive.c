@@ -41,24 +41,18 @@ void tcp_fail(tcp_link_t *link, ucs_status_t status, const char *why)
     if (iface->hot == link)
         iface->hot = NULL;
     tcp_watch_events(link, 0);
-    iface->base.worker.events->failed(link->base.owner, status, why);
+    uct_link_report_failure(&link->base, status, why);
 }
 
 static ucs_status_t deliver(tcp_link_t *link, unsigned type, uint64_t word, const void *body,
                             size_t length)
 {
     const uct_worker_t *worker = &link->base.iface->worker;
-    ucs_status_t status = worker->events->receive[type](link->base.owner, word, body, length);
+    ucs_status_t status = uct_link_deliver(&link->base, type, word, body, length);
 
     if (status == UCS_OK)
         ucs_count(worker->counters, UCS_COUNTER_TCP_RX_BYTES, length);
     return status;
-}
-
-static size_t place(tcp_link_t *link, uint64_t word, size_t length, struct iovec *parts,
-                    size_t room)
-{
-    return link->base.iface->worker.events->place(link->base.owner, word, length, parts, room);
 }
 
 /* Delivers one frame, or a piece of a data frame. UCS_INPROGRESS if more has to be read first. */
@@ -90,7 +84,7 @@ static ucs_status_t parse_one(tcp_link_t *link)
         return status;
     }
     if (frame.type != UCT_MESSAGE_DATA ||
-        place(link, frame.word, frame.length, &(struct iovec){0}, 1) == 0)
+        uct_link_place(&link->base, frame.word, frame.length, &(struct iovec){0}, 1) == 0)
         return UCS_INPROGRESS;
     inbox->body_left = frame.length;
     inbox->body_word = frame.word;
@@ -133,9 +127,9 @@ static ssize_t read_once(tcp_link_t *link, size_t *wanted)
 {
     tcp_inbox_t *inbox = &link->inbox;
     struct iovec parts[UCT_MAX_PARTS + 1];
-    size_t count = inbox->body_left > 0
-                       ? place(link, inbox->body_word, inbox->body_left, parts, UCT_MAX_PARTS)
-                       : 0;
+    size_t count = inbox->body_left > 0 ? uct_link_place(&link->base, inbox->body_word,
+                                                         inbox->body_left, parts, UCT_MAX_PARTS)
+                                        : 0;
 
     if (count == 0) {
         *wanted = bytes_to_read(inbox);
@@ -183,6 +177,7 @@ static unsigned receive(tcp_link_t *link)
             tcp_report_departures(tcp_iface_of(link));
             errno = error;
         }
+        link->base.peer_hung_up = length == 0;
         if (length <= 0 && (link->has_timed_out || (length < 0 && errno == ETIMEDOUT)))
             tcp_fail(link, UCS_ERR_ENDPOINT_TIMEOUT,
                      "its host has not answered within UCX_KEEPALIVE_TIMEOUT");
@@ -212,7 +207,7 @@ static unsigned attend_to_due(tcp_iface_t *iface)
         if (link->fd < 0 || link->has_failed)
             continue; /* the end of its dialling makes it due again */
         tcp_flush(link);
-        count += iface->base.worker.events->departed(link->base.owner);
+        count += uct_link_report_departures(&link->base);
         tcp_watch_events(link, EPOLLIN);
         if (link->has_backlog)
             count += parse(link);

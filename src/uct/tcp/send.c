@@ -88,6 +88,7 @@ void tcp_flush_from_async(tcp_link_t *link)
     if (link->base.iface != NULL)
         tcp_iface_of(link)->async_wrote = true;
     write_out(outbox, link->watch.fd, &part, 1, 0);
+    link->has_written = true;
     bool is_full = !tcp_outbox_is_empty(outbox) && !outbox->broken;
     bool has_written = outbox->head != head;
     unclaim(outbox);
@@ -151,13 +152,14 @@ unsigned tcp_report_departures(tcp_iface_t *iface)
         count_departed(link);
     ucs_async_unlock();
     ucs_list_for_each (link, &iface->due, tcp_link_t, in_due)
-        count += iface->base.worker.events->departed(link->base.owner);
+        count += uct_link_report_departures(&link->base);
     return count;
 }
 
 static void note_written(tcp_link_t *link, bool was_refused)
 {
     count_departed(link);
+    atomic_store_explicit(&link->has_written, true, memory_order_relaxed);
     link->is_full = !tcp_outbox_is_empty(&link->outbox) || was_refused;
     if (link->is_full && !link->outbox.broken)
         flush_later(link);
@@ -276,6 +278,10 @@ void tcp_commit(uct_link_t *base, unsigned type, uint64_t word, size_t length)
     link->outbox.tail = link->reserved_at + sizeof(frame) + length;
     base->taken += sizeof(frame) + length;
     ucs_count(base->iface->worker.counters, UCS_COUNTER_TCP_TX_BYTES, length);
+    if (base->more_follows) {
+        tcp_make_due(link);
+        return;
+    }
     if (link->is_full || is_in_burst(link)) {
         flush_later(link);
         return;

@@ -5,7 +5,7 @@ const uct_transport_ops_t uct_tcp_transport = {
     .version = UCT_TRANSPORT_VERSION,
     .name = "tcp",
     .wire_id = 3,
-    .caps = UCT_CAP_NETWORK,
+    .caps = UCT_CAP_NETWORK | UCT_CAP_RESUMABLE,
     .open = tcp_open,
     .close = tcp_close,
     .create_iface = tcp_create_iface,
@@ -22,5 +22,9 @@ const uct_transport_ops_t uct_tcp_transport = {
     .is_flushed = tcp_is_flushed,
     .gather = &(const uct_gather_ops_t){.departs_at_once = tcp_departs_at_once,
                                         .send_vector = tcp_send_vector},
+    .rails = &(const uct_rail_ops_t){.list = tcp_list_rails,
+                                     .connect = tcp_connect_rail,
+                                     .unsent = tcp_unsent,
+                                     .undelivered = tcp_undelivered},
     .files = &(const uct_file_ops_t){.send = tcp_send_file},
 };

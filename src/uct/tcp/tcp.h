@@ -97,9 +97,12 @@ typedef struct tcp_link {
     ucs_list_t in_pending;
     ucs_list_t in_arriving;
     ucs_dialer_t *dialer; /* or NULL */
+    bool is_redial;
     ucs_status_t dial_status;
     char *dial_failure;        /* why, unless dial_status is UCS_OK */
     bool is_unanswered;        /* the peer's kernel owed an answer at keepalive.c's last check */
+    bool is_silent;            /* keepalive.c's verdict, which the worker copies to `is_stalled` */
+    atomic_bool has_written;   /* since keepalive.c last found all of it acknowledged */
     atomic_bool has_timed_out; /* keepalive.c has shut its socket down; the worker reads this */
 } tcp_link_t;
 
@@ -120,6 +123,7 @@ typedef struct {
     ucs_acceptor_t acceptor;
     ucs_timer_t flush_timer; /* sends what a worker that has gone away left gathered */
     ucs_timer_t keepalive_timer;
+    uint64_t all_checked_ns; /* when keepalive.c last looked at the idle links too */
     ucs_list_t links;
     ucs_list_t pending;    /* links that were accepted, connected or given up, for the next poll */
     ucs_list_t arriving;   /* links that peers opened, until the worker has adopted them */
@@ -161,6 +165,12 @@ int tcp_listen(tcp_iface_t *iface);
 size_t tcp_candidates(const uct_iface_t *iface, const uct_peer_t *peer,
                       ucs_inet_t candidates[TCP_MAX_ADDRESSES]);
 
+size_t tcp_list_rails(uct_iface_t *iface, const uct_peer_t *peer, uct_rail_t rails[UCT_MAX_RAILS]);
+
+/* A rail's address at the peer. Returns the one to bind here, or NULL to leave it to the kernel. */
+const ucs_inet_t *tcp_rail_ends(const uct_iface_t *iface, const uct_peer_t *peer, unsigned rail,
+                                ucs_inet_t *remote);
+
 /* Which of the offered addresses a socket is bound to, or NULL. */
 const tcp_local_t *tcp_local_of(const uct_transport_t *transport, int fd);
 
@@ -173,8 +183,15 @@ ucs_status_t tcp_create_iface(uct_transport_t *transport, const uct_worker_t *wo
 void tcp_destroy_iface(uct_iface_t *iface);
 ucs_status_t tcp_connect(uct_iface_t *iface, const uct_peer_t *peer, uct_link_t **link,
                          char why[UCT_MAX_WHY]);
+ucs_status_t tcp_connect_rail(uct_iface_t *iface, const uct_peer_t *peer, unsigned rail,
+                              uct_link_t **link, char why[UCT_MAX_WHY]);
+size_t tcp_unsent(uct_link_t *link);
+size_t tcp_undelivered(uct_link_t *link);
 bool tcp_is_accepting(uct_iface_t *iface, uint64_t peer_id);
 void tcp_close_link(uct_link_t *link);
+
+/* Has the worker's next poll look at a link. Needs the async lock. */
+void tcp_tell_worker(tcp_link_t *link);
 
 /* Hands the worker the links that the async thread has finished with. Returns how many. */
 unsigned tcp_take_pending(tcp_iface_t *iface);

@@ -98,6 +98,7 @@ bool verbs_datagram_send(verbs_iface_t *iface, const verbs_address_t *to,
 
     datagram->hello = ucs_hello_make(VERBS_MAGIC, datagram->hello.to, iface->base.worker.id,
                                      datagram->hello.secret);
+    datagram->hello.features &= iface->base.worker.features;
     datagram->reply_to = setup->address;
     memcpy(setup->buffer.base + slot * SLOT_SIZE, datagram, sizeof(*datagram));
 

@@ -80,6 +80,7 @@ void verbs_link_start(verbs_link_t *link, const verbs_end_t *remote)
     verbs_lock(iface);
     if (link->state == VERBS_LINK_CONNECTING) {
         link->state = VERBS_LINK_READY;
+        link->base.is_connected = true;
         link->window = (unsigned)ucs_size_clamp(remote->window, VERBS_MIN_WINDOW, VERBS_MAX_WINDOW);
         link->due_ns = now + verbs_probe_interval_ns(iface);
         iface->needs_tick |= ucs_list_is_empty(&iface->links);
@@ -165,8 +166,6 @@ void verbs_link_destroy(verbs_link_t *link)
 
 static void finish(verbs_link_t *link)
 {
-    verbs_iface_t *iface = link->iface;
-
     verbs_bulk_cancel(link, link->failure);
     ucs_async_lock();
     strip(link);
@@ -176,7 +175,7 @@ static void finish(verbs_link_t *link)
         verbs_setup_reset(link);
     ucs_async_unlock();
     if (link->has_owner)
-        iface->base.worker.events->failed(link->base.owner, link->failure, link->why);
+        uct_link_report_failure(&link->base, link->failure, link->why);
     else
         free(link);
 }

@@ -132,7 +132,8 @@ struct ibv_mr *verbs_registration_on(verbs_registration_t *registration,
 
 unsigned verbs_rails_for(const verbs_transport_t *transport, size_t length)
 {
-    size_t allowed = ucs_size_clamp(transport->base.settings->max_rndv_rails, 1, VERBS_MAX_RAILS);
+    size_t wanted = transport->base.settings->max_rndv_rails;
+    size_t allowed = wanted == UCS_SIZE_AUTO ? 2 : ucs_size_clamp(wanted, 1, VERBS_MAX_RAILS);
 
     return (unsigned)ucs_size_clamp(length / VERBS_MIN_STRIPE, 1, allowed);
 }

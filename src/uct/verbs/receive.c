@@ -104,8 +104,8 @@ static bool deliver(verbs_link_t *link, verbs_bounce_t *bounce)
             break;
         }
         if (ucs_likely(record->type < UCT_MESSAGE_TYPES && !link->discards)) {
-            ucs_status_t status = worker->events->receive[record->type](
-                link->base.owner, record->word, record->body, record->length);
+            ucs_status_t status = uct_link_deliver(&link->base, record->type, record->word,
+                                                   record->body, record->length);
             if (ucs_unlikely(status == UCS_ERR_NO_MEMORY))
                 return false;
             if (ucs_unlikely(status != UCS_OK))

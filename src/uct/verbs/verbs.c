@@ -101,7 +101,7 @@ __attribute__((visibility("default"))) const uct_transport_ops_t uct_transport_m
     .version = UCT_TRANSPORT_VERSION,
     .name = "rc_verbs",
     .wire_id = 4,
-    .caps = UCT_CAP_NETWORK | UCT_CAP_DEVICE_MEMORY,
+    .caps = UCT_CAP_NETWORK | UCT_CAP_DEVICE_MEMORY | UCT_CAP_RESUMABLE,
     .open = verbs_open,
     .close = verbs_close,
     .create_iface = verbs_iface_create,
