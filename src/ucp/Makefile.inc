@@ -28,9 +28,18 @@ libucp_la_SOURCES = \
     src/ucp/conn/connect.c \
     src/ucp/conn/ep.c \
     src/ucp/conn/ep.h \
+    src/ucp/conn/failover.c \
     src/ucp/conn/lanes.c \
     src/ucp/conn/lanes.h \
+    src/ucp/conn/multilink.c \
+    src/ucp/conn/multilink.h \
+    src/ucp/conn/multilink_receive.c \
+    src/ucp/conn/multilink_send.c \
+    src/ucp/conn/multilink_state.h \
     src/ucp/conn/op.h \
+    src/ucp/conn/replay.c \
+    src/ucp/conn/replay.h \
+    src/ucp/conn/stripe.c \
     src/ucp/conn/wire.h \
     src/ucp/gpu/buffer.c \
     src/ucp/gpu/gpu.c \

@@ -29,6 +29,7 @@ struct ucp_context {
     const ucp_part_t *const *parts;         /* by id */
     const struct ucp_rndv_way *const *ways; /* see proto/rndv.h; the last is NULL */
     void (*expect_rma)(void);               /* called whenever a key is packed or unpacked */
+    void (*pack_address)(const ucp_worker_t *worker, bool network_only, void *packed);
     unsigned resource_count;
     ucp_resource_t resources[UCP_MAX_LANES]; /* best first */
     pthread_mutex_t lock;                    /* for `mappings` */

@@ -21,6 +21,7 @@ typedef enum {
     UCP_PART_GPU,
     UCP_PART_CM,
     UCP_PART_CLOSE,
+    UCP_PART_MULTILINK,
     UCP_PART_COUNT
 } ucp_part_id_t;
 
@@ -52,6 +53,9 @@ typedef struct {
 
     /* All that was queued on `from`, which never had a link, has moved to `conn`. */
     void (*conn_merged)(ucp_conn_t *conn, ucp_conn_t *from);
+
+    /* The connection goes on by another link, perhaps of another lane. It still has the old one. */
+    void (*conn_leaving_link)(ucp_conn_t *conn);
 
     /* The steps of a connection's end. */
     void (*conn_ending)(ucp_conn_t *conn); /* it still has its link, if it had one */

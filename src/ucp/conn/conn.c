@@ -1,5 +1,6 @@
 /* The queues of a connection, and the operations in them. */
 #include <ucp/conn/ep.h>
+#include <ucp/conn/multilink.h>
 
 #include <stdlib.h>
 
@@ -71,12 +72,12 @@ bool ucp_conn_send_direct_iov(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t w
         return false;
 
     size_t granted = length;
-    char *to = conn->lane->ops->reserve(conn->link, &granted);
+    char *to = conn->reserve(conn->link, &granted);
     if (to == NULL || granted < length)
         return false;
     for (size_t i = 0; i < count; to += pieces[i++].length)
         ucs_copy(to, pieces[i].buffer, pieces[i].length);
-    conn->lane->ops->commit(conn->link, type, word, length);
+    conn->commit(conn->link, type, word, length);
     return true;
 }
 
@@ -177,9 +178,26 @@ void ucp_op_await_receives(ucp_op_t *op)
 
 /* Sends that the link holds in this process */
 
+static uint64_t taken(const ucp_conn_t *conn)
+{
+    return conn->multilink != NULL ? conn->multilink->replay.sent : conn->link->taken;
+}
+
+static uint64_t departed(const ucp_conn_t *conn)
+{
+    return conn->multilink != NULL ? ucp_multilink_departed(conn->multilink) : conn->link->departed;
+}
+
 static bool holds_anything(const ucp_conn_t *conn)
 {
-    return conn->link->departed != conn->link->taken;
+    return departed(conn) != taken(conn);
+}
+
+/* Has the link send what it has gathered. True if nothing is left in this process. */
+static bool send_gathered(ucp_conn_t *conn)
+{
+    return conn->multilink != NULL ? ucp_multilink_flush(conn->multilink)
+                                   : conn->lane->ops->is_flushed(conn->link);
 }
 
 unsigned ucp_conn_settle_departures(void *arg)
@@ -189,16 +207,15 @@ unsigned ucp_conn_settle_departures(void *arg)
 
     for (ucp_op_t *oldest;
          (oldest = ucs_list_first(&conn->departing, ucp_op_t, request.link)) != NULL &&
-         oldest->departs_at <= conn->link->departed;
+         oldest->departs_at <= departed(conn);
          count++)
         ucp_op_complete(oldest, UCS_OK);
     return count;
 }
 
-/* Has the link send what it has gathered. True if nothing is left in this process. */
 static bool flush_link(ucp_conn_t *conn)
 {
-    bool is_flushed = conn->lane->ops->is_flushed(conn->link);
+    bool is_flushed = send_gathered(conn);
 
     if (!ucs_list_is_empty(&conn->departing))
         ucp_conn_settle_departures(conn);
@@ -230,9 +247,11 @@ void ucp_op_complete_sent(ucp_op_t *op)
         ucp_op_complete(op, UCS_OK);
         return;
     }
-    op->departs_at = conn->link->taken;
+    op->departs_at = taken(conn);
     ucs_list_remove(&op->request.link);
     ucs_list_append(&conn->departing, &op->request.link);
+    if (conn->multilink != NULL && conn->multilink->is_asking)
+        ucp_conn_mark_busy(conn);
     ucp_worker_note_work(conn->worker);
 }
 
@@ -375,7 +394,7 @@ void ucp_conn_send_control(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word
     conn->owes_flush = true;
     ucp_conn_mark_busy(conn);
     if (!conn->worker->is_polling)
-        conn->lane->ops->is_flushed(conn->link);
+        send_gathered(conn);
 }
 
 void ucp_conn_send_status(ucp_conn_t *conn, ucp_wire_type_t type, uint64_t word,
@@ -414,6 +433,11 @@ static unsigned run_queue(ucp_conn_t *conn, ucs_list_t *queue)
     return count;
 }
 
+static bool has_multilink(const ucp_conn_t *conn)
+{
+    return conn->multilink != NULL && conn->status == UCS_OK;
+}
+
 static unsigned run_queues(ucp_conn_t *conn)
 {
     uint64_t activity = conn->activity;
@@ -423,14 +447,15 @@ static unsigned run_queues(ucp_conn_t *conn)
         task->run(task);
     }
 
-    unsigned count = run_queue(conn, &conn->control);
+    unsigned count = has_multilink(conn) ? ucp_multilink_progress(conn->multilink) : 0;
+    count += run_queue(conn, &conn->control);
     count += run_queue(conn, &conn->ordered);
     count += run_queue(conn, &conn->timed);
     count += run_queue(conn, &conn->pushes);
     count += run_queue(conn, &conn->pulls);
     if (conn->owes_flush && may_send(conn)) {
         conn->owes_flush = false;
-        conn->lane->ops->is_flushed(conn->link);
+        send_gathered(conn);
         count += ucp_conn_settle_departures(conn);
     }
     update_direct_limit(conn);
@@ -441,7 +466,7 @@ static bool has_queued(const ucp_conn_t *conn)
 {
     return !ucs_list_is_empty(&conn->control) || !ucs_list_is_empty(&conn->ordered) ||
            !ucs_list_is_empty(&conn->pushes) || !ucs_list_is_empty(&conn->pulls) ||
-           !ucs_list_is_empty(&conn->timed);
+           !ucs_list_is_empty(&conn->timed) || (has_multilink(conn) && conn->multilink->stays_busy);
 }
 
 unsigned ucp_conns_progress(ucp_worker_t *worker)
@@ -476,7 +501,9 @@ bool ucp_conns_are_waiting(ucp_worker_t *worker)
 
         count += conn->status != UCS_OK || !has_queued(conn) ||
                  (conn->wants_credit && !ucs_list_is_empty(&conn->ordered)) ||
-                 (pull != NULL && pull->polls) || !ucs_list_is_empty(&conn->timed);
+                 (pull != NULL && pull->polls) ||
+                 (has_multilink(conn) && ucp_multilink_polls(conn->multilink)) ||
+                 !ucs_list_is_empty(&conn->timed);
     }
     return count == 0;
 }

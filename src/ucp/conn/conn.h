@@ -1,7 +1,8 @@
 /*
- * A connection: one link to another worker, and all that waits on it. Every endpoint to that peer
- * shares it. It is opened at first use, or adopted if the peer has opened it already. Nothing here
- * knows what a message means.
+ * A connection: a link to another worker, and all that waits on it. Every endpoint to that peer
+ * shares it. It is opened at first use, or adopted if the peer has opened it already. Over a
+ * network its link may change, and its lane with it (multilink.h). Nothing here knows what a
+ * message means.
  */
 #ifndef UCP_CONN_CONN_H
 #define UCP_CONN_CONN_H
@@ -13,6 +14,8 @@
 
 /* What a message costs its receiver beyond its data, roughly. */
 #define UCP_MESSAGE_OVERHEAD 128
+
+typedef struct ucp_multilink ucp_multilink_t;
 
 /* What a worker has of this folder. */
 typedef struct {
@@ -60,6 +63,11 @@ struct ucp_conn {
     bool is_throttled; /* the peer wants nothing more that it would have to buffer */
     void *parts[UCP_PART_COUNT];
 
+    /* These, and `send` above, are the transport's unless there is a multilink. */
+    void *(*reserve)(uct_link_t *link, size_t *length);
+    void (*commit)(uct_link_t *link, unsigned type, uint64_t word, size_t length);
+    ucp_multilink_t *multilink;
+
     /* Operations that cannot go at once wait in one of these (op.h) */
     ucs_list_t control;   /* answers and notices, which nothing may hold up */
     ucs_list_t ordered;   /* the application's, in the order in which they were posted */
@@ -92,7 +100,7 @@ struct ucp_conn {
     uint64_t pinged;        /* the peer's count of failures at our last PING */
     uint64_t ponged;        /* that of the last PING that was answered */
     ucp_lane_t *first_lane; /* the one that the address called for */
-    void *address;          /* to try the next lane; NULL if the peer opened it */
+    void *address;          /* the peer's, to dial it again; or NULL */
     ucp_reasons_t *reasons;
     ucs_list_t in_worker;
     ucs_list_t in_peer;
@@ -147,7 +155,7 @@ static UCS_F_ALWAYS_INLINE bool ucp_conn_send_on_credit(ucp_conn_t *conn, ucp_wi
 static UCS_F_ALWAYS_INLINE bool ucp_conn_send_words(ucp_conn_t *conn, ucp_wire_type_t type,
                                                     uint64_t word, const void *body, size_t length)
 {
-    char *to = conn->lane->ops->reserve(conn->link, &(size_t){length});
+    char *to = conn->reserve(conn->link, &(size_t){length});
 
     if (to == NULL)
         return false;
@@ -158,7 +166,7 @@ static UCS_F_ALWAYS_INLINE bool ucp_conn_send_words(ucp_conn_t *conn, ucp_wire_t
         __asm__("" : "+r"(value));
         memcpy(to + at, &value, sizeof(value));
     }
-    conn->lane->ops->commit(conn->link, type, word, length);
+    conn->commit(conn->link, type, word, length);
     return true;
 }
 
@@ -245,7 +253,10 @@ void ucp_conn_connect(ucp_conn_t *conn, ucp_peer_t *peer, const void *address);
 /* Moves all that is queued on `from`, which never had a link, behind what is on `conn`. */
 void ucp_conn_merge(ucp_conn_t *conn, ucp_conn_t *from);
 
-/* Makes the connection for a link that a peer has opened. A transport's event. */
+/* Makes the connection for a link that a peer has opened. NULL for want of memory. */
+ucp_conn_t *ucp_conn_adopt(ucp_worker_t *worker, uct_link_t *link, uint64_t peer_id);
+
+/* Finds an owner for a link that a peer has opened. A transport's event. */
 void *ucp_conn_accept(void *worker, uct_link_t *link, uint64_t peer_id);
 
 /* Ends a connection at the next progress, so it is safe anywhere. Also a transport's event. */

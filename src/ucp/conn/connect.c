@@ -15,6 +15,7 @@
  *   PING       word: an even number. The answer is a PING with the next odd one
  */
 #include <ucp/conn/ep.h>
+#include <ucp/conn/multilink.h>
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -149,6 +150,8 @@ static void take_link(ucp_conn_t *conn, ucp_lane_t *lane, uct_link_t *link)
     conn->lane = lane;
     conn->link = link;
     conn->send = lane->ops->send;
+    conn->reserve = lane->ops->reserve;
+    conn->commit = lane->ops->commit;
     link->owner = conn;
     ucs_count(&conn->worker->counters, UCS_COUNTER_LINKS_OPENED, 1);
     if (conn->worker->context->settings.proto_info && !lane->was_explained)
@@ -162,17 +165,14 @@ static void join_peer(ucp_conn_t *conn, ucp_peer_t *peer)
     ucs_list_append(&peer->conns, &conn->in_peer);
 }
 
-void *ucp_conn_accept(void *arg, uct_link_t *link, uint64_t peer_id)
+ucp_conn_t *ucp_conn_adopt(ucp_worker_t *worker, uct_link_t *link, uint64_t peer_id)
 {
-    ucp_worker_t *worker = arg;
     ucp_peer_t *peer = ucp_peer_get(worker, peer_id);
     ucp_conn_t *conn = peer == NULL ? NULL : ucp_conn_create(worker);
-    ucp_lane_t *lane = lanes_of(worker)->lanes;
+    ucp_lane_t *lane = ucp_lane_of(lanes_of(worker), link);
 
     if (conn == NULL)
         return NULL;
-    while (lane->iface != link->iface)
-        lane++;
     join_peer(conn, peer);
     take_link(conn, lane, link);
     /* Queued, since the transport may hold a lock. */
@@ -181,6 +181,12 @@ void *ucp_conn_accept(void *arg, uct_link_t *link, uint64_t peer_id)
     conn->first_lane = lane;
     conn->was_used = true;
     return conn;
+}
+
+void *ucp_conn_accept(void *worker, uct_link_t *link, uint64_t peer_id)
+{
+    return ucp_link_is_resumable(link) ? ucp_multilink_accept(worker, link, peer_id)
+                                       : ucp_conn_adopt(worker, link, peer_id);
 }
 
 ucp_conn_t *ucp_conn_find(ucp_worker_t *worker, ucp_peer_t *peer, const void *address)
@@ -236,6 +242,8 @@ static void open_link(ucp_conn_t *conn, size_t first)
         conn->status = lane->ops->connect(lane->iface, &peer, &link, why);
         if (conn->status == UCS_OK) {
             take_link(conn, lane, link);
+            if (ucp_link_is_resumable(link) && !ucp_multilink_open(conn))
+                ucp_conn_fail(conn, UCS_ERR_NO_MEMORY, "out of memory");
             break;
         }
         add_reason(conn, why);
@@ -265,7 +273,9 @@ void ucp_conn_connect(ucp_conn_t *conn, ucp_peer_t *peer, const void *address)
 /* The transport ends its reads and writes here. */
 static void close_link(ucp_conn_t *conn)
 {
-    if (conn->link != NULL)
+    if (conn->multilink != NULL)
+        ucp_multilink_close(conn->multilink);
+    else if (conn->link != NULL)
         conn->lane->ops->close_link(conn->link);
     conn->link = NULL;
     conn->direct_limit = conn->credit_limit = 0;
@@ -390,8 +400,10 @@ static void review_unused(ucp_conn_t *conn)
 {
     ucp_worker_t *worker = conn->worker;
 
-    if (conn->link == NULL || (conn->peer_retired && !conn->is_pinned && conn->holders == 0 &&
-                               ucs_list_is_empty(&conn->ops))) {
+    if (conn->link == NULL ||
+        (conn->peer_retired && !conn->is_pinned && conn->holders == 0 &&
+         ucs_list_is_empty(&conn->ops) &&
+         (conn->multilink == NULL || ucp_multilink_is_settled(conn->multilink)))) {
         conn->status = UCS_ERR_NOT_CONNECTED;
         end(conn);
     } else if (conn->had_user_eps && !conn->is_retired && ucs_list_is_empty(&conn->ordered)) {
@@ -423,7 +435,8 @@ static bool awaits_other_conns(ucp_conn_t *conn)
     for (unsigned i = 0; i < lanes_of(worker)->iface_count; i++) {
         uct_iface_t *iface = lanes_of(worker)->ifaces[i];
 
-        if (iface->transport->ops.is_accepting(iface, peer->id)) {
+        if (iface->transport->ops.is_accepting(iface, peer->id) ||
+            ucp_multilink_is_accepting(worker, peer->id)) {
             ucp_conn_mark_busy(conn);
             return true;
         }

@@ -49,6 +49,15 @@ typedef struct {
 ucs_status_t ucp_lanes_open(ucp_lanes_t *lanes, ucp_worker_t *worker, const uct_events_t *events);
 void ucp_lanes_close(ucp_lanes_t *lanes);
 
+static inline ucp_lane_t *ucp_lane_of(ucp_lanes_t *lanes, const uct_link_t *link)
+{
+    ucp_lane_t *lane = lanes->lanes;
+
+    while (lane->iface != link->iface)
+        lane++;
+    return lane;
+}
+
 static inline const ucp_identity_t *ucp_address_identity(const void *address)
 {
     return (const ucp_identity_t *)((const ucp_packed_header_t *)address + 1);

@@ -49,8 +49,8 @@ struct ucp_op {
     ucs_list_t in_conn;
     ucs_list_t in_owner; /* among its endpoint's operations, or its connection's receives */
     ucp_step_t step;
-    uint64_t id;           /* by which the peer names it; 0 until it is given one */
-    uint64_t departs_at;   /* the link's `taken` behind its last byte, while it is departing */
+    uint64_t id;         /* by which the peer names it; 0 until it is given one */
+    uint64_t departs_at; /* how much its connection had sent with its last byte, while it departs */
     bool must_end_at_once; /* it goes whole within its call, or not at all */
     bool is_gathering;     /* see ucp_op_gather */
     bool has_begun;        /* some of it is on the link, so no other may cut in */

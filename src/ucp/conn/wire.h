@@ -55,7 +55,19 @@ typedef enum {
     UCP_WIRE_RELAY_FILLED = 28,
 
     /* proto/scheme.h */
-    UCP_WIRE_ADVICE = 31
+    UCP_WIRE_ADVICE = 31,
+
+    /* conn/multilink.h. The first is a message like those above, and the others are notices. */
+    UCP_WIRE_ADDRESS = 33,
+    UCP_WIRE_FIRST_NOTICE = 52,
+    UCP_WIRE_JOIN = UCP_WIRE_FIRST_NOTICE,
+    UCP_WIRE_USE = 53,
+    UCP_WIRE_SEEK = 54,
+    UCP_WIRE_SKIP = 55,
+    UCP_WIRE_PART = 56,
+    UCP_WIRE_ACK = 57,
+    UCP_WIRE_ASK = 58,
+    UCP_WIRE_END = 59
 } ucp_wire_type_t;
 
 /* Copies a body of a fixed size, which a peer could change or misalign. False if it has another. */

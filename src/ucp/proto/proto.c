@@ -1,12 +1,24 @@
 #include <ucp/proto/proto.h>
 
-/* Buffers have to be invalidated while there is a link. */
-static void end_conn(ucp_conn_t *conn)
+/* Buffers have to be invalidated on the link that registered them. */
+static void invalidate_all(ucp_conn_t *conn)
 {
     ucs_list_for_each (op, &conn->ops, ucp_op_t, in_conn) {
         if (op->class->role == UCP_ROLE_SEND)
             ucp_send_invalidate((ucp_send_t *)op, true);
     }
+}
+
+/* Their receivers' reads are refused, and those then ask for fragments. */
+static void leave_link(ucp_conn_t *conn)
+{
+    invalidate_all(conn);
+    ucp_proto_conn(conn)->refuses_bulk = false;
+}
+
+static void end_conn(ucp_conn_t *conn)
+{
+    invalidate_all(conn);
     ucp_abort_filling(conn, conn->status);
 }
 
@@ -46,6 +58,7 @@ const ucp_part_t ucp_proto_part = {
     .worker_init = ucp_budget_init,
     .worker_cleanup = clean_up_worker,
     .do_deferred_work = ucp_budget_progress,
+    .conn_leaving_link = leave_link,
     .conn_ending = end_conn,
     .explain = explain,
 };

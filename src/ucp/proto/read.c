@@ -29,6 +29,9 @@ static ucs_status_t read_range(ucp_recv_t *recv, size_t offset, size_t length)
     const ucp_conn_t *conn = recv->op.conn;
     const ucp_buffer_t *buffer = &recv->op.request.buffer;
 
+    /* The connection may have moved to another lane since the receive was queued. */
+    if (conn->lane->ops->bulk == NULL)
+        return UCS_ERR_UNSUPPORTED;
     return conn->lane->ops->bulk->read(conn->link, recv->key, offset, buffer->base + offset, length,
                                        buffer->memory_type, &recv->read);
 }

@@ -1,5 +1,7 @@
 #include <ucp/proto/proto.h>
 
+#include <ucp/conn/multilink.h>
+
 #include <stdlib.h>
 
 /* How much one send moves before the worker looks at what has arrived. */
@@ -83,38 +85,81 @@ static ucs_status_t pack(ucp_send_t *send, char *to, size_t *length)
     return status;
 }
 
+/* Whether a long body would be borrowed by the connection, which otherwise has to copy it. */
+static bool can_lend_body(const ucp_conn_t *conn)
+{
+    return conn->multilink != NULL && conn->lane->ops->gather != NULL;
+}
+
+static UCS_F_NOINLINE bool lend_body(ucp_send_t *send, ucp_wire_type_t type, uint64_t word,
+                                     ucp_body_t *body)
+{
+    body->region = send->region;
+    if (send->region == 0) {
+        body->owner = send;
+        body->is_awaited = !send->awaits_ats;
+        send->is_borrowed = true;
+    }
+    return ucp_multilink_send_body(send->op.conn->multilink, type, word, body,
+                                   buffer_of(send)->length);
+}
+
+/* Sends bytes of the buffer from where they lie. For DATA it may lower *length. */
+static inline bool send_span(ucp_send_t *send, ucp_wire_type_t type, uint64_t word,
+                             const void *span, size_t *length)
+{
+    const ucp_conn_t *conn = send->op.conn;
+
+    if (*length < UCP_MIN_BORROWED || !can_lend_body(conn) || send->op.must_end_at_once)
+        return conn->send(conn->link, type, word, span, *length);
+
+    ucp_body_t body = {
+        .parts = &(struct iovec){(void *)span, *length}, .count = 1, .length = *length};
+    bool is_sent = lend_body(send, type, word, &body);
+    *length = body.length;
+    return is_sent;
+}
+
+/* Sends a file's range or several spans as DATA, and moves past them. */
+static ucs_status_t send_body(ucp_send_t *send, uint64_t word, ucp_body_t body)
+{
+    ucp_conn_t *conn = send->op.conn;
+    const uct_transport_ops_t *ops = conn->lane->ops;
+
+    if (!(can_lend_body(conn) ? lend_body(send, UCP_WIRE_DATA, word, &body)
+          : body.parts == NULL
+              ? ops->files->send(conn->link, word, body.fd, body.offset, &body.length)
+          : body.count > 1
+              ? ops->gather->send_vector(conn->link, word, body.parts, body.count)
+              : conn->send(conn->link, UCP_WIRE_DATA, word, body.parts->iov_base, body.length)))
+        return UCS_ERR_NO_RESOURCE;
+    ucp_buffer_skip(buffer_of(send), body.length);
+    conn->activity++;
+    return UCS_OK;
+}
+
 /* Sends from where the next segment lies, on a lane that takes files. */
 static ucs_status_t send_segment(ucp_send_t *send, uint64_t word)
 {
-    ucp_conn_t *conn = send->op.conn;
-    uct_segment_t next = ucp_segments_next(
-        buffer_of(send), ucs_size_min(data_left(send), conn->lane->thresholds.max_fragment));
-    size_t length = next.length;
+    size_t most = ucs_size_min(data_left(send), send->op.conn->lane->thresholds.max_fragment);
+    uct_segment_t next = ucp_segments_next(buffer_of(send), most);
+    const struct iovec span = {(void *)(uintptr_t)next.start, next.length};
 
-    if (!(next.fd >= 0
-              ? conn->lane->ops->files->send(conn->link, word, next.fd, next.start, &length)
-              : conn->send(conn->link, UCP_WIRE_DATA, word, (const void *)(uintptr_t)next.start,
-                           length)))
-        return UCS_ERR_NO_RESOURCE;
-    ucp_buffer_skip(buffer_of(send), length);
-    conn->activity++;
-    return UCS_OK;
+    return send_body(send, word,
+                     next.fd >= 0
+                         ? (ucp_body_t){.fd = next.fd, .offset = next.start, .length = next.length}
+                         : (ucp_body_t){.parts = &span, .count = 1, .length = next.length});
 }
 
 /* Sends many entries of an IOV buffer from where they lie. UCS_ERR_BUSY if they are too short. */
 static ucs_status_t send_vector(ucp_send_t *send, uint64_t word, size_t length)
 {
-    ucp_conn_t *conn = send->op.conn;
     struct iovec parts[UCT_MAX_PARTS];
     size_t count = ucp_buffer_spans(buffer_of(send), parts, UCT_MAX_PARTS, &length);
 
     if (count == 0 || length < MIN_UNCOPIED)
         return UCS_ERR_BUSY;
-    if (!conn->lane->ops->gather->send_vector(conn->link, word, parts, count))
-        return UCS_ERR_NO_RESOURCE;
-    ucp_buffer_skip(buffer_of(send), length);
-    conn->activity++;
-    return UCS_OK;
+    return send_body(send, word, (ucp_body_t){.parts = parts, .count = count, .length = length});
 }
 
 static bool takes_vectors(const ucp_conn_t *conn)
@@ -141,15 +186,19 @@ ucs_status_t ucp_send_fragment(ucp_send_t *send, ucp_wire_type_t type, uint64_t 
     size_t length = wanted;
     const void *span = header_left(send) > 0 ? NULL : ucp_buffer_span(buffer, &length);
 
-    if (span != NULL && (length == wanted || length >= 16 * UCS_KIB) &&
-        conn->send(conn->link, type, word, span, length)) {
-        ucp_buffer_skip(buffer, length);
-        conn->activity++;
-        return UCS_OK;
+    if (span != NULL && (length == wanted || length >= 16 * UCS_KIB)) {
+        if (send_span(send, type, word, span, &length)) {
+            ucp_buffer_skip(buffer, length);
+            conn->activity++;
+            return UCS_OK;
+        }
+        /* The refusal may be that of another link than the one that would take a copy. */
+        if (length >= UCP_MIN_BORROWED && can_lend_body(conn) && conn->link->is_connected)
+            return UCS_ERR_NO_RESOURCE;
     }
 
     size_t room = wanted;
-    char *to = conn->lane->ops->reserve(conn->link, &room);
+    char *to = conn->reserve(conn->link, &room);
     if (to == NULL)
         return UCS_ERR_NO_RESOURCE;
 
@@ -161,7 +210,7 @@ ucs_status_t ucp_send_fragment(ucp_send_t *send, ucp_wire_type_t type, uint64_t 
         return room < ucs_size_min(wanted, AMPLE_ROOM) || ucp_buffer_is_on_device(buffer)
                    ? UCS_ERR_NO_RESOURCE
                    : ucp_invalid("a generic datatype packed nothing, though data remains");
-    conn->lane->ops->commit(conn->link, type, word, length);
+    conn->commit(conn->link, type, word, length);
     conn->activity++;
     return UCS_OK;
 }
@@ -271,13 +320,13 @@ static bool send_whole(ucp_send_t *send)
         send->awaits_ats || (send->op.must_end_at_once && ucp_conn_would_hold(conn, length)))
         return false;
     if (send->header_length == 0 && buffer->kind == UCP_BUFFER_CONTIGUOUS)
-        return conn->send(conn->link, send->type, send->word, buffer->base, length);
+        return send_span(send, send->type, send->word, buffer->base, &length);
 
-    char *to = conn->lane->ops->reserve(conn->link, &room);
+    char *to = conn->reserve(conn->link, &room);
     if (to == NULL || room < length)
         return false;
     pack(send, to, &length);
-    conn->lane->ops->commit(conn->link, send->type, send->word, length);
+    conn->commit(conn->link, send->type, send->word, length);
     return true;
 }
 
@@ -368,7 +417,7 @@ static ucs_status_t send_first(ucp_send_t *send, ucp_wire_first_t first)
     if ((first.is_rendezvous || send->awaits_ats) && !ucp_op_assign_id(&send->op))
         return UCS_ERR_NO_MEMORY;
 
-    char *to = conn->lane->ops->reserve(conn->link, &room);
+    char *to = conn->reserve(conn->link, &room);
     if (to == NULL)
         return UCS_ERR_NO_RESOURCE;
     if (first.is_rendezvous) {
@@ -390,7 +439,7 @@ static ucs_status_t send_first(ucp_send_t *send, ucp_wire_first_t first)
         return status;
     first.send_id = send->awaits_ats ? send->op.id : 0;
     memcpy(to, &first, sizeof(first));
-    conn->lane->ops->commit(conn->link, send->type + 1u, send->word, head + length);
+    conn->commit(conn->link, send->type + 1u, send->word, head + length);
     conn->activity++;
     send->state = UCP_SEND_IN_ORDER;
     send->op.has_begun = true;
@@ -546,6 +595,8 @@ void ucp_send_stop(ucp_op_t *op, ucs_status_t status)
     ucp_send_t *send = (ucp_send_t *)op;
 
     ucp_send_invalidate(send, status != UCS_OK);
+    if (send->is_borrowed && op->conn->multilink != NULL)
+        ucp_multilink_release(op->conn->multilink, send, op->was_answered);
     op->conn->unsent -= send->is_loan;
     if (send->header_length > UCP_SHORT_HEADER)
         free(send->long_header);

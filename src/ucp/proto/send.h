@@ -38,6 +38,7 @@ struct ucp_send {
     uint8_t state;    /* ucp_send_state_t */
     bool awaits_ats;
     bool is_loan;
+    bool is_borrowed;     /* the connection may still refer to its buffer (conn/replay.h) */
     bool is_registered;   /* the peer may read its buffer */
     bool may_be_buffered; /* by the receiver, against its budget, so flow control applies */
 };
@@ -60,6 +61,7 @@ static inline ucp_send_t *ucp_send_init(ucp_op_t *op, ucp_wire_type_t type, uint
     send->protocol = UCP_PROTOCOL_ANY;
     send->state = UCP_SEND_UNSENT;
     send->awaits_ats = send->is_loan = send->is_registered = send->may_be_buffered = false;
+    send->is_borrowed = false;
     return send;
 }
 

@@ -113,7 +113,7 @@ static bool send_get(ucp_op_t *op)
 static bool send_some_ranges(ucp_conn_t *conn, plan_t *plan)
 {
     size_t room = (plan->count - plan->told) * sizeof(ucp_wire_range_t);
-    char *to = conn->lane->ops->reserve(conn->link, &room);
+    char *to = conn->reserve(conn->link, &room);
     size_t count = room / sizeof(ucp_wire_range_t);
 
     if (to == NULL)
@@ -125,8 +125,7 @@ static bool send_some_ranges(ucp_conn_t *conn, plan_t *plan)
                &(ucp_wire_range_t){plan->base + run->offset, run->length},
                sizeof(ucp_wire_range_t));
     }
-    conn->lane->ops->commit(conn->link, UCP_WIRE_RANGES, plan->told,
-                            count * sizeof(ucp_wire_range_t));
+    conn->commit(conn->link, UCP_WIRE_RANGES, plan->told, count * sizeof(ucp_wire_range_t));
     conn->activity++;
     plan->told += count;
     return true;

@@ -417,13 +417,13 @@ static UCS_F_ALWAYS_INLINE bool send_short_put(ucp_ep_t *ep, const void *buffer,
 {
     const ucp_conn_t *conn = ep->conn;
     size_t room = sizeof(ucp_wire_put_t) + length;
-    char *to = conn->lane->ops->reserve(conn->link, &room);
+    char *to = conn->reserve(conn->link, &room);
 
     if (to == NULL || room < sizeof(ucp_wire_put_t) + length)
         return false;
     memcpy(to, &(ucp_wire_put_t){address, ucp_rma_source(ep)}, sizeof(ucp_wire_put_t));
     ucs_copy(to + sizeof(ucp_wire_put_t), buffer, length);
-    conn->lane->ops->commit(conn->link, UCP_WIRE_PUT, rkey->id, room);
+    conn->commit(conn->link, UCP_WIRE_PUT, rkey->id, room);
     ucp_rma_issue(ep, false);
     return true;
 }

@@ -1,10 +1,12 @@
 /* The one list of the parts, and of the ways of a rendezvous. */
 #include <ucp/am/am.h>
+#include <ucp/conn/multilink.h>
 #include <ucp/gpu/gpu.h>
 #include <ucp/proto/proto.h>
 #include <ucp/rma/rma.h>
 #include <ucp/stream/stream.h>
 #include <ucp/tag/tag.h>
+#include <ucp/wireup/address.h>
 #include <ucp/wireup/cm.h>
 #include <ucp/worker/worker.h>
 
@@ -13,7 +15,7 @@ static const ucp_part_t *const parts[UCP_PART_COUNT] = {
     [UCP_PART_TAG] = &ucp_tag_part,       [UCP_PART_AM] = &ucp_am_part,
     [UCP_PART_STREAM] = &ucp_stream_part, [UCP_PART_RMA] = &ucp_rma_part,
     [UCP_PART_GPU] = &ucp_gpu_part,       [UCP_PART_CM] = &ucp_cm_part,
-    [UCP_PART_CLOSE] = &ucp_close_part};
+    [UCP_PART_CLOSE] = &ucp_close_part,   [UCP_PART_MULTILINK] = &ucp_multilink_part};
 
 /* Best first. */
 static const ucp_rndv_way_t *const ways[] = {&ucp_gpu_ipc_way, &ucp_gpu_relay_way, &ucp_bulk_way,
@@ -23,6 +25,7 @@ void ucp_parts_install(ucp_context_t *context)
 {
     context->parts = parts;
     context->ways = ways;
+    context->pack_address = ucp_address_pack;
     context->expect_rma = ucp_progress_thread_start;
 }
 

@@ -1,0 +1,360 @@
+/* The life of a multilink and of its flows, and its turn in progress. */
+#include <ucp/conn/multilink_state.h>
+
+#include <stdlib.h>
+
+/* The timer */
+
+static void expire(ucs_timer_t *timer)
+{
+    ucp_worker_defer_work_async(ucs_container_of(timer, ucp_multilinks_t, timer)->worker);
+}
+
+static void start_timer(ucp_multilinks_t *all, uint64_t due_ns, uint64_t now)
+{
+    all->due_ns = due_ns;
+    ucs_async_lock();
+    ucs_timer_start(&all->timer, due_ns - now);
+    ucs_async_unlock();
+}
+
+void ucp_multilink_wake_in(ucp_multilink_t *multi, uint64_t delay_ns)
+{
+    ucp_multilinks_t *all = ucp_multilinks(multi->conn->worker);
+    uint64_t now = ucs_now_ns();
+
+    if (ucs_list_is_empty(&multi->in_timed))
+        ucs_list_append(&all->timed, &multi->in_timed);
+    else if (multi->due_ns <= now + delay_ns)
+        return;
+    multi->due_ns = now + delay_ns;
+    if (all->due_ns == 0 || multi->due_ns < all->due_ns)
+        start_timer(all, multi->due_ns, now);
+}
+
+static void wake_those_due(ucp_multilinks_t *all, uint64_t now)
+{
+    uint64_t next_ns = UINT64_MAX;
+
+    /* An expiry that finds nothing timed comes a moment after the last traffic. */
+    if (ucs_list_is_empty(&all->timed)) {
+        all->due_ns = 0;
+        ucp_spares_free(&all->spares);
+        return;
+    }
+    ucs_list_for_each_safe (multi, &all->timed, ucp_multilink_t, in_timed) {
+        if (multi->due_ns > now) {
+            next_ns = ucs_size_min(next_ns, multi->due_ns);
+            continue;
+        }
+        ucs_list_detach(&multi->in_timed);
+        multi->is_due = true;
+        ucp_conn_mark_busy(multi->conn);
+    }
+    start_timer(all, next_ns != UINT64_MAX ? next_ns : now + UCS_NS_PER_S, now);
+}
+
+/* Flows */
+
+static ucp_flow_t *create_flow(ucp_lane_t *lane, uint64_t peer_id)
+{
+    ucp_flow_t *flow = malloc(sizeof(*flow));
+
+    if (flow != NULL)
+        *flow = (ucp_flow_t){.lane = lane, .peer_id = peer_id, .began_ns = ucs_now_ns()};
+    return flow;
+}
+
+static void take_link(ucp_flow_t *flow, uct_link_t *link, ucs_list_t *list)
+{
+    flow->link = link;
+    link->owner = flow;
+    link->events = &ucp_flow_events;
+    ucs_list_append(list, &flow->in_owner);
+}
+
+static void close_flow(ucp_flow_t *flow)
+{
+    ucs_list_remove(&flow->in_owner);
+    flow->lane->ops->close_link(flow->link);
+    free(flow->landing);
+    free(flow);
+}
+
+ucp_flow_t *ucp_flow_dial(ucp_multilink_t *multi, ucp_lane_t *lane, const uct_peer_t *peer,
+                          unsigned rail, ucs_status_t *status)
+{
+    ucp_flow_t *flow = create_flow(lane, multi->peer_id);
+    char why[UCT_MAX_WHY];
+    uct_link_t *link = NULL;
+
+    *status = flow == NULL ? UCS_ERR_NO_MEMORY
+              : lane->ops->rails != NULL
+                  ? lane->ops->rails->connect(lane->iface, peer, rail, &link, why)
+                  : lane->ops->connect(lane->iface, peer, &link, why);
+    if (flow == NULL || *status != UCS_OK) {
+        free(flow);
+        return NULL;
+    }
+    flow->multi = multi;
+    flow->rail = rail;
+    flow->is_ours = true;
+    take_link(flow, link, &multi->flows);
+    return flow;
+}
+
+void ucp_flow_drop(ucp_flow_t *flow)
+{
+    ucp_multilink_t *multi = flow->multi;
+
+    /* A handler has acknowledged a message and then put it off, and the link still held it. */
+    if (multi->received < multi->told)
+        ucp_conn_fail(multi->conn, UCS_ERR_NO_MEMORY, "a link failed while memory was short");
+    ucs_list_for_each (borrowed, &multi->replay.borrowed, ucp_borrowed_t, in_borrowed) {
+        if (borrowed->flow == flow)
+            borrowed->flow = NULL;
+    }
+    if (flow->carried > multi->replay.acked || multi->resend_by == flow)
+        ucp_multilink_rewind(multi);
+    if (multi->requested == flow)
+        multi->requested = NULL;
+    flow->link->is_abandoned = true;
+    close_flow(flow);
+}
+
+/* Opening */
+
+void ucp_multilink_take_primary(ucp_multilink_t *multi, ucp_flow_t *flow)
+{
+    ucp_conn_t *conn = multi->conn;
+
+    multi->primary = flow;
+    multi->counted = UINT64_MAX;
+    flow->is_stripe = flow->is_leaving = false;
+    conn->link = flow->link;
+    conn->lane = flow->lane;
+    ucp_multilink_attend(multi);
+}
+
+/* It has no connection yet. NULL for want of memory. */
+static ucp_multilink_t *create(ucp_worker_t *worker, uint64_t peer_id, uint64_t id)
+{
+    ucp_multilink_t *multi = malloc(sizeof(*multi));
+
+    if (multi == NULL || !ucs_map_put(&ucp_multilinks(worker)->by_id, peer_id, id, multi)) {
+        free(multi);
+        return NULL;
+    }
+    *multi = (ucp_multilink_t){.id = id, .peer_id = peer_id, .wanted = UINT64_MAX};
+    ucs_list_init_all((ucs_list_t *[]){&multi->flows, &multi->early, &multi->in_timed, NULL});
+    ucp_replay_init(&multi->replay);
+    return multi;
+}
+
+static void attach(ucp_multilink_t *multi, ucp_conn_t *conn, ucp_flow_t *flow)
+{
+    multi->conn = conn;
+    flow->multi = multi;
+    take_link(flow, conn->link, &multi->flows);
+    conn->multilink = multi;
+    conn->send = ucp_multilink_send;
+    conn->reserve = ucp_multilink_reserve;
+    conn->commit = ucp_multilink_commit;
+    ucp_multilink_take_primary(multi, flow);
+}
+
+/* The first message is this worker's address, so that the peer can dial too. */
+bool ucp_multilink_open(ucp_conn_t *conn)
+{
+    ucp_worker_t *worker = conn->worker;
+    ucp_flow_t *flow = create_flow(conn->lane, conn->peer->id);
+    ucp_multilink_t *multi =
+        flow == NULL ? NULL : create(worker, conn->peer->id, ucs_random_id() & ~UINT64_C(1));
+    char address[UCP_PACKED_MAX];
+
+    if (multi == NULL) {
+        free(flow);
+        return false;
+    }
+    multi->is_opener = flow->is_ours = true;
+    attach(multi, conn, flow);
+    worker->context->pack_address(worker, true, address);
+
+    size_t length = ucp_packed_length(address);
+    if (!ucp_replay_make_room(&multi->replay, ucp_spares_of(multi), length))
+        return false;
+    memcpy(ucp_replay_add(&multi->replay, UCP_WIRE_ADDRESS, 0, length), address, length);
+    ucp_multilink_rewind(multi);
+    /* It has settled for this lane, and should try the better one again. */
+    multi->needs_review = conn->first_lane != conn->lane;
+    return true;
+}
+
+static ucs_status_t address_handler(void *arg, uint64_t word, const void *body, size_t length)
+{
+    ucp_conn_t *conn = arg;
+    ucp_identity_t identity;
+
+    if (conn->multilink == NULL || conn->address != NULL ||
+        ucp_packed_open(body, length, UCP_PACKED_ADDRESS, &identity, sizeof(identity)) != UCS_OK ||
+        identity.id != conn->multilink->peer_id)
+        return UCS_ERR_INVALID_PARAM;
+    if ((conn->address = malloc(length)) == NULL)
+        return UCS_ERR_NO_MEMORY;
+    memcpy(conn->address, body, length);
+    return UCS_OK;
+}
+
+/* Accepting */
+
+void *ucp_multilink_accept(ucp_worker_t *worker, uct_link_t *link, uint64_t peer_id)
+{
+    ucp_flow_t *flow = create_flow(ucp_lane_of(&ucp_conns(worker)->lanes, link), peer_id);
+
+    if (flow != NULL)
+        take_link(flow, link, &ucp_multilinks(worker)->arriving);
+    return flow;
+}
+
+bool ucp_multilink_is_accepting(ucp_worker_t *worker, uint64_t peer_id)
+{
+    ucs_list_for_each (flow, &ucp_multilinks(worker)->arriving, ucp_flow_t, in_owner) {
+        if (flow->peer_id == peer_id && flow->status == UCS_OK)
+            return true;
+    }
+    return false;
+}
+
+static ucs_status_t open_for_peer(ucp_flow_t *flow, ucp_worker_t *worker, uint64_t id)
+{
+    ucp_multilink_t *multi = create(worker, flow->peer_id, id);
+    ucp_conn_t *conn = multi == NULL ? NULL : ucp_conn_adopt(worker, flow->link, flow->peer_id);
+
+    if (conn == NULL) {
+        ucs_map_remove(&ucp_multilinks(worker)->by_id, flow->peer_id, id);
+        free(multi);
+        return UCS_ERR_NO_MEMORY;
+    }
+    ucs_list_remove(&flow->in_owner);
+    attach(multi, conn, flow);
+    return UCS_OK;
+}
+
+ucs_status_t ucp_flow_join(ucp_flow_t *flow, uint64_t id, const ucp_wire_join_t *join)
+{
+    ucp_worker_t *worker = flow->link->iface->worker.worker;
+    ucp_multilinks_t *all = ucp_multilinks(worker);
+    void *known = ucs_map_get(&all->by_id, flow->peer_id, id);
+    bool opens = join->flags & UCP_JOIN_OPENS;
+
+    if (known == all || (known == NULL && !opens)) {
+        flow->lane->ops->send(flow->link, UCP_WIRE_END, UINT64_MAX, NULL, 0);
+        flow->status = UCS_ERR_NOT_CONNECTED;
+        ucp_worker_defer_work(worker);
+        return UCS_OK;
+    }
+    if (known == NULL) {
+        if (open_for_peer(flow, worker, id) != UCS_OK)
+            return UCS_ERR_NO_MEMORY;
+    } else {
+        flow->multi = known;
+        flow->is_stripe = join->flags & UCP_JOIN_STRIPES;
+        ucs_list_remove(&flow->in_owner);
+        ucs_list_append(&flow->multi->flows, &flow->in_owner);
+        ucp_multilink_review_soon(flow->multi);
+    }
+    flow->has_joined = flow->multi->has_heard = true;
+    flow->multi->may_reopen |= opens && (join->flags & UCP_JOIN_IS_LATE);
+    return ucp_multilink_acknowledge(flow->multi, join->received);
+}
+
+/* Closing */
+
+void ucp_multilink_close(ucp_multilink_t *multi)
+{
+    ucp_conn_t *conn = multi->conn;
+    ucp_multilinks_t *all = ucp_multilinks(conn->worker);
+
+    /* The links end their reads and writes as they close, and those must find nothing to send by.
+     */
+    conn->multilink = NULL;
+    conn->link = NULL;
+    ucs_list_for_each_safe (flow, &multi->flows, ucp_flow_t, in_owner) {
+        if (flow->has_joined && flow->status == UCS_OK && !multi->peer_ended)
+            flow->lane->ops->send(flow->link, UCP_WIRE_END, multi->replay.sent, NULL, 0);
+        flow->link->is_abandoned = flow->link->is_stalled;
+        close_flow(flow);
+    }
+    ucs_list_for_each_safe (block, &multi->early, ucp_block_t, link)
+        free(block);
+    ucp_replay_acknowledge(&multi->replay, &all->spares, multi->replay.sent);
+    /* The id stays taken, or a late JOIN would have the peer's messages handled a second time. */
+    if (multi->may_reopen && !multi->is_opener)
+        ucs_map_put(&all->by_id, multi->peer_id, multi->id, all);
+    else
+        ucs_map_remove(&all->by_id, multi->peer_id, multi->id);
+    ucs_list_remove(&multi->in_timed);
+    free(multi->failover);
+    free(multi->stripes);
+    free(multi);
+}
+
+/* Progress */
+
+unsigned ucp_multilink_progress(ucp_multilink_t *multi)
+{
+    bool is_due = multi->is_due;
+
+    multi->is_due = multi->stays_busy = multi->polls = false;
+    if (!ucs_list_is_empty(&multi->early) && !ucp_multilink_take_early(multi))
+        multi->stays_busy = multi->polls = true;
+    if (multi->needs_review || (is_due && multi->failover != NULL))
+        ucp_failover_review(multi);
+    if (multi->stripes != NULL && multi->conn->status == UCS_OK)
+        ucp_stripes_progress(multi);
+    return multi->conn->status == UCS_OK ? ucp_multilink_send_owed(multi, is_due) : 0;
+}
+
+static unsigned do_deferred_work(ucp_worker_t *worker)
+{
+    ucp_multilinks_t *all = ucp_multilinks(worker);
+
+    ucs_list_for_each_safe (flow, &all->arriving, ucp_flow_t, in_owner) {
+        if (flow->status != UCS_OK)
+            close_flow(flow);
+    }
+    if (all->due_ns != 0 && all->due_ns <= ucs_now_ns())
+        wake_those_due(all, ucs_now_ns());
+    return 0;
+}
+
+static void init_worker(ucp_worker_t *worker)
+{
+    ucp_multilinks_t *all = ucp_multilinks(worker);
+
+    ucs_list_init_all((ucs_list_t *[]){&all->arriving, &all->timed, NULL});
+    all->worker = worker;
+    all->timer.expired = expire;
+}
+
+static void clean_up_worker(ucp_worker_t *worker)
+{
+    ucp_multilinks_t *all = ucp_multilinks(worker);
+
+    ucs_async_lock();
+    ucs_timer_stop(&all->timer);
+    ucs_async_unlock();
+    ucs_list_for_each_safe (flow, &all->arriving, ucp_flow_t, in_owner)
+        close_flow(flow);
+    ucs_map_clear(&all->by_id);
+    ucp_spares_free(&all->spares);
+}
+
+const ucp_part_t ucp_multilink_part = {
+    .state_size = {[UCP_IN_WORKER] = sizeof(ucp_multilinks_t)},
+    .handlers = {[UCP_WIRE_ADDRESS] = address_handler},
+    .worker_init = init_worker,
+    .worker_cleanup = clean_up_worker,
+    .do_deferred_work = do_deferred_work,
+    .defers_to_any_thread = true,
+};
