@@ -143,7 +143,7 @@ TEST(Settings, BadValueNamesTheSettingTheValueAndWhatIsAllowed)
         {"UCX_RNDV_THRESH", "1e6", "auto"},
         {"UCX_SEG_SIZE", "invalid-size", "8k"},
         {"UCX_RC_VERBS_RETRY_COUNT", "often", "0 to 7"},
-        {"UCX_MAX_RNDV_LANES", "auto", "inf"},
+        {"UCX_MAX_RNDV_LANES", "many", "inf"},
         {"UCX_YIELD", "%s%n", "y"},
         {"UCX_TLS", "pigeon", "tcp"},
         {"UCX_TCP_PORT_RANGE", "9-8", "40000-40999"},

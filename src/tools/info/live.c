@@ -5,6 +5,8 @@
 
 #include <ucs/net/hello.h>
 #include <ucs/stats/inspect_wire.h>
+#include <ucs/sys/arith.h>
+#include <ucs/sys/system.h>
 
 #include <errno.h>
 #include <signal.h>
@@ -16,7 +18,8 @@
 #include <unistd.h>
 
 enum {
-    PATIENCE_S = 5
+    PATIENCE_S = 5,
+    RATE_INTERVAL_US = 250000
 };
 
 UCS_F_PRINTF(2, 3) static _Noreturn void give_up(pid_t pid, const char *format, ...)
@@ -105,9 +108,8 @@ static int connect_to(pid_t pid)
     return fd;
 }
 
-char *info_ask_process(pid_t pid)
+static void ask(pid_t pid, char text[UCS_INSPECT_MAX_ANSWER + 1])
 {
-    static char text[UCS_INSPECT_MAX_ANSWER + 1];
     int fd = connect_to(pid);
     size_t length = 0;
     ssize_t count;
@@ -124,7 +126,63 @@ char *info_ask_process(pid_t pid)
         strcmp(text + length - 5, "\nend\n") != 0)
         give_up(pid, "gave no whole answer; it may be ending, short of descriptors, or of another "
                      "release");
-    return text;
+}
+
+/* A number in the line that starts at `line`; 0 if that is NULL, or has no such field. */
+static uint64_t field_of(const char *line, const char *name)
+{
+    const char *at = line == NULL ? NULL : memmem(line, strcspn(line, "\n"), name, strlen(name));
+
+    return at == NULL ? 0 : strtoull(at + strlen(name), NULL, 10);
+}
+
+static void print_rate(FILE *to, const char *line, const char *before, const char *count,
+                       const char *rate, uint64_t interval_ns)
+{
+    uint64_t now = field_of(line, count);
+    uint64_t bytes = now - ucs_size_min(field_of(before, count), now);
+
+    fprintf(to, "\t%s#%.0f", rate, (double)bytes * 1e9 / (double)interval_ns);
+}
+
+/* The later answer, with each link's rates since the earlier one. */
+static char *add_rates(pid_t pid, const char *earlier, char *later, uint64_t interval_ns)
+{
+    char *result = NULL;
+    size_t size;
+    FILE *to = open_memstream(&result, &size);
+
+    if (to == NULL)
+        give_up(pid, "cannot be described: %s", strerror(errno));
+    for (const char *line; (line = strsep(&later, "\n")) != NULL && line[0] != '\0';) {
+        fputs(line, to);
+        if (strncmp(line, "link\t", 5) == 0) {
+            const char *before =
+                memmem(earlier, strlen(earlier), line, 5 + strcspn(line + 5, "\t"));
+
+            print_rate(to, line, before, "\tsent_bytes#", "sent_per_s", interval_ns);
+            print_rate(to, line, before, "\treceived_bytes#", "received_per_s", interval_ns);
+        }
+        fputc('\n', to);
+    }
+    fclose(to);
+    return result;
+}
+
+char *info_ask_process(pid_t pid)
+{
+    static char first[UCS_INSPECT_MAX_ANSWER + 1];
+    static char second[UCS_INSPECT_MAX_ANSWER + 1];
+    static char *with_rates;
+
+    ask(pid, first);
+    if (strstr(first, "\nlink\t") == NULL)
+        return first;
+
+    uint64_t start_ns = ucs_now_ns();
+    usleep(RATE_INTERVAL_US);
+    ask(pid, second);
+    return with_rates = add_rates(pid, first, second, ucs_now_ns() - start_ns);
 }
 
 static void print_fields(char *fields, bool json)
@@ -210,6 +268,7 @@ static void print_json(char *answer)
         printf("%s\n    {", separator);
         answer = print_json_head(answer + (*answer == '\n'));
         print_json_array(answer, "peer", "peers");
+        print_json_array(answer, "link", "links");
         print_json_array(answer, "send", "sends");
         print_json_array(answer, "receive", "receives");
         print_json_array(answer, "unexpected", "unexpected");

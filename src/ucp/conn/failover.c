@@ -407,6 +407,7 @@ void ucp_failover_review(ucp_multilink_t *multi)
     if (multi->requested != NULL && multi->requested != multi->primary) {
         switch_to(multi, multi->requested, now);
         multi->owes_use = false;
+        ucp_failover_note_answer(multi);
     }
     multi->requested = NULL;
 

@@ -18,7 +18,8 @@
  *   SEEK   word: the position of the next message. Without it, each follows the one before
  *   SKIP   word: a number of positions whose data nobody wants any more
  *   PART   word: that of a message which is too long for this link. body: ucp_wire_part_t, bytes
- *   ACK    word: the position up to which the sender has handled all
+ *   ACK    word: the position up to which the sender has handled all. body: none; or the
+ *          receiver's id for another connection between the two, which it then concerns
  *   ASK    word: a position. The receiver says ACK once it has handled all up to there
  *   END    word: the sender's last position; it has closed. All ones if it knows no such id
  *
@@ -95,10 +96,11 @@ struct ucp_multilink {
     uint64_t departed; /* sends up to here are complete */
     uint64_t counted;  /* the `departed` of the primary's link, when that was worked out */
     uint64_t asked;    /* in our last ASK */
-    uint64_t wanted;   /* by the peer's last ASK, until it is answered; else UINT64_MAX */
-    uint64_t visited;  /* `sent`, at the last progress */
-    uint64_t idle_at;  /* `sent`, when the timer was last looked at */
-    uint64_t end_at;   /* from the peer's END */
+    uint64_t asked_ns;
+    uint64_t wanted;  /* by the peer's last ASK, until it is answered; else UINT64_MAX */
+    uint64_t visited; /* `sent`, at the last progress */
+    uint64_t idle_at; /* `sent`, when the timer was last looked at */
+    uint64_t end_at;  /* from the peer's END */
     uint64_t resend_from;
     uint64_t resend_until;
     ucp_flow_t *resend_by;

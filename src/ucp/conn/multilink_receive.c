@@ -196,6 +196,32 @@ static void follow(ucp_flow_t *flow, uint64_t epoch)
     ucp_multilink_review_soon(multi);
 }
 
+static ucs_status_t take_ack(const ucp_flow_t *flow, uint64_t position)
+{
+    ucp_multilink_t *multi = flow->multi;
+
+    multi->was_answered = true;
+    if (multi->failover != NULL && flow == multi->primary)
+        ucp_failover_note_answer(multi);
+    return ucp_multilink_acknowledge(multi, position);
+}
+
+static ucs_status_t take_ack_of_other(const ucp_multilink_t *multi, uint64_t position,
+                                      const void *body, size_t length)
+{
+    uint64_t id;
+
+    if (!ucp_wire_read(&id, sizeof(id), body, length))
+        return UCS_ERR_INVALID_PARAM;
+    ucs_list_for_each (conn, &multi->conn->peer->conns, ucp_conn_t, in_peer) {
+        if (conn->multilink != NULL && conn->multilink->id == id) {
+            conn->multilink->has_heard = true;
+            return ucp_multilink_acknowledge(conn->multilink, position);
+        }
+    }
+    return UCS_OK;
+}
+
 static ucs_status_t take_any(ucp_flow_t *flow, unsigned type, uint64_t word, const void *body,
                              size_t length)
 {
@@ -203,10 +229,7 @@ static ucs_status_t take_any(ucp_flow_t *flow, unsigned type, uint64_t word, con
 
     switch (type) {
     case UCP_WIRE_ACK:
-        multi->was_answered = true;
-        if (multi->failover != NULL && flow == multi->primary)
-            ucp_failover_note_answer(multi);
-        return ucp_multilink_acknowledge(multi, word);
+        return length == 0 ? take_ack(flow, word) : take_ack_of_other(multi, word, body, length);
     case UCP_WIRE_ASK:
         multi->wanted = word;
         return UCS_OK;

@@ -14,7 +14,7 @@
 /* What an idle worker copies between two polls, so that it notices an answer soon. */
 #define COPY_SLICE (64 * UCS_KIB)
 
-/* How often a sleeping worker looks at sends that no event will complete. */
+/* How soon a sleeping worker looks at sends that no event will complete. */
 #define RECHECK_NS (10 * UCS_NS_PER_MS)
 
 static bool gathers(const ucp_flow_t *flow)
@@ -61,6 +61,36 @@ static bool say_ack(ucp_multilink_t *multi)
     return true;
 }
 
+/* Two workers that dial each other at once have two connections, and may answer by the other. */
+static UCS_F_NOINLINE bool say_acks_of_others(ucp_multilink_t *multi)
+{
+    ucs_list_for_each (conn, &multi->conn->peer->conns, ucp_conn_t, in_peer) {
+        ucp_multilink_t *other = conn->multilink;
+
+        if (other == NULL || other == multi || other->received <= other->told)
+            continue;
+        if (!say(multi->primary, UCP_WIRE_ACK, other->received, &(uint64_t){other->id ^ 1},
+                 sizeof(other->id)))
+            return false;
+        other->told = other->received;
+    }
+    return true;
+}
+
+/*
+ * Ahead of a message, so that a send ends before any answer to it is handled. Where a send does not
+ * wait for it and it would cost a packet, an ACK waits to be asked for.
+ */
+static UCS_F_ALWAYS_INLINE bool say_acks(ucp_multilink_t *multi)
+{
+    const ucs_list_t *in_peer = &multi->conn->in_peer;
+
+    if (multi->received > multi->told && gathers(multi->primary) && !say_ack(multi))
+        return false;
+    return in_peer->next == in_peer->previous || !gathers(multi->primary) ||
+           say_acks_of_others(multi);
+}
+
 /* Says all that is owed on the primary. False if its link takes nothing now. */
 static bool say_owed(ucp_multilink_t *multi)
 {
@@ -97,6 +127,7 @@ void ucp_multilink_ask(ucp_multilink_t *multi)
         return;
     multi->is_asking = multi->owes_ask = true;
     multi->asked = multi->replay.sent;
+    multi->asked_ns = ucs_now_ns();
     multi->limit = 0;
 }
 
@@ -282,8 +313,7 @@ static UCS_F_ALWAYS_INLINE bool is_ready(ucp_multilink_t *multi, size_t size)
                      !ucp_replay_has_room(&multi->replay, size)) &&
         !prepare_primary(multi, size))
         return false;
-    /* Where it costs a packet, an ACK waits to be asked for. */
-    return multi->received <= multi->told || !gathers(multi->primary) || say_ack(multi);
+    return say_acks(multi);
 }
 
 static UCS_F_ALWAYS_INLINE void keep(ucp_flow_t *flow, unsigned type, uint64_t word,
@@ -367,10 +397,9 @@ bool ucp_multilink_send_body(ucp_multilink_t *multi, unsigned type, uint64_t wor
     ucp_flow_t *flow = stripes ? ucp_stripes_choose(multi, &sent.length) : multi->primary;
 
     multi->limit = 0;
-    multi->was_refused =
-        flow == NULL || !ucp_flow_say_join(flow) || !seek(flow, replay->sent) ||
-        (flow == multi->primary && multi->received > multi->told && !say_ack(multi)) ||
-        !transmit(flow, type, word, &sent, parts);
+    multi->was_refused = flow == NULL || !ucp_flow_say_join(flow) || !seek(flow, replay->sent) ||
+                         (flow == multi->primary && !say_acks(multi)) ||
+                         !transmit(flow, type, word, &sent, parts);
     if (flow == NULL || multi->was_refused)
         return false;
 
@@ -526,7 +555,7 @@ unsigned ucp_multilink_send_owed(ucp_multilink_t *multi, bool is_due)
         ucp_multilink_count_departures(multi);
         if (multi->departed < multi->replay.sent) {
             multi->stays_busy = true;
-            ucp_multilink_wake_in(multi, RECHECK_NS);
+            ucp_multilink_wake_in(multi, ucs_size_max(RECHECK_NS, ucs_now_ns() - multi->asked_ns));
         }
     }
     return ucp_conn_settle_departures(conn);

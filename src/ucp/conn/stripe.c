@@ -57,7 +57,8 @@ typedef enum {
 typedef struct ucp_stripes {
     unsigned per_rail;
     unsigned rail_count;
-    uint64_t used_ns;
+    uint64_t used_ns;  /* when a flow was last chosen */
+    uint64_t moved_ns; /* when one was last seen to deliver, or to have nothing to */
     uint64_t looked_ns;
     uint64_t dial_ns; /* when to dial the flows that are missing */
 
@@ -155,6 +156,7 @@ static double first_rate(const ucp_multilink_t *multi, const ucp_flow_t *newcome
 static double measure_all(ucp_multilink_t *multi, uint64_t now)
 {
     stripes_t *stripes = multi->stripes;
+    uint64_t bytes = stripes->lap_bytes;
     double best = 0;
 
     if (stripes->had_work)
@@ -171,6 +173,8 @@ static double measure_all(ucp_multilink_t *multi, uint64_t now)
         if (rate_of(flow, now) > best)
             best = rate_of(flow, now);
     }
+    if (stripes->lap_bytes != bytes || !stripes->had_work || stripes->moved_ns == 0)
+        stripes->moved_ns = now;
     return best;
 }
 
@@ -397,7 +401,7 @@ void ucp_stripes_progress(ucp_multilink_t *multi)
         wind_down(multi);
     } else if (stripes->had_work || stripes->used_ns >= stripes->looked_ns) {
         multi->stays_busy = true;
-        ucp_multilink_wake_in(multi, WAKE_NS);
+        ucp_multilink_wake_in(multi, ucs_size_max(WAKE_NS, (now - stripes->moved_ns) / 2));
     } else {
         ucp_multilink_wake_in(multi, QUIET_NS);
     }

@@ -4,6 +4,7 @@
  * So every object is copied through a pipe, which turns a stale pointer into an error and not a
  * fault, and every walk is bounded. What a busy worker shows may be torn; a stuck one is exact.
  */
+#include <ucp/conn/multilink.h>
 #include <ucp/proto/proto.h>
 #include <ucp/tag/match.h>
 #include <ucp/worker/inspect.h>
@@ -150,21 +151,56 @@ static void describe_unexpected(snapshot_t *snapshot, const void *address)
             age(snapshot, unexpected.since));
 }
 
+static void name_lane(snapshot_t *snapshot, const ucp_lane_t *address, char *name, size_t size)
+{
+    uct_transport_ops_t ops;
+    ucp_lane_t lane;
+
+    if (copy(snapshot, &lane, address, sizeof(lane)) && copy(snapshot, &ops, lane.ops, sizeof(ops)))
+        copy(snapshot, name, ops.name, size);
+}
+
+/* ucx_info works out the rates from two snapshots, in which `serial` names the link. */
+static void describe_flow(snapshot_t *snapshot, const void *address)
+{
+    char lane[16] = "none";
+    char netdev[sizeof(((uct_netdev_t *)NULL)->name)];
+    ucp_multilink_t multi;
+    ucp_flow_t flow;
+    uct_link_t link;
+
+    if (!copy(snapshot, &flow, address, sizeof(flow)) ||
+        !copy(snapshot, &multi, flow.multi, sizeof(multi)) ||
+        !copy(snapshot, &link, flow.link, sizeof(link)))
+        return;
+    name_lane(snapshot, flow.lane, lane, sizeof(lane));
+    copy(snapshot, netdev, flow.rail_netdev != NULL ? flow.rail_netdev : link.netdev,
+         sizeof(netdev));
+    say(snapshot,
+        "link\tserial=%" PRIx64 "\tpeer=%016" PRIx64 "\tlane=%s\tdevice=%s\trole=%s\tstate=%s"
+        "\tsent_bytes#%" PRIu64 "\treceived_bytes#%" PRIu64 "\n",
+        flow.began_ns, flow.peer_id, as_field(lane, sizeof(lane)), as_field(netdev, sizeof(netdev)),
+        multi.primary == address ? "primary"
+        : flow.is_stripe         ? "stripe"
+                                 : "spare",
+        flow.status != UCS_OK ? "failed"
+        : !link.is_connected  ? "connecting"
+        : link.is_stalled     ? "silent"
+                              : "up",
+        flow.next_out - flow.skipped_out, flow.next_in - flow.skipped_in);
+}
+
 static void describe_conn(snapshot_t *snapshot, const void *address)
 {
     const ucp_conn_t *original = address;
-    uct_transport_ops_t ops;
     char name[16] = "none";
     ucp_conn_t conn;
     ucp_proto_conn_t proto;
-    ucp_lane_t lane;
 
     if (!copy(snapshot, &conn, original, sizeof(conn)))
         return;
     copy(snapshot, &proto, ucp_proto_conn(&conn), sizeof(proto));
-    if (copy(snapshot, &lane, conn.lane, sizeof(lane)) &&
-        copy(snapshot, &ops, lane.ops, sizeof(ops)))
-        copy(snapshot, name, ops.name, sizeof(name));
+    name_lane(snapshot, conn.lane, name, sizeof(name));
     say(snapshot, "peer\tid=%016" PRIx64 "\tlane=%s\tendpoints#%zu\tstate=%s\tfallback=%s\n",
         peer_id(snapshot, original), as_field(name, sizeof(name)), conn.user_eps,
         conn.status != UCS_OK ? "failed"
@@ -174,6 +210,9 @@ static void describe_conn(snapshot_t *snapshot, const void *address)
         conn.first_lane != NULL && conn.first_lane != conn.lane ? "the first lane failed"
         : proto.refuses_bulk                                    ? "the bulk lane refused"
                                                                 : "none");
+    if (conn.multilink != NULL)
+        walk(snapshot, "links to one peer", &conn.multilink->flows, offsetof(ucp_flow_t, in_owner),
+             MAX_SHOWN, describe_flow);
     walk(snapshot, "operations with one peer", &original->ops, offsetof(ucp_op_t, in_conn),
          MAX_SHOWN, describe_op);
 }
