@@ -49,6 +49,7 @@ typedef struct ucp_failover {
 
     /* From the first failure until the peer answers on a new link */
     uint64_t began_ns; /* 0 otherwise */
+    bool has_switched;
     const char *lost_netdev;
     ucs_status_t status;
     char why[UCT_MAX_WHY];
@@ -85,6 +86,7 @@ void ucp_failover_note_failure(ucp_multilink_t *multi, ucs_status_t status, cons
         return;
     if (state->began_ns == 0) {
         state->began_ns = ucs_now_ns();
+        state->has_switched = false;
         state->lost_netdev = netdev_of(multi->primary);
     }
     state->status = status;
@@ -96,7 +98,7 @@ void ucp_failover_note_answer(ucp_multilink_t *multi)
 {
     failover_t *state = multi->failover;
 
-    if (state->began_ns == 0 || state->switched_ns < state->began_ns)
+    if (state->began_ns == 0 || !state->has_switched)
         return;
     ucs_log(UCS_LOG_LEVEL_WARN,
             "the link to worker %016" PRIx64 " by %s failed (%s); went on by %s after %" PRIu64
@@ -153,8 +155,9 @@ static ucp_flow_t *best_candidate(ucp_multilink_t *multi)
     return best;
 }
 
-static void switch_to(ucp_multilink_t *multi, ucp_flow_t *flow, uint64_t now)
+static void switch_to(ucp_multilink_t *multi, ucp_flow_t *flow)
 {
+    uint64_t now = ucs_now_ns();
     failover_t *state = multi->failover;
     ucp_conn_t *conn = multi->conn;
 
@@ -167,6 +170,7 @@ static void switch_to(ucp_multilink_t *multi, ucp_flow_t *flow, uint64_t now)
     multi->owes_ack = true;
     multi->owes_ask = multi->is_asking;
     state->switched_ns = now;
+    state->has_switched = true;
     state->since_ns = 0;
     state->probe_interval_ns = MIN_PROBE_NS;
     state->probe_ns = now + MIN_PROBE_NS;
@@ -374,7 +378,7 @@ static void note_trouble(ucp_multilink_t *multi, uint64_t now)
     failover_t *state = multi->failover;
 
     if (!is_troubled(multi->primary)) {
-        if (state->switched_ns < state->began_ns)
+        if (!state->has_switched)
             state->began_ns = 0; /* it was silent for a while, and no more */
         state->since_ns = 0;
     } else if (state->since_ns == 0) {
@@ -405,7 +409,7 @@ void ucp_failover_review(ucp_multilink_t *multi)
 
     note_trouble(multi, now);
     if (multi->requested != NULL && multi->requested != multi->primary) {
-        switch_to(multi, multi->requested, now);
+        switch_to(multi, multi->requested);
         multi->owes_use = false;
         ucp_failover_note_answer(multi);
     }
@@ -413,7 +417,7 @@ void ucp_failover_review(ucp_multilink_t *multi)
 
     ucp_flow_t *best = best_candidate(multi);
     if (best != NULL) {
-        switch_to(multi, best, now);
+        switch_to(multi, best);
         multi->epoch++;
         multi->owes_use = true;
     }

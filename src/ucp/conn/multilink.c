@@ -108,7 +108,7 @@ void ucp_flow_drop(ucp_flow_t *flow)
     ucp_multilink_t *multi = flow->multi;
 
     /* A handler has acknowledged a message and then put it off, and the link still held it. */
-    if (multi->received < multi->told)
+    if (multi->received < ucs_size_max(multi->told, multi->told_across))
         ucp_conn_fail(multi->conn, UCS_ERR_NO_MEMORY, "a link failed while memory was short");
     ucs_list_for_each (borrowed, &multi->replay.borrowed, ucp_borrowed_t, in_borrowed) {
         if (borrowed->flow == flow)

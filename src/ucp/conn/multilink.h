@@ -91,6 +91,7 @@ struct ucp_multilink {
     uint64_t limit;    /* a send that starts below this position needs no preparing */
     uint64_t received; /* all before it has been handed on */
     uint64_t told;     /* the peer, by ACK */
+    uint64_t told_across; /* by an ACK on another connection */
     ucp_replay_t replay;
     void *reserved;    /* by the primary's link, until the commit */
     uint64_t departed; /* sends up to here are complete */

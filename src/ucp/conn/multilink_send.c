@@ -67,12 +67,12 @@ static UCS_F_NOINLINE bool say_acks_of_others(ucp_multilink_t *multi)
     ucs_list_for_each (conn, &multi->conn->peer->conns, ucp_conn_t, in_peer) {
         ucp_multilink_t *other = conn->multilink;
 
-        if (other == NULL || other == multi || other->received <= other->told)
+        if (other == NULL || other == multi || other->received <= other->told_across)
             continue;
         if (!say(multi->primary, UCP_WIRE_ACK, other->received, &(uint64_t){other->id ^ 1},
                  sizeof(other->id)))
             return false;
-        other->told = other->received;
+        other->told_across = other->received;
     }
     return true;
 }

@@ -177,7 +177,7 @@ static unsigned receive(tcp_link_t *link)
             tcp_report_departures(tcp_iface_of(link));
             errno = error;
         }
-        link->base.peer_hung_up = length == 0;
+        link->base.peer_hung_up = length == 0 && !link->outbox.broken; /* a write takes the error */
         if (length <= 0 && (link->has_timed_out || (length < 0 && errno == ETIMEDOUT)))
             tcp_fail(link, UCS_ERR_ENDPOINT_TIMEOUT,
                      "its host has not answered within UCX_KEEPALIVE_TIMEOUT");
