@@ -297,6 +297,7 @@ TEST_F(Links, SleeperIsWokenByADeathButNotByProbes)
 TEST_F(Links, FailedQueuePairFailsOnlyItsEndpoint)
 {
     notice_failures_soon();
+    job.settings["UCX_FAILOVER"] = "n";
     job.ranks = 3;
     job.start = Start::worker;
     run([&](Rank &rank) {
