@@ -47,6 +47,7 @@ AS_IF([test "$with_numa" != no], [
 AC_SUBST([NUMA_LIBS])
 LANEWAY_SUMMARY([libnuma], [$numa_note])
 
+LANEWAY_OPENSSL
 LANEWAY_VERBS
 LANEWAY_GPU
 

@@ -43,11 +43,23 @@ libucs_la_SOURCES = \
     src/ucs/sys/thread.c \
     src/ucs/sys/thread.h \
     src/ucs/sys/topology.c \
+    src/ucs/tls/engine.h \
+    src/ucs/tls/key.c \
+    src/ucs/tls/tls.c \
     src/ucs/type/status.c
 libucs_la_LIBADD = libcompat_ucs.la $(NUMA_LIBS) -ldl
 # UCC's modules call pow, and count on libucs to have brought libm.
 libucs_la_LDFLAGS = $(LIBRARY_LDFLAGS) -Wl,--no-as-needed,-lm -export-symbols libucs.exports
 EXTRA_libucs_la_DEPENDENCIES = libucs.exports
+
+if HAVE_OPENSSL
+module_LTLIBRARIES += liblaneway_openssl.la
+liblaneway_openssl_la_CPPFLAGS = $(AM_CPPFLAGS) $(OPENSSL_CPPFLAGS)
+liblaneway_openssl_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
+liblaneway_openssl_la_LDFLAGS = $(MODULE_LDFLAGS)
+liblaneway_openssl_la_LIBADD = $(OPENSSL_LIBS)
+liblaneway_openssl_la_SOURCES = src/ucs/tls/openssl.c
+endif
 
 libucs.exports: src/ucs/libucs.sym src/compat/ucs.sym
 	$(AM_V_GEN)cat $(top_srcdir)/src/ucs/libucs.sym $(top_srcdir)/src/compat/ucs.sym >$@
@@ -75,4 +87,6 @@ PUBLIC_HEADERS_LIST += \
     src/ucs/sys/module.h \
     src/ucs/sys/socket.h \
     src/ucs/sys/system.h \
-    src/ucs/sys/topology.h
+    src/ucs/sys/topology.h \
+    src/ucs/tls/key.h \
+    src/ucs/tls/tls.h

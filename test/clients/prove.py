@@ -5,6 +5,7 @@ Usage: prove.py FOLDER PREFIX NETWORK RANKS
 FOLDER holds stats.PID and maps.PID for the job's processes, launchers included.
 """
 
+import os
 import re
 import sys
 from collections import Counter
@@ -52,6 +53,14 @@ def check_transports(network: str, ranks: list[Counter[str]]) -> None:
     print(f"Laneway carried the bytes of {len(ranks)} ranks: {summary}")
 
 
+def check_encryption(ranks: list[Counter[str]]) -> None:
+    """The counter of encrypted bytes also covers the headers of messages."""
+    for rank in ranks:
+        if rank["tcp.encrypted_rx_bytes"] < rank["tcp.rx_bytes"]:
+            sys.exit(f"a rank received clear text: {rank}")
+    print(f"{sum(rank['tcp.encrypted_rx_bytes'] for rank in ranks)} bytes arrived encrypted")
+
+
 def main(folder: Path, prefix: Path, network: str, expected: int) -> None:
     ranks = []
     for path in folder.glob("stats.*"):
@@ -62,6 +71,8 @@ def main(folder: Path, prefix: Path, network: str, expected: int) -> None:
     if len(ranks) < expected:
         sys.exit(f"{len(ranks)} processes counted bytes on Laneway, but the job has {expected}")
     check_transports(network, ranks)
+    if os.environ.get("UCX_ENCRYPT") == "y":
+        check_encryption(ranks)
 
 
 if __name__ == "__main__":

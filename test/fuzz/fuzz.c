@@ -8,10 +8,9 @@
 static const struct {
     const char *name;
     void (*run)(input_t *input);
-} targets[] = {{"address", fuzz_address}, {"key", fuzz_key},
-               {"hello", fuzz_hello},     {"settings", fuzz_settings},
-               {"message", fuzz_message}, {"ring", fuzz_ring},
-               {"tcp", fuzz_tcp}};
+} targets[] = {{"address", fuzz_address},   {"key", fuzz_key},         {"hello", fuzz_hello},
+               {"settings", fuzz_settings}, {"message", fuzz_message}, {"ring", fuzz_ring},
+               {"key-file", fuzz_key_file}, {"tls", fuzz_tls},         {"tcp", fuzz_tcp}};
 
 static void (*chosen)(input_t *input);
 static ucp_context_h context;

@@ -40,6 +40,10 @@ void fuzz_key(input_t *input);
 void fuzz_hello(input_t *input);
 void fuzz_settings(input_t *input);
 
+/* encryption.c */
+void fuzz_key_file(input_t *input);
+void fuzz_tls(input_t *input);
+
 /* messages.c */
 void fuzz_message(input_t *input);
 void fuzz_ring(input_t *input);

@@ -194,7 +194,9 @@ TEST_P(FileLane, FilesAreNotCopiedAtTheSender)
 
         expect_exchange(rank, source.memory(8).file(3 * MiB), 4);
         EXPECT_EQ(ucs_counter_read("shm.file_bytes"), transport.cross_memory_attach ? 3 * MiB : 0);
-        EXPECT_EQ(ucs_counter_read("tcp.file_bytes") > 2 * MiB, transport.lane == "tcp");
+        /* To be encrypted, they have to be read. */
+        EXPECT_EQ(ucs_counter_read("tcp.file_bytes") > 2 * MiB,
+                  transport.lane == "tcp" && transport.name != "encrypted");
     });
 }
 

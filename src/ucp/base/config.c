@@ -22,6 +22,8 @@ ucs_status_t ucp_config_read(const char *env_prefix, const char *filename, ucp_c
 
 void ucp_config_release(ucp_config_t *config)
 {
+    if (config != NULL)
+        explicit_bzero(config->settings.key, sizeof(config->settings.key));
     free(config);
 }
 

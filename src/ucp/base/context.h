@@ -34,6 +34,8 @@ struct ucp_context {
     ucp_resource_t resources[UCP_MAX_LANES]; /* best first */
     pthread_mutex_t lock;                    /* for `mappings` */
     ucs_list_t mappings;                     /* what ucp_mem_map has mapped */
+    bool has_listener_key;
+    ucs_key_t listener_key; /* for encrypted listeners, and for connecting to them */
     ucs_settings_t settings;
 };
 

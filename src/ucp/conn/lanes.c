@@ -34,7 +34,10 @@ static void init_lane(ucp_lane_t *lane, uct_iface_t *iface)
 ucs_status_t ucp_lanes_open(ucp_lanes_t *lanes, ucp_worker_t *worker, const uct_events_t *events)
 {
     uint32_t unwanted = worker->context->settings.failover ? 0 : UCS_WIRE_MULTILINK;
+    bool encrypts = worker->context->settings.encrypt;
 
+    if (encrypts && ucs_key_generate(&lanes->key) != UCS_OK)
+        return UCS_ERR_IO_ERROR;
     lanes->identity = (ucp_identity_t){.id = ucs_random_id(),
                                        .secret = ucs_random_id(),
                                        .host = ucs_host_id(),
@@ -52,6 +55,7 @@ ucs_status_t ucp_lanes_open(ucp_lanes_t *lanes, ucp_worker_t *worker, const uct_
                                             ucp_context_has_progress_thread(worker->context),
                                .rechecks = !lanes->identity.may_sleep,
                                .guard = &worker->guard,
+                               .key = encrypts ? &lanes->key : NULL,
                                .numa_node = ucs_topology_current_node()};
 
     for (unsigned i = 0; i < worker->context->resource_count; i++) {
@@ -94,11 +98,14 @@ ucp_lane_t *ucp_lane_choose(ucp_worker_t *worker, const void *address, size_t fi
     const ucp_identity_t *theirs = ucp_address_identity(address);
     const ucp_identity_t *ours = &ucp_conns(worker)->lanes.identity;
     ucs_wire_range_t range = ucp_packed_range(address);
+    size_t key_length = 0;
+    const ucs_key_t *key = ucp_packed_section(address, UCP_SECTION_KEY, &key_length);
 
     range.features = theirs->features & ours->features;
     ucs_wire_agree(&range, &peer->wire);
     peer->id = theirs->id;
     peer->secret = theirs->secret;
+    peer->key = key_length >= sizeof(*key) ? key : NULL;
     peer->may_sleep = theirs->may_sleep;
     peer->same_host = theirs->host == ours->host;
     /* Without /proc the namespace is unknown, and connecting will tell. */
@@ -112,6 +119,14 @@ ucp_lane_t *ucp_lane_choose(ucp_worker_t *worker, const void *address, size_t fi
 
         if (lane->iface == NULL) {
             ucp_reasons_add(reasons, resource->name, resource->absence);
+            continue;
+        }
+        if (!(lane->ops->caps & UCT_CAP_LOCAL) &&
+            (peer->key != NULL) != worker->context->settings.encrypt) {
+            ucp_reasons_add(reasons, resource->name,
+                            peer->key != NULL
+                                ? "it encrypts, and this process does not; set UCX_ENCRYPT=y here"
+                                : "it does not encrypt; set UCX_ENCRYPT=y there too");
             continue;
         }
         peer->address = ucp_packed_section(address, lane->ops->wire_id, &peer->address_length);

@@ -28,6 +28,9 @@ struct ucp_lane {
     bool was_explained; /* for UCX_PROTO_INFO */
 };
 
+/* The section of an address that holds the worker's key. Only a worker that encrypts has it. */
+#define UCP_SECTION_KEY 63
+
 /* The fixed part of a packed address. */
 typedef struct UCS_S_PACKED {
     uint64_t id;
@@ -43,6 +46,7 @@ typedef struct {
     uct_iface_t *ifaces[UCP_MAX_LANES]; /* those that exist, best first */
     ucp_lane_t lanes[UCP_MAX_LANES];    /* by the index of the context's resource */
     ucp_identity_t identity;            /* the worker's own */
+    ucs_key_t key;                      /* with UCX_ENCRYPT; its address carries it */
 } ucp_lanes_t;
 
 /* Makes an iface on each of the context's transports. After an error, close them all the same. */

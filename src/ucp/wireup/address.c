@@ -8,6 +8,9 @@ void ucp_address_pack(const ucp_worker_t *worker, bool network_only, void *packe
 {
     ucp_packed_start(packed, UCP_PACKED_ADDRESS, &ucp_conns(worker)->lanes.identity,
                      sizeof(ucp_identity_t));
+    if (worker->context->settings.encrypt)
+        ucp_packed_add_section(packed, UCP_SECTION_KEY, &ucp_conns(worker)->lanes.key,
+                               sizeof(ucs_key_t));
     for (unsigned i = 0; i < UCP_MAX_LANES; i++) {
         const ucp_lane_t *lane = &ucp_conns(worker)->lanes.lanes[i];
 

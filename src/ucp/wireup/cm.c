@@ -22,6 +22,7 @@ void ucp_cm_request_destroy(ucp_cm_request_t *request)
     if (request->ep != NULL)
         *ucp_cm_request_of(request->ep) = NULL;
     ucs_dialer_cancel(request->dialer);
+    ucs_tls_close(&request->tls);
     ucs_watch_close(&request->watch);
     ucs_list_remove(&request->in_worker);
     ucs_list_remove(&request->in_events);
@@ -54,6 +55,17 @@ void ucp_cm_request_end(ucp_cm_request_t *request)
     ucs_async_lock();
     ucp_cm_request_destroy(request);
     ucs_async_unlock();
+}
+
+ucs_status_t ucp_cm_find_key(const ucp_worker_t *worker, const ucs_key_t **key)
+{
+    const ucp_context_t *context = worker->context;
+
+    *key = context->has_listener_key ? &context->listener_key : NULL;
+    if (*key == NULL && context->settings.encrypt)
+        return ucp_invalid("with UCX_ENCRYPT=y, a listener and its clients need a shared key; name "
+                           "a file in UCX_KEY_FILE, made with: umask 077; openssl rand -hex 32");
+    return UCS_OK;
 }
 
 ucp_ep_t *ucp_cm_new_ep(ucp_worker_t *worker, const ucp_cm_request_t *request, uint64_t pair_id,

@@ -11,6 +11,8 @@
  *
  * The first answer ends the client's UCX_TCP_CONNECT_TIMEOUT, so the server's application may take
  * its time over the second. The async thread does the waiting and reading at both ends.
+ *
+ * With UCX_ENCRYPT all of this is inside TLS, under the key that listeners and clients share.
  */
 #ifndef UCP_WIREUP_CM_H
 #define UCP_WIREUP_CM_H

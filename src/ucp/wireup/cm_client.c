@@ -12,6 +12,7 @@ static void end_with(ucp_cm_request_t *request, ucs_status_t status, const char 
              cause);
     /* The socket goes now, since progress may be long in coming. */
     request->connected_from = ucs_socket_local_address(request->watch.fd);
+    ucs_tls_close(&request->tls);
     ucs_watch_close(&request->watch);
     ucp_cm_notify_worker(request);
 }
@@ -20,11 +21,13 @@ static void read_decision(ucs_watch_t *watch)
 {
     ucp_cm_request_t *request = ucs_container_of(watch, ucp_cm_request_t, watch);
     ucs_hello_received_t answer;
-    ucs_status_t status = ucs_hello_receive(watch->fd, UCP_CM_MAGIC, &answer);
+    ucs_status_t status = ucs_hello_receive_on(watch->fd, request->tls, UCP_CM_MAGIC, &answer);
 
     if (status == UCS_INPROGRESS)
         return;
-    if (status != UCS_OK)
+    if (status == UCS_ERR_REJECTED)
+        end_with(request, UCS_ERR_IO_ERROR, "the server's answer was changed on its way");
+    else if (status != UCS_OK)
         end_with(request, status == UCS_ERR_INVALID_PARAM ? UCS_ERR_UNREACHABLE : status,
                  "the server went away");
     else if ((status = ucs_hello_status(&answer.hello)) != UCS_OK)
@@ -41,6 +44,7 @@ static void dial_done(void *arg, const ucs_dial_result_t *result)
 
     request->dialer = NULL;
     request->watch = (ucs_watch_t){.ready = read_decision, .fd = result->fd};
+    request->tls = result->tls;
     if (result->status != UCS_OK) {
         request->status = result->status;
         snprintf(request->why, sizeof(request->why), "%.220s%s", result->why,
@@ -48,11 +52,13 @@ static void dial_done(void *arg, const ucs_dial_result_t *result)
         ucp_cm_notify_worker(request);
     } else if (ucs_watch_start(&request->watch, EPOLLIN | EPOLLET) != UCS_OK) {
         end_with(request, UCS_ERR_NO_MEMORY, "out of memory");
+    } else if (request->tls != NULL && ucs_tls_has_input(request->tls)) {
+        read_decision(&request->watch);
     }
 }
 
-/* Needs the async lock. `local` may be NULL. */
-static ucs_status_t dial(ucp_cm_request_t *request, const ucs_inet_t *local)
+/* Needs the async lock. `local` and `key` may be NULL. */
+static ucs_status_t dial(ucp_cm_request_t *request, const ucs_inet_t *local, const ucs_key_t *key)
 {
     const ucp_worker_t *worker = request->worker;
     char body[sizeof(request->client) + UCP_PACKED_MAX];
@@ -66,6 +72,7 @@ static ucs_status_t dial(ucp_cm_request_t *request, const ucs_inet_t *local)
         .addresses = &request->remote,
         .address_count = 1,
         .local = local,
+        .key = key,
         .hello = ucs_hello_make(UCP_CM_MAGIC, 0, ucp_conns(worker)->lanes.identity.id, 0),
         .body = body,
         .body_length = sizeof(request->client) + ucp_packed_length(address),
@@ -86,11 +93,14 @@ static ucs_status_t start_request(ucp_worker_t *worker, const ucp_ep_params_t *p
     ucs_status_t status = UCS_ERR_NO_MEMORY;
     ucs_inet_t remote;
     ucs_inet_t local;
+    const ucs_key_t *key;
 
     if (!ucs_inet_set(&remote, params->sockaddr.addr, params->sockaddr.addrlen) ||
         (binds &&
          !ucs_inet_set(&local, params->local_sockaddr.addr, params->local_sockaddr.addrlen)))
         return ucp_invalid("ucp_ep_create: socket addresses must be IPv4 or IPv6");
+    if (ucp_cm_find_key(worker, &key) != UCS_OK)
+        return UCS_ERR_INVALID_PARAM;
 
     ucs_async_lock();
     ucp_cm_request_t *request = ucp_cm_request_create(worker);
@@ -100,7 +110,7 @@ static ucs_status_t start_request(ucp_worker_t *worker, const ucp_ep_params_t *p
         if ((params->field_mask & UCP_EP_PARAM_FIELD_FLAGS) &&
             (params->flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID))
             request->client.client_id = worker->client_id;
-        if ((status = dial(request, binds ? &local : NULL)) == UCS_OK)
+        if ((status = dial(request, binds ? &local : NULL, key)) == UCS_OK)
             *result = request;
         else
             ucp_cm_request_destroy(request);

@@ -20,8 +20,8 @@ static void answer(const ucp_cm_request_t *request, const ucp_worker_t *worker, 
 
     if (status == UCS_OK)
         ucp_address_pack(worker, false, address);
-    ucs_hello_send(request->watch.fd, ucs_hello_answer(&request->hello, status), address,
-                   status == UCS_OK ? ucp_packed_length(address) : 0);
+    ucs_hello_send_on(request->watch.fd, request->tls, ucs_hello_answer(&request->hello, status),
+                      address, status == UCS_OK ? ucp_packed_length(address) : 0);
 }
 
 static bool accept_client(ucs_acceptor_t *acceptor, int fd, const ucs_hello_received_t *received)
@@ -43,10 +43,12 @@ static bool accept_client(ucs_acceptor_t *acceptor, int fd, const ucs_hello_rece
     if (request == NULL || !ucp_cm_keep_address(request, address, ucp_packed_length(address))) {
         if (request != NULL)
             ucp_cm_request_destroy(request);
-        ucs_hello_send(fd, ucs_hello_answer(&received->hello, UCS_ERR_REJECTED), NULL, 0);
+        ucs_hello_send_on(fd, received->tls, ucs_hello_answer(&received->hello, UCS_ERR_REJECTED),
+                          NULL, 0);
         return false;
     }
     request->watch.fd = fd;
+    request->tls = received->tls;
     request->client = client;
     request->hello = received->hello;
     request->local = ucs_socket_local_address(fd);
@@ -69,8 +71,12 @@ void ucp_listener_release_request(ucp_cm_request_t *request)
 static ucs_status_t start_listening(struct ucp_listener *listener)
 {
     struct rlimit files = {RLIM_INFINITY, RLIM_INFINITY};
-    int fd = ucs_tcp_listen(&listener->address);
+    const ucs_key_t *key;
 
+    if (ucp_cm_find_key(listener->worker, &key) != UCS_OK)
+        return UCS_ERR_INVALID_PARAM;
+
+    int fd = ucs_tcp_listen(&listener->address);
     if (fd < 0) {
         ucs_log(errno == EADDRINUSE ? UCS_LOG_LEVEL_DIAG : UCS_LOG_LEVEL_ERROR,
                 "cannot listen on %s: %s", ucs_inet_text(&listener->address).text,
@@ -83,6 +89,8 @@ static ucs_status_t start_listening(struct ucp_listener *listener)
 
     ucs_async_lock();
     ucs_status_t status = ucs_acceptor_start(&listener->acceptor, fd, UCP_CM_MAGIC, accept_client);
+    if (key != NULL)
+        ucs_acceptor_encrypt(&listener->acceptor, key, 0);
     if (status == UCS_OK)
         ucs_list_append(&ucp_cm(listener->worker)->listeners, &listener->link);
     ucs_async_unlock();
@@ -179,7 +187,11 @@ ucs_status_t ucp_cm_accept(ucp_worker_t *worker, const ucp_ep_params_t *params, 
     ucp_ep_t *ep = is_taken ? NULL : ucp_cm_new_ep(worker, request, pair_id, params);
     ucs_status_t status = is_taken ? UCS_ERR_ALREADY_EXISTS : UCS_ERR_NO_MEMORY;
 
-    if (ep != NULL && (status = ucp_cm_learn_peer(ep, request)) == UCS_OK)
+    /* The answer carries this worker's address, and so its key. */
+    if (ep != NULL && worker->context->settings.encrypt && request->tls == NULL)
+        status = ucp_invalid("ucp_ep_create: this worker encrypts, and the listener that took the "
+                             "request does not; set UCX_ENCRYPT=y for both contexts");
+    else if (ep != NULL && (status = ucp_cm_learn_peer(ep, request)) == UCS_OK)
         status = ucp_ep_connect(ep);
     answer(request, worker, status);
     ucp_cm_request_end(request);

@@ -33,6 +33,7 @@ struct ucp_listener {
 /* One side of a connection that is being made. At the server, it is the user's handle. */
 typedef struct ucp_conn_request {
     ucs_watch_t watch; /* its descriptor is -1 while the client is dialling */
+    ucs_tls_t *tls;    /* on that descriptor, or NULL */
     ucp_worker_t *worker;
     ucp_cm_client_info_t client;
     void *peer_address; /* packed, as the peer sent it; NULL until then */
@@ -87,6 +88,10 @@ void ucp_cm_notify_worker(ucp_cm_request_t *request);
 
 /* Takes the async lock, and destroys the request. */
 void ucp_cm_request_end(ucp_cm_request_t *request);
+
+/* Sets the key for a listener or its client, NULL without UCX_ENCRYPT, or logs that there is none.
+ */
+ucs_status_t ucp_cm_find_key(const ucp_worker_t *worker, const ucs_key_t **key);
 
 /* The user's endpoint for a request. It has no peer until ucp_cm_learn_peer. */
 ucp_ep_t *ucp_cm_new_ep(ucp_worker_t *worker, const ucp_cm_request_t *request, uint64_t pair_id,

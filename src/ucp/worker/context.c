@@ -54,6 +54,25 @@ static ucs_status_t take_params(ucp_context_t *context, const ucp_params_t *para
     return UCS_OK;
 }
 
+static ucs_status_t prepare_encryption(ucp_context_t *context)
+{
+    const ucs_settings_t *settings = &context->settings;
+
+    if (!settings->encrypt) {
+        if (settings->key[0] != '\0' || settings->key_file[0] != '\0')
+            ucs_log_once(UCS_LOG_LEVEL_WARN,
+                         "%s is set, but nothing is encrypted without UCX_ENCRYPT=y",
+                         settings->key[0] != '\0' ? "UCX_KEY" : "UCX_KEY_FILE");
+        return UCS_OK;
+    }
+
+    ucs_status_t status = ucs_tls_load();
+    if (status == UCS_OK)
+        status = ucs_key_read(settings, &context->listener_key);
+    context->has_listener_key = status == UCS_OK;
+    return status == UCS_ERR_NO_ELEM ? UCS_OK : status;
+}
+
 static void warn_of_missing_devices(const ucp_context_t *context)
 {
     const char *wanted = context->settings.net_devices;
@@ -128,6 +147,8 @@ ucs_status_t ucp_init_version(unsigned api_major_version, unsigned api_minor_ver
         status = take_params(context, params);
     }
     if (status == UCS_OK)
+        status = prepare_encryption(context);
+    if (status == UCS_OK)
         status = ucp_gpu_open(context);
     if (status == UCS_OK)
         status = open_transports(context);
@@ -154,6 +175,7 @@ void ucp_cleanup(ucp_context_h context)
     }
     ucp_gpu_close(context);
     pthread_mutex_destroy(&context->lock);
+    explicit_bzero(context, sizeof(*context)); /* it may hold a key */
     free(context);
 }
 

@@ -547,6 +547,8 @@ const ucs_setting_kind_t ucs_kind_mtu = {.parse = parse_mtu,
 const ucs_setting_kind_t ucs_kind_scheme = {.parse = parse_scheme,
                                             .allowed = "auto, pipeline, read, split or streaming"};
 const ucs_setting_kind_t ucs_kind_text = {.parse = parse_text, .allowed = "any text"};
+const ucs_setting_kind_t ucs_kind_secret = {.parse = parse_text,
+                                            .allowed = "32 or more ASCII characters, or nothing"};
 const ucs_setting_kind_t ucs_kind_names = {
     .parse = parse_names,
     .allowed = "all, or a comma-separated list of names, with ^ in front to exclude them",

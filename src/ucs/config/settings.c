@@ -47,6 +47,8 @@ static bool store(ucs_settings_t *settings, const ucs_setting_t *setting, const 
 {
     if (!setting->kind->parse(text, (char *)settings + setting->offset))
         return false;
+    if (setting->kind == &ucs_kind_secret && text[0] != '\0')
+        text = "(hidden)";
     memcpy(settings->text[setting - ucs_setting_table], text, strlen(text) + 1);
     return true;
 }

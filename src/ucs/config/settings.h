@@ -77,6 +77,9 @@ typedef struct {
     int tcp_families[2]; /* in order of preference; 0 where there is no second */
     uint64_t tcp_connect_timeout_ns;
     unsigned tcp_ports[2]; /* the first and the last; 0 for any */
+    bool encrypt;
+    char key_file[UCS_SETTING_MAX];
+    char key[UCS_SETTING_MAX]; /* never to be printed */
     size_t gpu_fragment_size;
     size_t gpu_staging_size;
     size_t gpu_relay_size;

@@ -103,8 +103,7 @@ char *ucs_unquote(char *text)
     return trim(text + length);
 }
 
-/* Byte-order marks and unusual spaces come with pasted or joined text. */
-static void blank_invisibles(char *text)
+void ucs_blank_invisibles(char *text)
 {
     static const char *const invisibles[] = {"\ufeff", "\u00a0", "\u200b", "\u202f",
                                              "\f",     "\v",     "\x1a"};
@@ -180,7 +179,8 @@ static ucs_status_t read_assignment(reader_t *reader, char *name, char *value)
         return UCS_OK;
     /* Anybody may leave a file in a folder such as /tmp. */
     if (reader->is_untrusted && (strstr(name, "UCX_MODULE_DIR") || strstr(name, "UCX_LOG_FILE") ||
-                                 strstr(name, "UCX_STATS_DEST") || strstr(name, "UCX_SHM_DIR"))) {
+                                 strstr(name, "UCX_STATS_DEST") || strstr(name, "UCX_SHM_DIR") ||
+                                 strstr(name, "UCX_KEY") || strstr(name, "UCX_ENCRYPT"))) {
         ucs_log(UCS_LOG_LEVEL_WARN,
                 "%s%s is ignored, because another user owns the file; set "
                 "UCX_CONFIG_DIR to its folder to trust it",
@@ -224,7 +224,7 @@ static ucs_status_t read_text(reader_t *reader, const char *path, char *text, si
     if (strlen(text) != length)
         return refuse_line(reader, "the file is UTF-16 or binary; save it as UTF-8");
 
-    blank_invisibles(text);
+    ucs_blank_invisibles(text);
     for (unsigned number = 1; status == UCS_OK && *text != '\0'; number++) {
         char *line = text;
         char *end = line + strcspn(line, "\r\n");

@@ -23,6 +23,9 @@ typedef struct {
 ucs_status_t ucs_assignments_read(ucs_assignments_t *list, const char *file);
 void ucs_assignments_free(ucs_assignments_t *list);
 
+/* Turns byte-order marks and unusual spaces, which come with pasted or joined text, into spaces. */
+void ucs_blank_invisibles(char *text);
+
 /* Drops spaces and one pair of quotes around the text, in place. */
 char *ucs_unquote(char *text);
 

@@ -54,6 +54,14 @@ const ucs_setting_t ucs_setting_table[] = {
      "The ports on which workers listen, one each. With 0 the kernel chooses."},
     {"TCP_CONNECT_TIMEOUT", "60s", &ucs_kind_time, FIELD(tcp_connect_timeout_ns),
      "How long to wait for a peer's first answer over TCP before its endpoints fail."},
+    {"ENCRYPT", "n", &ucs_kind_bool, FIELD(encrypt),
+     "Encrypt and authenticate all that leaves the host, with TLS 1.3 from OpenSSL 3. RDMA is then "
+     "not used, and peers that do not encrypt are refused."},
+    {"KEY_FILE", "", &ucs_kind_text, FIELD(key_file),
+     "With UCX_ENCRYPT, a file with the key that a listener and its clients share: 32 or more "
+     "ASCII characters. Only its owner may be able to read it."},
+    {"KEY", "", &ucs_kind_secret, FIELD(key),
+     "The same key itself, for ucp_config_modify. It outranks UCX_KEY_FILE, and is never printed."},
     {"TCP_MAX_FLOWS", "8", &ucs_kind_count, FIELD(tcp_max_flows),
      "How many sockets a long transfer may use on one interface, where more prove faster. 0 acts "
      "as 1, and all interfaces together have at most 16."},

@@ -30,6 +30,8 @@ extern const ucs_setting_t ucs_setting_table[];
 extern const size_t ucs_setting_count;
 
 extern const ucs_setting_kind_t ucs_kind_text;
+/* Its text is kept only in its field. `parse` takes any, so that no message ever quotes one. */
+extern const ucs_setting_kind_t ucs_kind_secret;
 extern const ucs_setting_kind_t ucs_kind_names;
 extern const ucs_setting_kind_t ucs_kind_bool;
 extern const ucs_setting_kind_t ucs_kind_size;

@@ -9,8 +9,10 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
+#include <sys/resource.h>
 
 #define MAX_SILENT 128
+#define DESCRIPTORS_PER_HANDSHAKE 8 /* handshakes may hold an eighth of the process's */
 #define PATIENCE_NS (10 * UCS_NS_PER_S)
 #define RETRY_NS (10 * UCS_NS_PER_MS)
 #define ACCEPTS_PER_TURN 64
@@ -21,6 +23,7 @@ typedef struct {
     ucs_list_t link;
     ucs_acceptor_t *acceptor;
     uint64_t connected_ns;
+    ucs_tls_t *tls; /* once it has asked for encryption */
 } silent_t;
 
 static silent_t *oldest_silent(ucs_acceptor_t *acceptor)
@@ -50,6 +53,7 @@ static void schedule(ucs_acceptor_t *acceptor)
 
 static void forget(silent_t *connection)
 {
+    ucs_tls_close(&connection->tls);
     ucs_watch_close(&connection->watch);
     ucs_list_remove(&connection->link);
     connection->acceptor->silent_count--;
@@ -57,12 +61,63 @@ static void forget(silent_t *connection)
     free(connection);
 }
 
-static void refuse_version(int fd, const ucs_hello_t *hello)
+static void refuse_version(int fd, ucs_tls_t *tls, const ucs_hello_t *hello)
 {
     ucs_wire_range_t theirs = ucs_hello_range(hello);
 
     ucs_log_once(UCS_LOG_LEVEL_WARN, "refused a connection: %s", ucs_wire_mismatch(&theirs).text);
-    ucs_hello_send(fd, ucs_hello_answer(hello, UCS_ERR_UNSUPPORTED), NULL, 0);
+    ucs_hello_send_on(fd, tls, ucs_hello_answer(hello, UCS_ERR_UNSUPPORTED), NULL, 0);
+}
+
+static ucs_inet_text_t peer_text(int fd)
+{
+    ucs_inet_t peer = {.v6 = {0}};
+
+    getpeername(fd, &peer.any, &(socklen_t){sizeof(peer)});
+    return ucs_inet_text(&peer);
+}
+
+/* Answers a hello in clear text, where either end encrypts. True if TLS has started. */
+static bool agree_to_encrypt(silent_t *connection, const ucs_hello_t *hello)
+{
+    const ucs_key_t *key = connection->acceptor->key;
+    bool both_do = key != NULL && hello->is_encrypted;
+    ucs_hello_t answer = ucs_hello_answer(hello, both_do ? UCS_INPROGRESS : UCS_ERR_REJECTED);
+    int fd = connection->watch.fd;
+
+    if (hello->to != connection->acceptor->id)
+        return false;
+    if (!both_do)
+        ucs_log_once(UCS_LOG_LEVEL_WARN,
+                     "refused a connection from %s: it %s; set UCX_ENCRYPT alike on both sides",
+                     peer_text(fd).text,
+                     key != NULL ? "does not encrypt" : "encrypts, and this process does not");
+    answer.is_encrypted = key != NULL;
+    return ucs_hello_send(fd, answer, NULL, 0) == UCS_OK && both_do &&
+           (connection->tls = ucs_tls_open(fd, key, false)) != NULL;
+}
+
+/* As ucs_hello_receive. Where the acceptor has a key, only a hello inside TLS counts. */
+static ucs_status_t receive_hello(silent_t *connection, ucs_hello_received_t *received)
+{
+    const ucs_acceptor_t *acceptor = connection->acceptor;
+    int fd = connection->watch.fd;
+    ucs_status_t status;
+
+    if (connection->tls == NULL) {
+        status = ucs_hello_receive(fd, acceptor->magic, received);
+        if (status != UCS_OK || (acceptor->key == NULL && !received->hello.is_encrypted))
+            return status;
+        if (!agree_to_encrypt(connection, &received->hello))
+            return UCS_ERR_INVALID_PARAM;
+    }
+    status = ucs_hello_receive_on(fd, connection->tls, acceptor->magic, received);
+    if (status == UCS_ERR_REJECTED)
+        ucs_log_once(UCS_LOG_LEVEL_WARN,
+                     "refused a connection from %s: it has another key, or its handshake was "
+                     "changed or replayed",
+                     peer_text(fd).text);
+    return status;
 }
 
 /* Hands the connection over or drops it. With `may_wait`, an unfinished hello leaves it be. */
@@ -71,17 +126,19 @@ static bool settle(silent_t *connection, bool may_wait)
     ucs_acceptor_t *acceptor = connection->acceptor;
     ucs_watch_t *watch = &connection->watch;
     ucs_hello_received_t received;
-    ucs_status_t status = ucs_hello_receive(watch->fd, acceptor->magic, &received);
+    ucs_status_t status = receive_hello(connection, &received);
 
     if (status == UCS_INPROGRESS && may_wait && ucs_watch_start(watch, EPOLLIN | EPOLLET) == UCS_OK)
         return false;
     ucs_watch_stop(watch);
-    if (status == UCS_OK && acceptor->handler(acceptor, watch->fd, &received))
+    if (status == UCS_OK && acceptor->handler(acceptor, watch->fd, &received)) {
         watch->fd = -1;
-    else if (status == UCS_ERR_UNSUPPORTED)
-        refuse_version(watch->fd, &received.hello);
-    else if (status != UCS_OK)
+        connection->tls = NULL;
+    } else if (status == UCS_ERR_UNSUPPORTED) {
+        refuse_version(watch->fd, connection->tls, &received.hello);
+    } else if (status != UCS_OK) {
         ucs_log(UCS_LOG_LEVEL_DEBUG, "dropped a connection that gave no valid hello");
+    }
     forget(connection);
     return true;
 }
@@ -98,10 +155,13 @@ static void read_hello(ucs_watch_t *watch)
 /* Frees the descriptor of the oldest silent connection, if that has had its time. */
 static bool evict(ucs_acceptor_t *acceptor)
 {
-    silent_t *oldest = oldest_silent(acceptor);
-
-    if (oldest != NULL && ucs_now_ns() - oldest->connected_ns >= UCS_ACCEPTOR_GRACE_NS)
-        return settle(oldest, false);
+    ucs_list_for_each (connection, &acceptor->silent, silent_t, link) {
+        if (connection->tls != NULL)
+            continue;
+        if (ucs_now_ns() - connection->connected_ns >= UCS_ACCEPTOR_GRACE_NS)
+            return settle(connection, false);
+        break;
+    }
     acceptor->resume_ns = ucs_now_ns() + RETRY_NS;
     return false;
 }
@@ -114,7 +174,7 @@ static bool has_backlog(const ucs_acceptor_t *acceptor)
 /* For a backlog that is not empty. False if there is no room for its first connection. */
 static bool accept_one(ucs_acceptor_t *acceptor)
 {
-    if (acceptor->is_paused || (acceptor->silent_count == MAX_SILENT && !evict(acceptor)))
+    if (acceptor->is_paused || (acceptor->silent_count >= acceptor->max_silent && !evict(acceptor)))
         return false;
 
     silent_t *connection = malloc(sizeof(*connection));
@@ -188,6 +248,7 @@ ucs_status_t ucs_acceptor_start(ucs_acceptor_t *acceptor, int listen_fd, uint32_
 {
     *acceptor = (ucs_acceptor_t){.magic = magic,
                                  .handler = handler,
+                                 .max_silent = MAX_SILENT,
                                  .watch = {.ready = accept_some, .fd = listen_fd},
                                  .timer = {.expired = drop_overdue}};
     ucs_list_init(&acceptor->silent);
@@ -198,6 +259,17 @@ ucs_status_t ucs_acceptor_start(ucs_acceptor_t *acceptor, int listen_fd, uint32_
     else if ((status = ucs_watch_start(&acceptor->watch, EPOLLIN)) != UCS_OK)
         ucs_acceptor_stop(acceptor);
     return status;
+}
+
+void ucs_acceptor_encrypt(ucs_acceptor_t *acceptor, const ucs_key_t *key, uint64_t id)
+{
+    struct rlimit files = {RLIM_INFINITY, RLIM_INFINITY};
+
+    getrlimit(RLIMIT_NOFILE, &files);
+    acceptor->max_silent =
+        (unsigned)ucs_size_clamp(files.rlim_cur / DESCRIPTORS_PER_HANDSHAKE, 1, MAX_SILENT);
+    acceptor->key = key;
+    acceptor->id = id;
 }
 
 void ucs_acceptor_stop(ucs_acceptor_t *acceptor)

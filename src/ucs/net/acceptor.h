@@ -5,6 +5,9 @@
  * Strangers cost a bounded amount: only so many connections may be silent at once, and each only
  * for a while. A burst of real peers is never turned away. What cannot be taken yet waits in the
  * kernel's backlog, and a peer that was dropped because it was slow dials again (dialer.h).
+ *
+ * A TLS handshake is never dropped to make room: in a burst each waits for many others, at both
+ * ends, and dropping them would only add to the work.
  */
 #ifndef UCS_NET_ACCEPTOR_H
 #define UCS_NET_ACCEPTOR_H
@@ -20,7 +23,10 @@ BEGIN_C_DECLS
 
 typedef struct ucs_acceptor ucs_acceptor_t;
 
-/* Gets a connection whose hello has a version in common. Returns true to keep the descriptor. */
+/*
+ * Gets a connection whose hello has a version in common. Returns true to keep the descriptor, and
+ * with it received->tls.
+ */
 typedef bool (*ucs_accept_handler_t)(ucs_acceptor_t *acceptor, int fd,
                                      const ucs_hello_received_t *received);
 
@@ -28,10 +34,13 @@ typedef bool (*ucs_accept_handler_t)(ucs_acceptor_t *acceptor, int fd,
 struct ucs_acceptor {
     uint32_t magic;
     ucs_accept_handler_t handler;
+    const ucs_key_t *key; /* NULL for clear text */
+    uint64_t id;
     ucs_watch_t watch;
     ucs_timer_t timer;
     ucs_list_t silent; /* connections that have yet to give their hello, oldest first */
     unsigned silent_count;
+    unsigned max_silent;
     uint64_t resume_ns; /* before then there is no room for another connection */
     bool is_paused;
 };
@@ -40,6 +49,12 @@ struct ucs_acceptor {
 ucs_status_t ucs_acceptor_start(ucs_acceptor_t *acceptor, int listen_fd, uint32_t magic,
                                 ucs_accept_handler_t handler);
 void ucs_acceptor_stop(ucs_acceptor_t *acceptor);
+
+/*
+ * Takes only encrypted connections, from those that ask for `id` and have the key, which has to
+ * outlive the acceptor. Call it before the lock of ucs_acceptor_start is released.
+ */
+void ucs_acceptor_encrypt(ucs_acceptor_t *acceptor, const ucs_key_t *key, uint64_t id);
 
 /* While it is paused, new connections wait in the kernel's backlog. */
 void ucs_acceptor_pause(ucs_acceptor_t *acceptor, bool is_paused);

@@ -34,11 +34,14 @@ typedef struct {
     uint64_t started_ns;
     unsigned redials;
     bool has_said_hello;
+    ucs_tls_t *tls;    /* once the peer has agreed to encrypt */
+    bool is_encrypted; /* the TLS handshake has ended, and the real hello has followed it */
 } attempt_t;
 
 struct ucs_dialer {
     ucs_dial_params_t params;
     ucs_inet_t local;
+    ucs_key_t key;
     uint64_t timeout_ns;
     uint64_t keepalive_ns;
     uint64_t deadline_ns;
@@ -50,14 +53,22 @@ struct ucs_dialer {
     attempt_t attempts[]; /* followed by the body of the hello */
 };
 
+static void close_attempt(attempt_t *attempt)
+{
+    attempt->is_encrypted = false;
+    ucs_tls_close(&attempt->tls);
+    ucs_watch_close(&attempt->watch);
+}
+
 void ucs_dialer_cancel(ucs_dialer_t *dialer)
 {
     if (dialer == NULL)
         return;
     for (size_t i = 0; i < dialer->started; i++)
-        ucs_watch_close(&dialer->attempts[i].watch);
+        close_attempt(&dialer->attempts[i]);
     ucs_timer_stop(&dialer->head_start);
     ucs_timer_stop(&dialer->deadline);
+    explicit_bzero(&dialer->key, sizeof(dialer->key));
     free(dialer);
 }
 
@@ -67,7 +78,9 @@ static void finish(ucs_dialer_t *dialer)
     ucs_dial_result_t result = dialer->result;
 
     if (dialer->best != NULL) {
-        result = (ucs_dial_result_t){.status = UCS_OK, .fd = dialer->best->watch.fd};
+        result = (ucs_dial_result_t){
+            .status = UCS_OK, .fd = dialer->best->watch.fd, .tls = dialer->best->tls};
+        dialer->best->tls = NULL;
         dialer->best->watch.fd = -1;
     }
     ucs_dialer_cancel(dialer);
@@ -84,7 +97,7 @@ static void give_up(attempt_t *attempt, ucs_status_t status, const char *cause)
     /* A limit of this process explains more than whatever else happened. */
     if (result->status != UCS_ERR_EXCEEDS_LIMIT && result->status != UCS_ERR_NO_MEMORY)
         result->status = status;
-    ucs_watch_close(&attempt->watch);
+    close_attempt(attempt);
 }
 
 static void give_up_for_errno(attempt_t *attempt, int error)
@@ -96,13 +109,18 @@ static void give_up_for_errno(attempt_t *attempt, int error)
 static void say_hello(attempt_t *attempt)
 {
     const ucs_dial_params_t *params = &attempt->dialer->params;
+    ucs_hello_t hello = params->hello;
     int fd = attempt->watch.fd;
     ucs_inet_t peer;
 
     if (getpeername(fd, &peer.any, &(socklen_t){sizeof(peer)}) != 0)
         return;
     attempt->has_said_hello = true;
-    if (ucs_hello_send(fd, params->hello, params->body, params->body_length) != UCS_OK)
+    /* With a key, the secret and the body wait until they can be encrypted. */
+    hello.is_encrypted = params->key != NULL;
+    hello.secret = hello.is_encrypted ? 0 : hello.secret;
+    if (ucs_hello_send(fd, hello, params->body, hello.is_encrypted ? 0 : params->body_length) !=
+        UCS_OK)
         shutdown(fd, SHUT_RDWR);
     ucs_tcp_keep_alive(fd, attempt->dialer->keepalive_ns);
 }
@@ -191,7 +209,7 @@ static void handle_hang_up(attempt_t *attempt)
 
     if (attempt->redials++ <
         (was_slow || attempt->dialer->params.is_redial ? MAX_REDIALS : QUICK_REDIALS)) {
-        ucs_watch_close(&attempt->watch);
+        close_attempt(attempt);
         start(attempt->dialer, attempt);
         return;
     }
@@ -204,11 +222,50 @@ static void handle_hang_up(attempt_t *attempt)
     give_up(attempt, UCS_ERR_CONNECTION_RESET, cause);
 }
 
+/* Takes the TLS handshake as far as it goes, and says the real hello at its end. */
+static ucs_status_t advance_encryption(attempt_t *attempt)
+{
+    const ucs_dial_params_t *params = &attempt->dialer->params;
+    ucs_status_t status = ucs_tls_handshake(attempt->tls);
+
+    if (status != UCS_OK || attempt->is_encrypted)
+        return status;
+    attempt->is_encrypted = true;
+    return ucs_hello_send_on(attempt->watch.fd, attempt->tls, params->hello, params->body,
+                             params->body_length);
+}
+
+static bool answers(const ucs_hello_t *answer, const ucs_hello_t *hello)
+{
+    return answer->from == hello->to && answer->to == hello->from;
+}
+
+/* As ucs_hello_receive. If the peer agrees to encrypt, only its answer inside TLS is returned. */
+static ucs_status_t receive_answer(attempt_t *attempt, ucs_hello_received_t *answer)
+{
+    const ucs_dial_params_t *params = &attempt->dialer->params;
+    int fd = attempt->watch.fd;
+    ucs_status_t status;
+
+    if (attempt->tls == NULL) {
+        status = ucs_hello_receive(fd, params->hello.magic, answer);
+        if (status != UCS_OK || params->key == NULL || !answer->hello.is_encrypted ||
+            !answers(&answer->hello, &params->hello))
+            return status;
+        if ((attempt->tls = ucs_tls_open(fd, params->key, true)) == NULL)
+            return UCS_ERR_NO_MEMORY;
+    }
+    if ((status = advance_encryption(attempt)) != UCS_OK)
+        return status;
+    return ucs_hello_receive_on(fd, attempt->tls, params->hello.magic, answer);
+}
+
 static void read_answer(attempt_t *attempt)
 {
     const ucs_hello_t *hello = &attempt->dialer->params.hello;
-    ucs_hello_received_t answer;
-    ucs_status_t status = ucs_hello_receive(attempt->watch.fd, hello->magic, &answer);
+    bool encrypts = attempt->dialer->params.key != NULL;
+    ucs_hello_received_t answer = {.tls = NULL};
+    ucs_status_t status = receive_answer(attempt, &answer);
     ucs_wire_range_t theirs = ucs_hello_range(&answer.hello);
 
     if (status == UCS_INPROGRESS)
@@ -218,9 +275,17 @@ static void read_answer(attempt_t *attempt)
     else if (status == UCS_ERR_UNSUPPORTED)
         give_up(attempt, status, ucs_wire_mismatch(&theirs).text);
     else if (status == UCS_ERR_INVALID_PARAM ||
-             (status == UCS_OK &&
-              (answer.hello.from != hello->to || answer.hello.to != hello->from)))
+             (status == UCS_OK && !answers(&answer.hello, hello)))
         give_up(attempt, UCS_ERR_UNREACHABLE, "another program answers there");
+    else if (status == UCS_ERR_REJECTED)
+        give_up(attempt, status,
+                hello->to == 0 ? "it has another key, or the handshake was changed on its way; "
+                                 "give both sides the same UCX_KEY_FILE"
+                               : "it has another key, or the handshake was changed on its way");
+    else if (status == UCS_OK && attempt->tls == NULL && (encrypts || answer.hello.is_encrypted))
+        give_up(attempt, UCS_ERR_REJECTED,
+                encrypts ? "it does not encrypt; set UCX_ENCRYPT=y there too"
+                         : "it encrypts, and this process does not; set UCX_ENCRYPT=y here");
     else if (status != UCS_OK || (status = ucs_hello_status(&answer.hello)) < UCS_OK)
         give_up(attempt, status, ucs_status_string(status));
     else
@@ -321,6 +386,8 @@ ucs_status_t ucs_dialer_start(const ucs_dial_params_t *params, ucs_dialer_t **re
                        .result = {.status = UCS_ERR_UNREACHABLE, .fd = -1}};
     if (params->body_length > 0)
         dialer->params.body = memcpy(&dialer->attempts[count], params->body, params->body_length);
+    if (params->key != NULL)
+        dialer->params.key = memcpy(&dialer->key, params->key, sizeof(dialer->key));
     if (params->local != NULL)
         dialer->params.local = memcpy(&dialer->local, params->local, sizeof(dialer->local));
     for (size_t i = 0; i < count; i++)

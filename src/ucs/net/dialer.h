@@ -24,6 +24,7 @@ typedef struct {
     ucs_status_t status;
     char why[UCS_DIAL_MAX_WHY]; /* after a failure: what happened at each address */
     int fd;                     /* after success: the socket, which is now the caller's; else -1 */
+    ucs_tls_t *tls;             /* with a key: the stream on that socket, also the caller's */
 } ucs_dial_result_t;
 
 typedef struct {
@@ -31,6 +32,7 @@ typedef struct {
     const ucs_inet_t *addresses; /* best first */
     size_t address_count;
     const ucs_inet_t *local; /* to bind, or NULL */
+    const ucs_key_t *key;    /* that the peer must have; NULL for clear text */
     ucs_hello_t hello;
     const void *body;
     size_t body_length;

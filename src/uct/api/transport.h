@@ -61,7 +61,10 @@ enum {
      * in its hellos. A link that never connects fails with UCS_ERR_CONNECTION_RESET only if the
      * peer's worker has gone.
      */
-    UCT_CAP_RESUMABLE = 1 << 4
+    UCT_CAP_RESUMABLE = 1 << 4,
+
+    /* They are encrypted if the worker has a key. UCX_ENCRYPT allows only these, and local ones. */
+    UCT_CAP_ENCRYPTS = 1 << 5
 };
 
 /*
@@ -125,6 +128,7 @@ typedef struct {
     bool rechecks;     /* it arms again a moment later, so a message may race with arm() unseen */
     int numa_node;
     uct_region_guard_t *guard; /* for an access to a region inside poll() */
+    const ucs_key_t *key;      /* with UCX_ENCRYPT, that a connecting peer must have; else NULL */
 } uct_worker_t;
 
 /* The worker to connect to, as its address describes it. */
@@ -136,7 +140,8 @@ typedef struct uct_peer {
     bool same_network;   /* the same host, and the same network namespace */
     const void *address; /* its iface's; unaligned, and from a peer, so check it */
     size_t address_length;
-    ucs_wire_t wire; /* what the two workers have in common */
+    ucs_wire_t wire;      /* what the two workers have in common */
+    const ucs_key_t *key; /* in its address; NULL if it does not encrypt */
 } uct_peer_t;
 
 /* The sizes at which a transport does best. */

@@ -131,6 +131,10 @@ const char *uct_transport_find(unsigned index, const ucs_settings_t *settings,
         *ops = entry->built_in;
     else
         *ops = is_external ? load_external(entry, why) : load(entry, why);
+    if (*ops != NULL && settings->encrypt && !((*ops)->caps & (UCT_CAP_LOCAL | UCT_CAP_ENCRYPTS))) {
+        snprintf(why, UCT_MAX_WHY, "left out by UCX_ENCRYPT=y, because it cannot encrypt");
+        *ops = NULL;
+    }
     return entry->name;
 }
 
@@ -162,6 +166,9 @@ ucs_status_t uct_transport_open(const uct_transport_ops_t *ops, const ucs_settin
         transport->ops.is_flushed = always_flushed;
     if (ops->is_accepting == NULL)
         transport->ops.is_accepting = never_accepting;
+    /* A file that the kernel sent by itself would not be encrypted. */
+    if (settings->encrypt && (ops->caps & UCT_CAP_ENCRYPTS))
+        transport->ops.files = NULL;
     if (ops->bulk == NULL)
         transport->bulk_name = NULL;
     if (settings->bulk_rma_thresh != UCS_SIZE_AUTO && transport->bulk_name != NULL)

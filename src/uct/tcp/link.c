@@ -31,6 +31,8 @@ static ucs_list_t ifaces = {&ifaces, &ifaces};
 static ucs_list_t lingering = {&lingering, &lingering};
 static unsigned linger_waiters;
 
+static pthread_once_t exit_handler_once = PTHREAD_ONCE_INIT;
+
 static void write_when_ready(ucs_watch_t *watch)
 {
     tcp_flush_from_async(ucs_container_of(watch, tcp_link_t, watch));
@@ -65,6 +67,7 @@ static void destroy_link(tcp_link_t *link)
 {
     ucs_dialer_cancel(link->dialer);
     ucs_timer_stop(&link->linger);
+    ucs_tls_close(&link->tls);
     ucs_watch_close(&link->watch);
     ucs_list_remove(&link->in_iface);
     ucs_list_remove(&link->in_pending);
@@ -183,6 +186,7 @@ static void dial_done(void *arg, const ucs_dial_result_t *result)
     link->dial_status = dial_status(result->status, link->is_redial);
     link->dial_failure = result->status == UCS_OK ? NULL : strdup(result->why);
     link->watch.fd = result->fd;
+    link->tls = result->tls;
     if (link->base.iface == NULL) {
         linger(link);
         return;
@@ -205,6 +209,7 @@ static ucs_status_t dial(uct_iface_t *iface, const uct_peer_t *peer, ucs_dial_pa
     params.settings = iface->transport->settings;
     params.hello = ucs_hello_make(TCP_MAGIC, peer->id, iface->worker.id, peer->secret);
     params.hello.features &= iface->worker.features;
+    params.key = peer->key;
     params.done = dial_done;
 
     ucs_async_lock();
@@ -251,8 +256,9 @@ static void await_choice(ucs_watch_t *watch)
     tcp_link_t *link = ucs_container_of(watch, tcp_link_t, watch);
     tcp_inbox_t *inbox = &link->inbox;
     const tcp_frame_t chosen = {.type = TCP_FRAME_CHOSEN};
-    ssize_t length =
-        recv(watch->fd, inbox->bytes + inbox->tail, sizeof(chosen) - inbox->tail, MSG_DONTWAIT);
+    const struct iovec rest = {inbox->bytes + inbox->tail, sizeof(chosen) - inbox->tail};
+    ssize_t length = link->tls != NULL ? ucs_tls_receive(link->tls, &rest, 1)
+                                       : recv(watch->fd, rest.iov_base, rest.iov_len, MSG_DONTWAIT);
 
     if (length < 0 && ucs_socket_would_block())
         return;
@@ -283,11 +289,12 @@ static bool accept_peer(ucs_acceptor_t *acceptor, int fd, const ucs_hello_receiv
     if (link == NULL)
         return false;
     link->base.wire = received->wire;
+    link->tls = received->tls;
     link->watch = (ucs_watch_t){.ready = await_choice, .fd = fd};
     ucs_list_append(&iface->arriving, &link->in_arriving);
     ucs_tcp_keep_alive(fd, iface->base.transport->settings->keepalive_timeout_ns);
     tcp_keep_alive(iface);
-    if (ucs_hello_send(fd, ucs_hello_answer(hello, UCS_OK), NULL, 0) != UCS_OK ||
+    if (ucs_hello_send_on(fd, link->tls, ucs_hello_answer(hello, UCS_OK), NULL, 0) != UCS_OK ||
         ucs_watch_start(&link->watch, EPOLLIN) != UCS_OK)
         destroy_link(link);
     return true;
@@ -371,6 +378,14 @@ void tcp_close_link(uct_link_t *base)
     ucs_async_unlock();
 }
 
+static void deliver_at_exit(void);
+
+/* A destructor comes after OpenSSL's exit handler, and a later exit handler before it. */
+static void deliver_before_openssl_ends(void)
+{
+    atexit(deliver_at_exit);
+}
+
 ucs_status_t tcp_create_iface(uct_transport_t *transport, const uct_worker_t *worker,
                               uct_iface_t **result)
 {
@@ -397,6 +412,10 @@ ucs_status_t tcp_create_iface(uct_transport_t *transport, const uct_worker_t *wo
 
     ucs_async_lock();
     status = ucs_acceptor_start(&iface->acceptor, listen_fd, TCP_MAGIC, accept_peer);
+    if (worker->key != NULL) {
+        ucs_acceptor_encrypt(&iface->acceptor, worker->key, worker->id);
+        pthread_once(&exit_handler_once, deliver_before_openssl_ends);
+    }
     if (status == UCS_OK)
         ucs_list_append(&ifaces, &iface->in_process);
     ucs_async_unlock();

@@ -122,6 +122,27 @@ static size_t bytes_to_read(const tcp_inbox_t *inbox)
     return ucs_size_min(frame.length + READ_AHEAD, sizeof(frame) + TCP_MAX_BODY) - inbox->tail;
 }
 
+static ssize_t read_parts(tcp_link_t *link, struct iovec *parts, size_t count)
+{
+    if (link->tls == NULL && count == 1)
+        return recv(link->fd, parts->iov_base, parts->iov_len, MSG_DONTWAIT);
+    if (link->tls == NULL)
+        return recvmsg(link->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = count},
+                       MSG_DONTWAIT);
+
+    ssize_t length = ucs_tls_receive(link->tls, parts, count);
+    if (length > 0)
+        ucs_count(link->base.iface->worker.counters, UCS_COUNTER_TCP_ENCRYPTED_RX_BYTES,
+                  (size_t)length);
+    return length;
+}
+
+/* TLS reads ahead, and epoll knows nothing of what it holds. Such a link has to stay due. */
+static bool has_hidden_input(const tcp_link_t *link)
+{
+    return link->fd >= 0 && link->tls != NULL && !link->has_failed && ucs_tls_has_input(link->tls);
+}
+
 /* Returns the system call's result, and sets *wanted to what it was asked for. */
 static ssize_t read_once(tcp_link_t *link, size_t *wanted)
 {
@@ -133,7 +154,7 @@ static ssize_t read_once(tcp_link_t *link, size_t *wanted)
 
     if (count == 0) {
         *wanted = bytes_to_read(inbox);
-        ssize_t length = recv(link->fd, inbox->bytes + inbox->tail, *wanted, MSG_DONTWAIT);
+        ssize_t length = read_parts(link, &(struct iovec){inbox->bytes + inbox->tail, *wanted}, 1);
         inbox->tail += length > 0 ? (size_t)length : 0;
         return length;
     }
@@ -145,8 +166,7 @@ static ssize_t read_once(tcp_link_t *link, size_t *wanted)
     parts[count] = (struct iovec){inbox->bytes, room == inbox->body_left ? sizeof(tcp_frame_t) : 0};
     *wanted = room + parts[count].iov_len;
 
-    ssize_t length = recvmsg(link->fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = count + 1},
-                             MSG_DONTWAIT);
+    ssize_t length = read_parts(link, parts, count + 1);
     size_t left = length > 0 ? (size_t)length : 0;
     for (size_t i = 0; i < count && left > 0; i++) {
         size_t placed = ucs_size_min(left, parts[i].iov_len);
@@ -183,11 +203,15 @@ static unsigned receive(tcp_link_t *link)
                      "its host has not answered within UCX_KEEPALIVE_TIMEOUT");
         else if (length == 0)
             tcp_fail(link, UCS_ERR_CONNECTION_RESET, "it closed the connection, or has ended");
+        else if (length < 0 && errno == EBADMSG)
+            tcp_fail(link, UCS_ERR_IO_ERROR, "encrypted data from it was changed on its way");
         else if (length < 0)
             tcp_fail(link, ucs_errno_status(errno), ucs_errno_text(errno));
         else if (!parse(link) || (size_t)length < wanted)
             break;
     }
+    if (has_hidden_input(link))
+        tcp_make_due(link);
     if (reads > 0 && !link->has_failed)
         tcp_iface_of(link)->hot = link;
     return reads;
@@ -211,7 +235,12 @@ static unsigned attend_to_due(tcp_iface_t *iface)
         tcp_watch_events(link, EPOLLIN);
         if (link->has_backlog)
             count += parse(link);
+        if (has_hidden_input(link))
+            tcp_make_due(link);
     }
+    /* Reading may report departures, for which the links have to be back on the iface's list. */
+    ucs_list_for_each (link, &iface->due, tcp_link_t, in_due)
+        count += has_hidden_input(link) ? receive(link) : 0;
     return count;
 }
 
@@ -272,7 +301,8 @@ ucs_status_t tcp_arm(uct_iface_t *base)
     ucs_list_for_each (link, &iface->due, tcp_link_t, in_due) {
         if (link->fd < 0 || link->has_failed)
             continue;
-        if (!link->is_full || link->has_backlog || !tcp_watch_events(link, EPOLLIN | EPOLLOUT))
+        if (!link->is_full || link->has_backlog || has_hidden_input(link) ||
+            !tcp_watch_events(link, EPOLLIN | EPOLLOUT))
             return UCS_ERR_BUSY;
     }
     /* Whichever socket ends the sleep, the next poll has to find it. */

@@ -47,11 +47,27 @@ static void unclaim(tcp_outbox_t *outbox)
 }
 
 /*
+ * As sendmsg. What has been encrypted has to be sent, so a new frame is begun only when the outbox
+ * is empty, and can take whatever the kernel leaves of it.
+ */
+static ssize_t write_encrypted(ucs_tls_t *tls, const struct iovec *parts, size_t count)
+{
+    ssize_t backlog = parts[0].iov_len > 0 ? ucs_tls_send(tls, parts, 1) : 0;
+
+    if (count == 1 || (size_t)backlog != parts[0].iov_len)
+        return backlog;
+
+    ssize_t written = ucs_tls_send(tls, parts + 1, count - 1);
+    return written < 0 && backlog == 0 ? -1 : backlog + (written > 0 ? written : 0);
+}
+
+/*
  * With the outbox claimed, writes it and then the parts after parts[0]. Returns how much of those
  * the kernel took.
  */
-static size_t write_out(tcp_outbox_t *outbox, int fd, struct iovec *parts, size_t count, int flags)
+static size_t write_out(tcp_link_t *link, int fd, struct iovec *parts, size_t count, int flags)
 {
+    tcp_outbox_t *outbox = &link->outbox;
     size_t head = outbox->head;
     size_t backlog = outbox->tail - head;
     struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
@@ -60,7 +76,9 @@ static size_t write_out(tcp_outbox_t *outbox, int fd, struct iovec *parts, size_
     parts[0] = (struct iovec){outbox->bytes + head, backlog};
     if (outbox->broken || (count == 1 && backlog == 0))
         return 0;
-    if (count == 1)
+    if (link->tls != NULL)
+        written = write_encrypted(link->tls, parts, count);
+    else if (count == 1)
         written = send(fd, parts[0].iov_base, backlog, MSG_NOSIGNAL | MSG_DONTWAIT);
     else
         written = sendmsg(fd, &message, MSG_NOSIGNAL | MSG_DONTWAIT | flags);
@@ -87,7 +105,7 @@ void tcp_flush_from_async(tcp_link_t *link)
     /* Before the write, since the worker may read an answer to it at any moment after. */
     if (link->base.iface != NULL)
         tcp_iface_of(link)->async_wrote = true;
-    write_out(outbox, link->watch.fd, &part, 1, 0);
+    write_out(link, link->watch.fd, &part, 1, 0);
     link->has_written = true;
     bool is_full = !tcp_outbox_is_empty(outbox) && !outbox->broken;
     bool has_written = outbox->head != head;
@@ -136,8 +154,14 @@ static void flush_later(tcp_link_t *link)
 /* The outbox also holds the dialler's first frame, which `taken` does not count. */
 static void count_departed(tcp_link_t *link)
 {
+    const uct_worker_t *worker = &link->base.iface->worker;
+    uint64_t before = link->base.departed;
+
     link->base.departed =
         link->base.taken - ucs_size_min(link->outbox.tail - link->outbox.head, link->base.taken);
+    if (worker->key != NULL)
+        ucs_count(worker->counters, UCS_COUNTER_TCP_ENCRYPTED_TX_BYTES,
+                  link->base.departed - before);
 }
 
 /* A link that holds anything is due, so no other has to be looked at. */
@@ -189,19 +213,23 @@ static void keep_rest(tcp_outbox_t *outbox, const struct iovec *parts, size_t co
 static bool write_now(tcp_link_t *link, struct iovec *parts, size_t count)
 {
     tcp_outbox_t *outbox = &link->outbox;
-    size_t taken = 0;
+    bool is_taken = false;
 
     if (link->fd >= 0 && claim(outbox)) {
-        taken = write_out(outbox, link->fd, parts, count, 0);
+        size_t taken = write_out(link, link->fd, parts, count, 0);
+
+        /* A frame is also taken if it was encrypted, and none of its records has left whole. */
+        is_taken = taken > 0 || (count > 1 && link->tls != NULL && ucs_tls_has_output(link->tls) &&
+                                 tcp_outbox_is_empty(outbox) && !outbox->broken);
         ucs_count(link->base.iface->worker.counters, UCS_COUNTER_TCP_TX_CALLS, 1);
         if (tcp_outbox_is_empty(outbox))
-            keep_rest(outbox, parts + 1, taken > 0 ? count - 1 : 0, taken);
+            keep_rest(outbox, parts + 1, is_taken ? count - 1 : 0, taken);
         unclaim(outbox);
     }
-    for (size_t i = 1; i < count && taken > 0; i++)
+    for (size_t i = 1; i < count && is_taken; i++)
         link->base.taken += parts[i].iov_len;
-    note_written(link, count > 1 && taken == 0);
-    return taken > 0;
+    note_written(link, count > 1 && !is_taken);
+    return is_taken;
 }
 
 static void write_outbox(tcp_link_t *link)
@@ -367,7 +395,7 @@ bool tcp_send_file(uct_link_t *base, uint64_t word, int fd, uint64_t offset, siz
 
         tcp_frame_t frame = {(uint32_t)*length, UCT_MESSAGE_DATA, word};
         struct iovec parts[] = {{0}, {&frame, sizeof(frame)}};
-        size_t taken = write_out(outbox, link->fd, parts, 2, MSG_MORE);
+        size_t taken = write_out(link, link->fd, parts, 2, MSG_MORE);
 
         is_taken = taken > 0 && write_file_body(link, &frame, taken, fd, offset);
         unclaim(outbox);

@@ -7,6 +7,9 @@
  *
  * A link opens with a hello each way (ucs/net/hello.h). The end that dialled may have tried several
  * addresses, so it then says TCP_FRAME_CHOSEN on the one that it keeps.
+ *
+ * With UCX_ENCRYPT a TLS stream (ucs/tls/tls.h) stands between the link and its socket. The outbox
+ * and the inbox hold plain text, and bytes stay in the outbox until their record is in the kernel.
  */
 #ifndef UCT_TCP_TCP_H
 #define UCT_TCP_TCP_H
@@ -77,6 +80,7 @@ typedef struct {
 typedef struct tcp_link {
     uct_link_t base;
     int fd;          /* the worker's copy: -1 until it has adopted the connection */
+    ucs_tls_t *tls;  /* NULL for clear text; the worker may use it once it has `fd` */
     uint32_t events; /* that the iface's epoll waits for */
     bool has_failed;
     bool is_full;     /* the last write left something behind, or was refused */

@@ -128,7 +128,10 @@ void PrintTo(const Transport &transport, std::ostream *stream);
 /* self, shm, posix (shm without cross-memory attach), tcp4 and tcp6. */
 std::vector<Transport> transports();
 
-/* The same without self, for bodies that need a second process. */
+/* tcp4 with UCX_ENCRYPT, and a key for listeners. LANEWAY_TEST_TRANSPORTS calls it `encrypted`. */
+Transport encrypted_tcp();
+
+/* transports() without self, for bodies that need a second process. */
 std::vector<Transport> process_transports();
 
 /* Each of transports() as it is, and with UCX_RNDV_THRESH at 1, 8k and inf. */

@@ -29,6 +29,9 @@ Transport transport_named(const std::string &name)
             return transport;
         }
     }
+    if (name == "encrypted") {
+        return encrypted_tcp();
+    }
     const char *devices = getenv("UCX_NET_DEVICES");
     bool is_verbs = name == "ib" || name.rfind("rc", 0) == 0;
     return {
@@ -116,6 +119,15 @@ std::vector<Transport> transports()
         list.push_back(transport_named(name));
     }
     return list;
+}
+
+Transport encrypted_tcp()
+{
+    Transport transport = transport_named("tcp4");
+    transport.name = "encrypted";
+    transport.settings["UCX_ENCRYPT"] = "y";
+    transport.settings["UCX_KEY"] = "a-key-for-the-listeners-of-the-tests";
+    return transport;
 }
 
 std::vector<Transport> process_transports()

@@ -17,6 +17,18 @@ std::string resealed(std::string packed)
     return packed;
 }
 
+size_t section_at(const std::string &packed, uint8_t id)
+{
+    size_t at = HEADER_SIZE + uint8_t(packed.at(FIXED_SIZE_AT));
+
+    while (uint8_t(packed.at(at)) != id) {
+        uint16_t length;
+        packed.copy((char *)&length, sizeof(length), at + 1);
+        at += 3 + length;
+    }
+    return at + 3;
+}
+
 std::string forged(std::string packed, size_t at, char value)
 {
     packed[at] = value;

@@ -15,6 +15,11 @@ constexpr size_t MAX_VERSION_AT = 12, FIXED_SIZE_AT = 13, HEADER_SIZE = 14;
 constexpr size_t SECRET_AT = HEADER_SIZE + 8;
 constexpr size_t KEY_LENGTH_AT = HEADER_SIZE + 16, KEY_ACCESS_AT = HEADER_SIZE + 24;
 
+constexpr uint8_t TCP_SECTION = 3, KEY_SECTION = 63;
+
+/* The place of a section's bytes, which must exist. Its id is 3 bytes before. */
+size_t section_at(const std::string &packed, uint8_t id);
+
 /* Mends the length and the checksum of an address or key that was changed. */
 std::string resealed(std::string packed);
 
