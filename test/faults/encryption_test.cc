@@ -374,6 +374,57 @@ TEST_F(Encryption, ChangedDataEndsTheLinkAndIsNeverDelivered)
     }
 }
 
+TEST_F(Encryption, ChangedDataIsSentAgainOnAFreshLink)
+{
+    run([](Rank &rank) {
+        Relay relay(tcp_port_in(rank.addresses[0]));
+        Buffer data = rank.id == 1 ? Buffer::patterned(100 * KiB, 1) : Buffer(100 * KiB);
+
+        if (rank.id == 1) {
+            relay.disturb_next({Disturbance::FLIP, TO_SERVER, 50 * KiB});
+            rank.eps[0] = rank.create_ep(routed_through(relay, rank.addresses[0]));
+        }
+        EXPECT_OK(rank.wait(rank.id == 1 ? rank.send(data, 1) : rank.receive(data, 1)));
+        EXPECT_TRUE(data.holds(1));
+        EXPECT_EQ(authentication_failures(), rank.id == 0 ? 1u : 0u);
+        rank.barrier();
+        rank.close_endpoints();
+        rank.barrier();
+    });
+}
+
+/* The receiver makes no call meanwhile, so that it does not mend the connection from its side. */
+TEST_F(Encryption, PeerIsNotTakenForDeadHoweverManyHandshakesAreReset)
+{
+    for (bool encrypts : {true, false}) {
+        run(
+            [&](Rank &rank) {
+                Relay relay(tcp_port_in(rank.addresses[0]));
+                Buffer data = rank.id == 1 ? Buffer::patterned(10 * KiB, 1) : Buffer(10 * KiB);
+                void *send = nullptr;
+
+                if (rank.id == 1) {
+                    relay.disturb_every(
+                        {Disturbance::RESET, TO_SERVER, encrypts ? CLEAR_HELLO : 0});
+                    relay.disturb_next({Disturbance::RESET, TO_SERVER, 5 * KiB});
+                    rank.eps[0] = rank.create_ep(routed_through(relay, rank.addresses[0]));
+                    send = ucp_tag_send_sync_nbx(rank.ep(), data.data(), data.size(), 1, &NO_PARAM);
+                    rank.progress_until(
+                        [&] { return relay.overheard().size() > 15 || !is_pending(send); });
+                    ASSERT_TRUE(is_pending(send));
+                    relay.disturb_every({});
+                }
+                rank.barrier_without_progress();
+                EXPECT_OK(rank.wait(rank.id == 1 ? send : rank.receive(data, 1)));
+                EXPECT_TRUE(data.holds(1));
+                rank.barrier();
+                rank.close_endpoints();
+                rank.barrier();
+            },
+            [&](Rank &) { encrypts ? void() : stop_encrypting(); });
+    }
+}
+
 TEST_F(Encryption, HandshakeThatIsCutIsTriedAgainAndBlamesNoKey)
 {
     run([](Rank &rank) {

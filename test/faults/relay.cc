@@ -143,7 +143,7 @@ void Relay::forward(Connection &connection, Direction direction)
     for (ssize_t length; (length = recv(from, bytes.data(), bytes.size(), 0)) > 0;) {
         size_t at = disturbance.offset - std::exchange(offset, offset + length);
         bool strikes = disturbance.direction == direction && at < size_t(length);
-        bool cuts = strikes && disturbance.kind == Disturbance::CUT;
+        bool cuts = strikes && disturbance.kind >= Disturbance::CUT;
         {
             std::lock_guard guard(lock_);
             connection.overheard[direction].append(bytes, 0, length);
@@ -153,6 +153,9 @@ void Relay::forward(Connection &connection, Direction direction)
         }
         send(to, bytes.data(), cuts ? at : length, MSG_NOSIGNAL);
         if (cuts) {
+            const sockaddr nowhere = {AF_UNSPEC, {}};
+            std::ignore =
+                disturbance.kind == Disturbance::RESET && connect(from, &nowhere, sizeof(nowhere));
             shutdown(from, SHUT_RDWR);
             break;
         }

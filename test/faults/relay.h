@@ -22,7 +22,8 @@ struct Disturbance {
     enum {
         NONE,
         FLIP, /* its lowest bit changes */
-        CUT   /* the connection ends before it */
+        CUT,  /* the connection ends before it */
+        RESET /* the same, and its sender gets a reset */
     } kind = NONE;
     Direction direction = TO_SERVER;
     size_t offset = 0;

@@ -4,6 +4,7 @@
 #include <ucs/sys/fd.h>
 
 #include <errno.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
@@ -32,7 +33,8 @@ typedef struct {
     ucs_dialer_t *dialer;
     ucs_inet_t address;
     uint64_t started_ns;
-    unsigned redials;
+    unsigned redials; /* after it was hung up on */
+    unsigned cuts;
     bool has_said_hello;
     ucs_tls_t *tls;    /* once the peer has agreed to encrypt */
     bool is_encrypted; /* the TLS handshake has ended, and the real hello has followed it */
@@ -201,16 +203,32 @@ static void take_as_best(attempt_t *attempt)
         dialer->best = attempt;
 }
 
+/*
+ * Whether a connection's end says nothing of the peer: it had agreed to encrypt, or it is known and
+ * the connection was reset. Another worker in its place closes in good order.
+ */
+static bool was_cut(const attempt_t *attempt)
+{
+    struct pollfd socket = {attempt->watch.fd, 0, 0};
+
+    return attempt->tls != NULL || (attempt->dialer->params.is_redial && poll(&socket, 1, 0) > 0);
+}
+
 /* An acceptor that hangs up at once means it. One that does so later may have needed the room. */
 static void handle_hang_up(attempt_t *attempt)
 {
     char cause[UCS_DIAL_MAX_WHY];
     bool was_slow = ucs_now_ns() - attempt->started_ns >= UCS_ACCEPTOR_GRACE_NS / 2;
+    unsigned allowed = was_slow || attempt->dialer->params.is_redial ? MAX_REDIALS : QUICK_REDIALS;
+    bool is_cut = was_cut(attempt);
 
-    if (attempt->redials++ <
-        (was_slow || attempt->dialer->params.is_redial ? MAX_REDIALS : QUICK_REDIALS)) {
+    if (is_cut ? attempt->cuts++ < MAX_REDIALS : attempt->redials++ < allowed) {
         close_attempt(attempt);
         start(attempt->dialer, attempt);
+        return;
+    }
+    if (is_cut) {
+        give_up(attempt, UCS_ERR_UNREACHABLE, "every connection was cut during its handshake");
         return;
     }
     /* Only a listener is dialled without an address, which would have shown the peer's versions. */
