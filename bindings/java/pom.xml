@@ -13,7 +13,9 @@
   </modules>
 
   <properties>
-    <maven.compiler.release>17</maven.compiler.release>
+    <!-- The jars run wherever Spark 3.5 does. -->
+    <maven.compiler.release>8</maven.compiler.release>
+    <maven.compiler.testRelease>17</maven.compiler.testRelease>
     <project.build.sourceEncoding>UTF-8</project.build.sourceEncoding>
     <!-- A library for the tests' JVMs to load first, such as another UCX. -->
     <laneway.test.preload/>
@@ -50,8 +52,8 @@
             <proc>none</proc>
             <showWarnings>true</showWarnings>
             <compilerArgs>
-              <!-- Spark's jars name files that they do not ship. -->
-              <arg>-Xlint:all,-path</arg>
+              <!-- Spark's jars name files that they do not ship. Java 21 calls release 8 obsolete. -->
+              <arg>-Xlint:all,-path,-options</arg>
               <arg>-Werror</arg>
             </compilerArgs>
           </configuration>

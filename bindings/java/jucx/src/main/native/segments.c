@@ -94,12 +94,13 @@ JNIEXPORT void JNICALL Java_org_laneway_jni_Native_closeDescriptor(JNIEnv *env, 
 }
 
 JNIEXPORT jboolean JNICALL Java_org_laneway_jni_Native_endpointTakesFiles(JNIEnv *env, jclass cls,
-                                                                          jlong endpoint)
+                                                                          jlong endpoint,
+                                                                          jboolean peer_opens_files)
 {
     const ucp_lane_t *lane = ((const ucp_ep_t *)to_pointer(endpoint))->conn->lane;
 
     /* A local peer reads files only where it may use the bulk lane. */
     return lane != NULL &&
-           (lane->ops->files != NULL ||
-            (lane->ops->segments != NULL && lane->iface->transport->bulk_name != NULL));
+           (lane->ops->files != NULL || (peer_opens_files && lane->ops->segments != NULL &&
+                                         lane->iface->transport->bulk_name != NULL));
 }

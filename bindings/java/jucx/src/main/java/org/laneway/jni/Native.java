@@ -111,7 +111,7 @@ public final class Native {
     public static native int segmentOpen(long entry, byte[] path, long offset, int length);
     public static native void segmentOfMemory(long entry, long address, int length);
     public static native void closeDescriptor(int descriptor);
-    public static native boolean endpointTakesFiles(long endpoint);
+    public static native boolean endpointTakesFiles(long endpoint, boolean peerOpensFiles);
 
     public static native long endpointCreate(long worker, ByteBuffer address, byte[] remote,
                                              byte[] local, long request, int flags,

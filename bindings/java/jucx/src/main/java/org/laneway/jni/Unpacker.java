@@ -1,10 +1,13 @@
 package org.laneway.jni;
 
+import java.io.BufferedReader;
 import java.io.IOException;
 import java.io.InputStream;
+import java.io.InputStreamReader;
 import java.nio.charset.StandardCharsets;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.nio.file.Paths;
 
 /** Copies the native files out of the jar, into a folder that only this user can enter. */
 final class Unpacker {
@@ -14,12 +17,14 @@ final class Unpacker {
 
     static void unpackAndLoad() {
         String platform = System.getProperty("os.name") + "-" + System.getProperty("os.arch");
-        Path parent = Path.of(
+        Path parent = Paths.get(
             System.getProperty("laneway.tmpdir", System.getProperty("java.io.tmpdir")));
         try (InputStream list = Unpacker.class.getResourceAsStream(platform + "/files")) {
             if (list != null) {
-                String names = new String(list.readAllBytes(), StandardCharsets.UTF_8);
-                Path folder = unpack(platform, names.split("\n"), parent);
+                String[] names = new BufferedReader(
+                    new InputStreamReader(list, StandardCharsets.UTF_8)).lines()
+                    .toArray(String[]::new);
+                Path folder = unpack(platform, names, parent);
                 System.load(folder.resolve(LIBRARY).toAbsolutePath().toString());
                 return;
             }

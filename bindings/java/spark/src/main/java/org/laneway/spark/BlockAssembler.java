@@ -54,7 +54,7 @@ final class BlockAssembler {
                 begin(bytes);
             }
             int step = (int) Math.min(remaining, bytes.remaining());
-            ByteBuffer piece = bytes.slice(bytes.position(), step);
+            ByteBuffer piece = chunk.view(bytes.position(), step);
             if (files != null) {
                 while (piece.hasRemaining()) {
                     channel.write(piece);

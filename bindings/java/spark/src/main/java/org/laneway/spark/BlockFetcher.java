@@ -4,10 +4,10 @@ import java.io.IOException;
 import java.nio.ByteBuffer;
 import java.nio.charset.StandardCharsets;
 import java.util.ArrayDeque;
+import java.util.ArrayList;
 import java.util.HashMap;
-import java.util.List;
 import java.util.Map;
-import java.util.concurrent.TimeUnit;
+import java.util.function.Consumer;
 import org.openucx.jucx.UcxException;
 import org.openucx.jucx.UcxUtils;
 import org.openucx.jucx.ucp.UcpAmData;
@@ -17,7 +17,7 @@ import org.openucx.jucx.ucp.UcpEndpointParams;
 import org.openucx.jucx.ucs.UcsConstants.STATUS;
 
 /**
- * Asks peers for blocks and receives the chunks, on the event loop. Spark's reader bounds the bytes
+ * Asks peers for blocks and receives the chunks, on an event loop. Spark's reader bounds the bytes
  * that it asks for in memory. A fetch to disk may be of any size, so it takes chunks only as fast
  * as they are written, and the rest wait at the peer.
  */
@@ -34,20 +34,33 @@ final class BlockFetcher {
     /** How many chunks of one fetch may be arriving or awaiting the disk. */
     private static final int WINDOW = 4;
 
-    private final Transport transport;
-    private final long timeoutMillis;
-    private final Map<String, Peer> peers = new HashMap<>();
+    private final EventLoop loop;
+    private final long silenceMillis;
+    /** By their workers' addresses. */
+    private final Map<ByteBuffer, Peer> peers = new HashMap<>();
     private final Map<Long, Fetch> fetches = new HashMap<>();
+    private final Map<Long, Ping> pings = new HashMap<>();
     private long lastNumber;
 
     private static final class Peer {
-        final String name;
+        final ByteBuffer address;
         UcpEndpoint endpoint;
         int fetches;
-        long lastHeard;
+        /** Counted in ticks, so that a pause of this process is not held against the peer. */
+        long silentMillis;
 
-        Peer(String name) {
-            this.name = name;
+        Peer(ByteBuffer address) {
+            this.address = address;
+        }
+    }
+
+    private static final class Ping {
+        final Peer peer;
+        final Consumer<Throwable> listener;
+
+        Ping(Peer peer, Consumer<Throwable> listener) {
+            this.peer = peer;
+            this.listener = listener;
         }
     }
 
@@ -62,27 +75,45 @@ final class BlockFetcher {
         }
     }
 
-    BlockFetcher(Transport transport, long timeoutMillis) {
-        this.transport = transport;
-        this.timeoutMillis = timeoutMillis;
-        transport.worker.setAmRecvHandler(Wire.CHUNK, this::onChunk);
-        transport.worker.setAmRecvHandler(Wire.FAILURE, this::onFailure);
+    BlockFetcher(EventLoop loop, long silenceMillis) {
+        this.loop = loop;
+        this.silenceMillis = silenceMillis;
+        loop.worker.setAmRecvHandler(Wire.PONG, this::onPong);
+        loop.worker.setAmRecvHandler(Wire.CHUNK, this::onChunk);
+        loop.worker.setAmRecvHandler(Wire.FAILURE, this::onFailure);
     }
 
     boolean isBusy() {
         return !fetches.isEmpty();
     }
 
-    void fetch(String peerName, byte[] address, BlockAssembler assembler) {
-        byte[] request = String.join("\n", assembler.names).getBytes(StandardCharsets.UTF_8);
+    /** Connects if need be. The listener gets null once the worker has answered, or the failure. */
+    void ping(byte[] address, Consumer<Throwable> listener) {
         Peer peer;
+        try {
+            peer = peers.computeIfAbsent(ByteBuffer.wrap(address), this::connect);
+        } catch (UcxException e) {
+            listener.accept(e);
+            return;
+        }
+        pings.put(++lastNumber, new Ping(peer, listener));
+        loop.wire.send(peer.endpoint, Wire.PING, lastNumber, UcpConstants.UCP_AM_SEND_FLAG_REPLY,
+                       failure -> disconnectIfFailed(peer, failure));
+    }
+
+    /** Needs a connection that {@link #ping} has made, so that it never waits for one. */
+    void fetch(byte[] address, boolean opensFiles, BlockAssembler assembler) {
+        byte[] request = String.join("\n", assembler.names).getBytes(StandardCharsets.UTF_8);
+        Peer peer = peers.get(ByteBuffer.wrap(address));
         BufferPool.Buffer buffer;
         try {
+            if (peer == null) {
+                throw new UnreachableException("the connection has ended");
+            }
             if (request.length > Wire.MAX_TEXT) {
                 throw new IOException("The names of the blocks exceed 1 MiB; ask for fewer");
             }
-            peer = connect(peerName, address);
-            buffer = transport.pool.copyOf(request);
+            buffer = loop.pool.copyOf(request);
         } catch (IOException | UcxException e) {
             assembler.fail(e);
             return;
@@ -90,59 +121,74 @@ final class BlockFetcher {
         Fetch fetch = new Fetch(++lastNumber, peer, assembler);
         fetches.put(fetch.number, fetch);
         if (peer.fetches++ == 0) {
-            peer.lastHeard = System.nanoTime();
+            peer.silentMillis = 0;
         }
-        transport.noteActivity();
+        loop.keepTicking();
         long flags = UcpConstants.UCP_AM_SEND_FLAG_REPLY | UcpConstants.UCP_AM_SEND_FLAG_EAGER;
-        transport.wire.send(peer.endpoint, Wire.FETCH, fetch.number, buffer, request.length, flags,
-                            failure -> {
-                                if (failure != null) {
-                                    disconnect(peer, failure.getMessage());
-                                }
-                            });
+        loop.wire.send(peer.endpoint, opensFiles ? Wire.FETCH_WITH_FILES : Wire.FETCH, fetch.number,
+                       buffer, request.length, flags, failure -> disconnectIfFailed(peer, failure));
     }
 
-    /** A peer that is frozen or cut off gives no error, only silence. */
-    void failStalled() {
-        long now = System.nanoTime();
-        for (Peer peer : List.copyOf(peers.values())) {
-            if (peer.fetches > 0 && timeoutMillis > 0
-                && TimeUnit.NANOSECONDS.toMillis(now - peer.lastHeard) > timeoutMillis) {
-                disconnect(peer, "nothing came for " + timeoutMillis
-                    + " ms (spark.shuffle.io.connectionTimeout)");
+    /**
+     * A peer that is frozen or cut off gives no error, only silence. Its endpoint stays open, since
+     * the answers to its own fetches may go through the same one.
+     */
+    void tick() {
+        for (Peer peer : new ArrayList<>(peers.values())) {
+            if (peer.fetches > 0 && peer.silentMillis >= silenceMillis) {
+                endFetches(peer, new UnreachableException(
+                    "nothing came for " + silenceMillis + " ms (" + Settings.SILENCE_TIMEOUT + ")"));
             }
+            peer.silentMillis += EventLoop.TICK_MILLIS;
         }
     }
 
     void close() {
-        List.copyOf(peers.values()).forEach(peer -> disconnect(peer, "Laneway is stopping"));
+        new ArrayList<>(peers.values()).forEach(peer -> disconnect(peer, "Laneway is stopping"));
     }
 
-    private Peer connect(String name, byte[] address) throws UnreachableException {
-        Peer known = peers.get(name);
-        if (known != null) {
-            return known;
-        }
-        Peer peer = new Peer(name);
-        try {
-            peer.endpoint = transport.worker.newEndpoint(new UcpEndpointParams()
-                .setUcpAddress(ByteBuffer.wrap(address)).setName("executor " + name)
-                .setPeerErrorHandlingMode()
-                .setErrorHandler((endpoint, status, message) -> disconnect(peer, message)));
-        } catch (UcxException e) {
-            throw new UnreachableException(e.getMessage());
-        }
-        peers.put(name, peer);
+    private Peer connect(ByteBuffer address) {
+        Peer peer = new Peer(address);
+        peer.endpoint = loop.worker.newEndpoint(new UcpEndpointParams()
+            .setUcpAddress(address.duplicate()).setName("executor").setPeerErrorHandlingMode()
+            .setErrorHandler((endpoint, status, message) -> disconnect(peer, message)));
         return peer;
     }
 
-    private void disconnect(Peer peer, String reason) {
-        if (peers.remove(peer.name, peer)) {
-            UnreachableException cause = new UnreachableException(reason);
-            fetches.values().stream().filter(fetch -> fetch.peer == peer).toList()
-                .forEach(fetch -> fetch.end(cause));
-            peer.endpoint.closeNonBlockingForce();
+    private void disconnectIfFailed(Peer peer, UcxException failure) {
+        if (failure != null) {
+            disconnect(peer, failure.getMessage());
         }
+    }
+
+    private void disconnect(Peer peer, String reason) {
+        if (!peers.remove(peer.address, peer)) {
+            return;
+        }
+        UnreachableException cause = new UnreachableException(reason);
+        endFetches(peer, cause);
+        for (Long number : new ArrayList<>(pings.keySet())) {
+            if (pings.get(number).peer == peer) {
+                pings.remove(number).listener.accept(cause);
+            }
+        }
+        peer.endpoint.closeNonBlockingForce();
+    }
+
+    private void endFetches(Peer peer, Throwable cause) {
+        for (Fetch fetch : new ArrayList<>(fetches.values())) {
+            if (fetch.peer == peer) {
+                fetch.end(cause);
+            }
+        }
+    }
+
+    private int onPong(long header, long headerSize, UcpAmData data, UcpEndpoint unused) {
+        Ping ping = pings.remove(Wire.fetchNumber(header, headerSize));
+        if (ping != null) {
+            ping.listener.accept(null);
+        }
+        return STATUS.UCS_OK;
     }
 
     private int onChunk(long header, long headerSize, UcpAmData data, UcpEndpoint unused) {
@@ -196,8 +242,7 @@ final class BlockFetcher {
                 return;
             }
             advancing = true;
-            peer.lastHeard = System.nanoTime();
-            transport.noteActivity();
+            peer.silentMillis = 0;
             try {
                 while (!ended) {
                     if (!writing && assembler.isDone()) {
@@ -219,7 +264,7 @@ final class BlockFetcher {
 
         private void receive() {
             int length = (int) announced.getFirst().getLength();
-            Chunk chunk = new Chunk(transport.pool.take(length), length);
+            Chunk chunk = new Chunk(loop.pool.take(length), length);
             UcpAmData data = announced.removeFirst();
             receiving.addLast(chunk);
             new Completion(refusal -> {
@@ -231,7 +276,7 @@ final class BlockFetcher {
                 } else {
                     advance();
                 }
-            }).start(callback -> transport.worker.recvAmDataNonBlocking(
+            }).start(callback -> loop.worker.recvAmDataNonBlocking(
                 data.getDataHandle(), chunk.buffer.address(), length, callback,
                 chunk.buffer.params()));
         }
@@ -242,10 +287,10 @@ final class BlockFetcher {
                 return;
             }
             writing = true;
-            transport.onDisk(() -> consume(chunk), diskFailure -> {
+            loop.onDisk(() -> consume(chunk), diskFailure -> {
                 writing = false;
                 if (ended) {
-                    assembler.fail(failure);
+                    reportFailure();
                 } else if (diskFailure != null) {
                     end(diskFailure);
                 } else {
@@ -271,11 +316,20 @@ final class BlockFetcher {
             failure = cause;
             fetches.remove(number);
             peer.fetches--;
-            announced.forEach(data -> transport.worker.amDataRelease(data.getDataHandle()));
+            announced.forEach(data -> loop.worker.amDataRelease(data.getDataHandle()));
             receiving.stream().filter(chunk -> chunk.arrived)
                 .forEach(chunk -> chunk.buffer.release());
             if (cause != null && !writing) {
-                assembler.fail(cause);
+                reportFailure();
+            }
+        }
+
+        private void reportFailure() {
+            if (assembler.writesToDisk()) {
+                // It has a file to remove.
+                loop.onDisk(() -> assembler.fail(failure), ignored -> {});
+            } else {
+                assembler.fail(failure);
             }
         }
     }

@@ -19,24 +19,26 @@ import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * Answers fetches, on the event loop. A chunk is out from when it starts to be filled until the
- * peer has it, and only so many may be out, so a slow peer costs little and holds up nobody else.
+ * Answers fetches, on an event loop. A chunk is out from when it starts to be filled until the peer
+ * has it. Peers take turns at a limited number of shared chunks. Stalled readers may hold all of
+ * those, so a peer that has none out gets a small chunk of its own.
  */
 final class BlockServer {
     static final int CHUNKS_PER_PEER = 4;
-    private static final int CHUNKS_IN_ALL = 64;
+    /** For the executor, whose loops divide them. */
+    static final int SHARED_CHUNKS = 64;
     /** Larger chunks go by rendezvous, whose end shows that the peer has taken them. */
     private static final int MAX_EAGER = 16 << 10;
     private static final int MAX_FAILURE_TEXT = 2000;
     private static final Logger LOG = LoggerFactory.getLogger(BlockServer.class);
 
-    private final Transport transport;
+    private final EventLoop loop;
     private final Function<String, ManagedBuffer> blocks;
     /** Only those with work. */
     private final Map<UcpEndpoint, Peer> peers = new HashMap<>();
     /** Those that could use another chunk, in the order of their turns. */
     private final Set<Peer> waiting = new LinkedHashSet<>();
-    private int chunksOut;
+    private int freeSharedChunks;
     private boolean closed;
 
     private static final class Peer {
@@ -46,9 +48,9 @@ final class BlockServer {
         final ArrayDeque<Reply> replies = new ArrayDeque<>();
         int chunksOut;
 
-        Peer(UcpEndpoint endpoint) {
+        Peer(UcpEndpoint endpoint, boolean opensFiles) {
             this.endpoint = endpoint;
-            takesFiles = endpoint.takesFiles();
+            takesFiles = endpoint.takesFiles(opensFiles);
         }
     }
 
@@ -65,18 +67,30 @@ final class BlockServer {
         }
     }
 
-    BlockServer(Transport transport, Function<String, ManagedBuffer> blocks) {
-        this.transport = transport;
+    BlockServer(EventLoop loop, int loopCount, Function<String, ManagedBuffer> blocks) {
+        this.loop = loop;
         this.blocks = blocks;
-        transport.worker.setAmRecvHandler(Wire.FETCH, this::onFetch);
+        freeSharedChunks = Math.max(CHUNKS_PER_PEER, SHARED_CHUNKS / loopCount);
+        loop.worker.setAmRecvHandler(Wire.PING, this::onPing);
+        loop.worker.setAmRecvHandler(Wire.FETCH, (header, size, data, endpoint) ->
+            onFetch(Wire.fetchNumber(header, size), data, endpoint, false));
+        loop.worker.setAmRecvHandler(Wire.FETCH_WITH_FILES, (header, size, data, endpoint) ->
+            onFetch(Wire.fetchNumber(header, size), data, endpoint, true));
     }
 
     void close() {
         closed = true;
     }
 
-    private int onFetch(long header, long headerSize, UcpAmData data, UcpEndpoint endpoint) {
-        long number = Wire.fetchNumber(header, headerSize);
+    private int onPing(long header, long headerSize, UcpAmData unused, UcpEndpoint endpoint) {
+        if (endpoint != null) {
+            loop.wire.send(endpoint, Wire.PONG, Wire.fetchNumber(header, headerSize), 0,
+                           ignored -> {});
+        }
+        return STATUS.UCS_OK;
+    }
+
+    private int onFetch(long number, UcpAmData data, UcpEndpoint endpoint, boolean opensFiles) {
         if (number < 0 || endpoint == null || !data.isDataValid()
             || data.getLength() > Wire.MAX_TEXT) {
             LOG.warn("Dropping a malformed fetch request: {}", data);
@@ -85,7 +99,7 @@ final class BlockServer {
         String[] names = StandardCharsets.UTF_8
             .decode(UcxUtils.getByteBufferView(data.getDataAddress(), data.getLength()))
             .toString().split("\n", -1);
-        Peer peer = peers.computeIfAbsent(endpoint, Peer::new);
+        Peer peer = peers.computeIfAbsent(endpoint, unused -> new Peer(endpoint, opensFiles));
         peer.replies.addLast(new Reply(number, new BlockStreamer(blocks, names)));
         schedule(peer);
         return STATUS.UCS_OK;
@@ -93,17 +107,24 @@ final class BlockServer {
 
     /** Takes note of a change to a peer, and hands out what chunks there are. */
     private void schedule(Peer changed) {
-        transport.noteActivity();
+        loop.keepTicking();
         update(changed);
-        while (!closed && chunksOut < CHUNKS_IN_ALL && !waiting.isEmpty()) {
-            Peer peer = waiting.iterator().next();
-            Reply reply = peer.replies.removeFirst();
-            waiting.remove(peer);
-            chunksOut++;
-            peer.chunksOut++;
-            transport.onDisk(() -> fill(peer, reply), failure -> onFilled(peer, reply, failure));
-            update(peer);
+        while (!closed && freeSharedChunks > 0 && !waiting.isEmpty()) {
+            startChunk(waiting.iterator().next(), true);
         }
+        if (!closed && changed.chunksOut == 0 && !changed.replies.isEmpty()) {
+            startChunk(changed, false);
+        }
+    }
+
+    private void startChunk(Peer peer, boolean isShared) {
+        Reply reply = peer.replies.removeFirst();
+        waiting.remove(peer);
+        freeSharedChunks -= isShared ? 1 : 0;
+        peer.chunksOut++;
+        loop.onDisk(() -> fill(peer, reply, isShared),
+                    failure -> onFilled(peer, reply, isShared, failure));
+        update(peer);
     }
 
     private void update(Peer peer) {
@@ -117,8 +138,8 @@ final class BlockServer {
         }
     }
 
-    private void fill(Peer peer, Reply reply) throws Exception {
-        OutgoingChunk chunk = new OutgoingChunk(transport.pool, peer.takesFiles);
+    private void fill(Peer peer, Reply reply, boolean isShared) throws Exception {
+        OutgoingChunk chunk = new OutgoingChunk(loop.pool, peer.takesFiles, !isShared);
         try {
             reply.streamer.fill(chunk);
             reply.chunk = chunk;
@@ -128,15 +149,15 @@ final class BlockServer {
         }
     }
 
-    private void onFilled(Peer peer, Reply reply, Throwable failure) {
+    private void onFilled(Peer peer, Reply reply, boolean isShared, Throwable failure) {
         if (failure != null) {
-            onChunkBack(peer);
+            onChunkBack(peer, isShared);
             report(peer, reply, failure);
             return;
         }
         if (reply.abandoned) {
             reply.chunk.release();
-            onChunkBack(peer);
+            onChunkBack(peer, isShared);
             return;
         }
         OutgoingChunk chunk = reply.chunk;
@@ -147,11 +168,12 @@ final class BlockServer {
         // The next chunk is read while this one travels.
         schedule(peer);
         long flags = length > MAX_EAGER ? UcpConstants.UCP_AM_SEND_FLAG_RNDV : 0;
-        transport.wire.send(peer.endpoint, reply.number, chunk, flags,
-                            refusal -> onSent(peer, reply, length, refusal));
+        loop.wire.send(peer.endpoint, reply.number, chunk, flags,
+                       refusal -> onSent(peer, reply, isShared, length, refusal));
     }
 
-    private void onSent(Peer peer, Reply reply, int length, UcxException failure) {
+    private void onSent(Peer peer, Reply reply, boolean isShared, int length,
+                        UcxException failure) {
         if (failure == null) {
             ShuffleStatistics.SERVED_BYTES.add(length);
         } else {
@@ -159,11 +181,11 @@ final class BlockServer {
             reply.abandoned = true;
             peer.replies.remove(reply);
         }
-        onChunkBack(peer);
+        onChunkBack(peer, isShared);
     }
 
-    private void onChunkBack(Peer peer) {
-        chunksOut--;
+    private void onChunkBack(Peer peer, boolean isShared) {
+        freeSharedChunks += isShared ? 1 : 0;
         peer.chunksOut--;
         schedule(peer);
     }
@@ -172,7 +194,7 @@ final class BlockServer {
         LOG.warn("Cannot serve a shuffle block", failure);
         byte[] text = failure.toString().getBytes(StandardCharsets.UTF_8);
         text = Arrays.copyOf(text, Math.min(text.length, MAX_FAILURE_TEXT));
-        transport.wire.send(peer.endpoint, Wire.FAILURE, reply.number, transport.pool.copyOf(text),
-                            text.length, UcpConstants.UCP_AM_SEND_FLAG_EAGER, ignored -> {});
+        loop.wire.send(peer.endpoint, Wire.FAILURE, reply.number, loop.pool.copyOf(text),
+                       text.length, UcpConstants.UCP_AM_SEND_FLAG_EAGER, ignored -> {});
     }
 }

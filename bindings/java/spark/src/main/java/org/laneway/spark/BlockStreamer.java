@@ -19,6 +19,11 @@ final class BlockStreamer {
         this.names = names;
     }
 
+    /** Only a map task's output is: a block of it, or a range of blocks. */
+    static boolean isServed(String name) {
+        return name.startsWith("shuffle_");
+    }
+
     boolean isDone() {
         return next == names.length && remaining == 0;
     }
@@ -41,12 +46,12 @@ final class BlockStreamer {
     }
 
     private FileSegmentManagedBuffer find(String name) throws IOException {
-        if (!name.startsWith("shuffle_")) {
+        if (!isServed(name)) {
             throw new IOException("Only shuffle blocks are served");
         }
         ManagedBuffer found = blocks.apply(name);
-        if (found instanceof FileSegmentManagedBuffer segment && segment.getLength() >= 0) {
-            return segment;
+        if (found instanceof FileSegmentManagedBuffer && found.size() >= 0) {
+            return (FileSegmentManagedBuffer) found;
         }
         found.release();
         throw new IOException(name + " is not a part of a file");

@@ -4,6 +4,7 @@ import java.nio.ByteBuffer;
 import java.util.ArrayDeque;
 import java.util.HashMap;
 import java.util.Map;
+import java.util.concurrent.TimeUnit;
 import java.util.concurrent.atomic.AtomicInteger;
 import org.openucx.jucx.UcxUtils;
 import org.openucx.jucx.ucp.UcpContext;
@@ -21,11 +22,13 @@ final class BufferPool {
     /** Sizes double up to this, and then grow by it. */
     private static final int STEP = 512 << 10;
     private static final long MAX_IDLE_BYTES = 256L << 20;
+    private static final long MAX_IDLE_NANOS = TimeUnit.SECONDS.toNanos(30);
 
     private final UcpContext context;
     private final Map<Integer, ArrayDeque<Buffer>> idle = new HashMap<>();
     private long idleBytes;
     private int inUse;
+    private long lastTaken;
     private boolean closed;
 
     /** Goes back to the pool when its last reference is released. */
@@ -53,7 +56,9 @@ final class BufferPool {
 
         /** A view that is valid while the caller holds a reference. */
         ByteBuffer view(int offset, int length) {
-            return bytes.slice(offset, length);
+            ByteBuffer range = bytes.duplicate();
+            range.limit(offset + length).position(offset);
+            return range.slice();
         }
 
         void retain() {
@@ -94,6 +99,7 @@ final class BufferPool {
             idleBytes -= size;
         }
         inUse++;
+        lastTaken = System.nanoTime();
         buffer.retain();
         return buffer;
     }
@@ -106,6 +112,12 @@ final class BufferPool {
 
     synchronized boolean isEmpty() {
         return inUse == 0 && idleBytes == 0;
+    }
+
+    synchronized void freeIfUnused() {
+        if (System.nanoTime() - lastTaken > MAX_IDLE_NANOS) {
+            freeIdle();
+        }
     }
 
     synchronized void freeIdle() {

@@ -2,18 +2,14 @@ package org.laneway.spark;
 
 import java.lang.reflect.Field;
 import java.util.Arrays;
-import java.util.HashMap;
-import java.util.Map;
 import java.util.Optional;
-import org.apache.spark.SparkConf;
+import java.util.stream.Collectors;
 import org.apache.spark.SparkEnv;
-import org.apache.spark.network.util.MapConfigProvider;
-import org.apache.spark.network.util.TransportConf;
+import org.apache.spark.package$;
 import org.apache.spark.storage.BlockId;
 import org.apache.spark.storage.BlockManager;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
-import scala.Tuple2;
 
 /**
  * Puts Laneway into the running Spark, of which a JVM has one at a time.
@@ -38,20 +34,23 @@ final class Installation {
         }
         startedFor = env;
         boolean isDriver = env.executorId().equals("driver");
-        Optional<String> obstacle = findObstacle(env.conf());
-        if (obstacle.isPresent()) {
-            LOG.warn("Laneway is off, and Spark's own transport carries the shuffle: {}",
-                     obstacle.get());
-        } else if (isDriver) {
-            AddressBook.serve(env.rpcEnv());
-        } else {
-            try {
+        try {
+            Optional<String> obstacle =
+                Settings.findObstacle(env.conf(), package$.MODULE$.SPARK_VERSION());
+            if (obstacle.isPresent()) {
+                LOG.warn("Laneway is off, and Spark's own transport carries the shuffle: {}",
+                         obstacle.get());
+            } else if (isDriver) {
+                AddressBook.serve(env.rpcEnv());
+            } else {
                 startExecutor(env);
-                LOG.info("Laneway carries the shuffle of executor {}", env.executorId());
-            } catch (Exception | LinkageError e) {
-                stop();
-                LOG.warn("Laneway could not start, so this executor uses Spark's own transport", e);
             }
+        } catch (Exception | LinkageError e) {
+            stop();
+            LOG.warn("Laneway could not start, so Spark's own transport carries the shuffle", e);
+        }
+        if (!isDriver) {
+            env.metricsSystem().registerSource(new MetricsSource(transport != null));
         }
     }
 
@@ -60,46 +59,39 @@ final class Installation {
             transport.close();
             transport = null;
             LOG.info("Laneway has stopped: {}", Arrays.stream(ShuffleStatistics.values())
-                .map(figure -> figure + "=" + figure.get()).toList());
+                .map(figure -> figure + "=" + figure.get()).collect(Collectors.joining(", ")));
         }
     }
 
     static void freeIdleBuffers() {
         Transport running = transport;
         if (running != null) {
-            running.freeIdleBuffers();
+            running.pool.freeIdle();
         }
-    }
-
-    /** Names a setting whose promise Laneway would break. */
-    static Optional<String> findObstacle(SparkConf conf) {
-        for (String key : new String[] {"spark.network.crypto.enabled", "spark.ssl.rpc.enabled",
-                                        "spark.authenticate.enableSaslEncryption"}) {
-            if (conf.getBoolean(key, false)) {
-                return Optional.of(key + " is set, and Laneway does not encrypt");
-            }
-        }
-        if (conf.getBoolean("spark.shuffle.service.enabled", false)) {
-            return Optional.of("spark.shuffle.service.enabled is set, and the external service"
-                + " does not run Laneway");
-        }
-        return Optional.empty();
     }
 
     private static void startExecutor(SparkEnv env) throws ReflectiveOperationException {
+        Settings settings = new Settings(env.conf(), env.executorId());
         BlockManager blocks = env.blockManager();
         Field client = BlockManager.class.getDeclaredField("blockStoreClient");
         client.setAccessible(true);
 
-        Map<String, String> settings = new HashMap<>();
-        for (Tuple2<String, String> setting : env.conf().getAll()) {
-            settings.put(setting._1(), setting._2());
-        }
-        transport = new Transport(new TransportConf("shuffle", new MapConfigProvider(settings)),
-                                  Map.of(), name -> blocks.getLocalBlockData(BlockId.apply(name)));
+        Transport started =
+            new Transport(settings, name -> blocks.getLocalBlockData(BlockId.apply(name)));
+        transport = started;
         AddressBook addresses = new AddressBook(env);
-        client.set(blocks,
-                   new LanewayClient(transport, addresses::find, blocks.blockStoreClient()));
-        addresses.publish(env.executorId(), transport.address());
+        client.set(blocks, new LanewayClient(started, addresses::find, blocks.blockStoreClient()));
+        LOG.info("Laneway carries the shuffle of executor {}, on {} threads{}", env.executorId(),
+                 settings.threads, settings.library.containsKey("ENCRYPT") ? ", encrypted" : "");
+
+        Thread publisher = Threads.daemons("laneway-publish")
+            .newThread(() -> addresses.publish(started.address, () -> transport == started));
+        publisher.start();
+        try {
+            // Peers should find the address by the time that they learn of this one's output.
+            publisher.join(settings.connectWaitMillis);
+        } catch (InterruptedException e) {
+            Thread.currentThread().interrupt();
+        }
     }
 }

@@ -5,98 +5,128 @@ import java.io.IOException;
 import java.util.Arrays;
 import java.util.Map;
 import java.util.concurrent.CompletableFuture;
-import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.Executor;
 import java.util.concurrent.Executors;
-import java.util.concurrent.TimeUnit;
-import java.util.function.Function;
+import org.apache.spark.network.BlockTransferService;
+import org.apache.spark.network.buffer.ManagedBuffer;
 import org.apache.spark.network.shuffle.BlockFetchingListener;
+import org.apache.spark.network.shuffle.BlockPushingListener;
 import org.apache.spark.network.shuffle.BlockStoreClient;
 import org.apache.spark.network.shuffle.DownloadFileManager;
+import org.apache.spark.network.shuffle.MergeFinalizerListener;
+import org.apache.spark.network.shuffle.MergedBlocksMetaListener;
 import org.apache.spark.network.shuffle.checksum.Cause;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
  * What Spark's reader fetches with. Blocks that Laneway cannot bring go to Spark's own client,
- * which retries as configured, and reports a lost executor as the fetch failure that Spark expects.
+ * which asks the executor or its shuffle service, retries as configured, and reports a loss as the
+ * fetch failure that Spark expects. All else that a client does is that client's too.
  */
 final class LanewayClient extends BlockStoreClient {
     private static final Logger LOG = LoggerFactory.getLogger(LanewayClient.class);
-    /** How long an executor that Laneway could not reach is left to Spark's client. */
-    private static final long AVOID_NANOS = TimeUnit.MINUTES.toNanos(1);
 
     private final Transport transport;
-    private final Function<String, byte[]> addressBook;
+    private final Routes routes;
     private final BlockStoreClient spark;
-    private final Map<String, byte[]> addresses = new ConcurrentHashMap<>();
-    private final Map<String, Long> unreachableSince = new ConcurrentHashMap<>();
     /** Spark's client blocks while it connects, which must not hold up Laneway's threads. */
     private final Executor fallbacks =
-        Executors.newCachedThreadPool(Transport.daemons("laneway-fallback"));
+        Executors.newCachedThreadPool(Threads.daemons("laneway-fallback"));
 
-    LanewayClient(Transport transport, Function<String, byte[]> addressBook,
-                  BlockStoreClient spark) {
+    /** One call of {@link #fetchBlocks}. */
+    private final class Request {
+        final String host;
+        final int port;
+        final String executorId;
+        final BlockFetchingListener listener;
+        final DownloadFileManager files;
+
+        Request(String host, int port, String executorId, BlockFetchingListener listener,
+                DownloadFileManager files) {
+            this.host = host;
+            this.port = port;
+            this.executorId = executorId;
+            this.listener = listener;
+            this.files = files;
+        }
+
+        void fetch(Route route, String[] blockIds) {
+            for (int start = 0; start < blockIds.length; start += Wire.MAX_BLOCKS) {
+                String[] part = Arrays.copyOfRange(
+                    blockIds, start, Math.min(blockIds.length, start + Wire.MAX_BLOCKS));
+                route.fetch(new BlockAssembler(part, listener, files,
+                                               transport.settings.transportConf,
+                                               (missing, cause) -> onFailure(route, missing, cause)));
+            }
+        }
+
+        void onFailure(Route route, String[] missing, Throwable cause) {
+            if (cause instanceof BlockFetcher.UnreachableException) {
+                routes.onBroken(executorId, route, cause);
+            } else {
+                LOG.warn("Laneway could not fetch {} blocks from executor {}, so Spark's own"
+                    + " transport will try: {}", missing.length, executorId, cause.toString());
+            }
+            fallbacks.execute(() -> fallBack(missing));
+        }
+
+        void fallBack(String[] blockIds) {
+            ShuffleStatistics.FALLBACK_BLOCKS.add(blockIds.length);
+            try {
+                spark.fetchBlocks(host, port, executorId, blockIds, listener, files);
+            } catch (RuntimeException e) {
+                Arrays.stream(blockIds).forEach(id -> listener.onBlockFetchFailure(id, e));
+            }
+        }
+    }
+
+    LanewayClient(Transport transport, Routes.Directory directory, BlockStoreClient spark) {
         this.transport = transport;
-        this.addressBook = addressBook;
         this.spark = spark;
+        routes = new Routes(transport, directory);
     }
 
     @Override
     public void fetchBlocks(String host, int port, String executorId, String[] blockIds,
                             BlockFetchingListener listener, DownloadFileManager files) {
-        byte[] address = findAddress(executorId);
-        if (address == null) {
-            ShuffleStatistics.FALLBACK_BLOCKS.add(blockIds.length);
+        // Such as the merged chunks of push-based shuffle, which only a shuffle service has.
+        if (blockIds.length == 0 || !Arrays.stream(blockIds).allMatch(BlockStreamer::isServed)) {
             spark.fetchBlocks(host, port, executorId, blockIds, listener, files);
             return;
         }
-        for (int start = 0; start < blockIds.length; start += Wire.MAX_BLOCKS) {
-            String[] part = Arrays.copyOfRange(
-                blockIds, start, Math.min(blockIds.length, start + Wire.MAX_BLOCKS));
-            transport.fetch(executorId, address, part, listener, files, (missing, cause) -> {
-                if (cause instanceof BlockFetcher.UnreachableException) {
-                    avoid(executorId);
-                }
-                LOG.warn("Laneway could not fetch {} blocks from executor {}, so Spark's own"
-                    + " transport will try: {}", missing.length, executorId, cause.toString());
-                ShuffleStatistics.FALLBACK_BLOCKS.add(missing.length);
-                fallbacks.execute(() -> {
-                    try {
-                        spark.fetchBlocks(host, port, executorId, missing, listener, files);
-                    } catch (RuntimeException e) {
-                        Arrays.stream(missing).forEach(id -> listener.onBlockFetchFailure(id, e));
-                    }
-                });
-            });
-        }
+        Request request = new Request(host, port, executorId, listener, files);
+        CompletableFuture<Route> contact = routes.to(executorId);
+        contact.thenAcceptAsync(route -> {
+            if (route == null) {
+                request.fallBack(blockIds);
+            } else {
+                request.fetch(route, blockIds);
+            }
+        }, contact.isDone() ? Runnable::run : fallbacks);
     }
 
-    private byte[] findAddress(String executorId) {
-        Long since = unreachableSince.get(executorId);
-        if (since != null && System.nanoTime() - since < AVOID_NANOS) {
-            return null;
-        }
-        byte[] address = addresses.get(executorId);
-        if (address != null) {
-            return address;
-        }
-        address = addressBook.apply(executorId);
-        if (address == null) {
-            LOG.warn("Executor {} does not run Laneway or is gone, so Spark's own transport"
-                + " fetches from it", executorId);
-            avoid(executorId);
-        } else {
-            addresses.put(executorId, address);
-        }
-        return address;
+    @Override
+    public void pushBlocks(String host, int port, String[] blockIds, ManagedBuffer[] buffers,
+                           BlockPushingListener listener) {
+        spark.pushBlocks(host, port, blockIds, buffers, listener);
     }
 
-    private void avoid(String executorId) {
-        long now = System.nanoTime();
-        unreachableSince.values().removeIf(since -> now - since >= AVOID_NANOS);
-        unreachableSince.put(executorId, now);
-        addresses.remove(executorId);
+    @Override
+    public void getMergedBlockMeta(String host, int port, int shuffleId, int shuffleMergeId,
+                                   int reduceId, MergedBlocksMetaListener listener) {
+        spark.getMergedBlockMeta(host, port, shuffleId, shuffleMergeId, reduceId, listener);
+    }
+
+    @Override
+    public void finalizeShuffleMerge(String host, int port, int shuffleId, int shuffleMergeId,
+                                     MergeFinalizerListener listener) {
+        spark.finalizeShuffleMerge(host, port, shuffleId, shuffleMergeId, listener);
+    }
+
+    @Override
+    public boolean removeShuffleMerge(String host, int port, int shuffleId, int shuffleMergeId) {
+        return spark.removeShuffleMerge(host, port, shuffleId, shuffleMergeId);
     }
 
     @Override
@@ -127,9 +157,12 @@ final class LanewayClient extends BlockStoreClient {
         return spark.getAppAttemptId();
     }
 
-    /** The block manager closes Spark's client by itself. */
+    /** The block manager closes its transfer service by itself, but not the service's client. */
     @Override
     public void close() throws IOException {
         transport.close();
+        if (!(spark instanceof BlockTransferService)) {
+            spark.close();
+        }
     }
 }

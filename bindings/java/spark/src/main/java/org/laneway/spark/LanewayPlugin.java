@@ -1,5 +1,6 @@
 package org.laneway.spark;
 
+import java.util.Collections;
 import java.util.Map;
 import org.apache.spark.SparkContext;
 import org.apache.spark.api.plugin.DriverPlugin;
@@ -21,7 +22,7 @@ public final class LanewayPlugin implements SparkPlugin {
             @Override
             public Map<String, String> init(SparkContext spark, PluginContext context) {
                 Installation.start();
-                return Map.of();
+                return Collections.emptyMap();
             }
 
             @Override

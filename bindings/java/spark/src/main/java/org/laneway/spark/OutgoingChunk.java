@@ -17,20 +17,25 @@ final class OutgoingChunk {
     /** Each stays open until the peer has the chunk. */
     static final int MAX_FILES = 8;
     static final int BUFFER_SIZE = 1 << 20;
+    private static final int SMALL_BUFFER_SIZE = 128 << 10;
 
     final BufferPool.Buffer buffer;
     /** Its table is at the end of the buffer, where a local peer can read it. */
     final Segments segments;
     private final boolean mayLeaveInFiles;
+    private final int maxFiles;
     private final ByteBuffer copied;
     /** How much of {@code copied} is in a segment. */
     private int listed;
     private int length;
 
-    OutgoingChunk(BufferPool pool, boolean mayLeaveInFiles) {
+    /** A small chunk takes an eighth of the memory and of the files. */
+    OutgoingChunk(BufferPool pool, boolean mayLeaveInFiles, boolean isSmall) {
+        int bufferSize = isSmall ? SMALL_BUFFER_SIZE : BUFFER_SIZE;
         this.mayLeaveInFiles = mayLeaveInFiles;
-        buffer = pool.take(BUFFER_SIZE);
-        copied = buffer.view(0, BUFFER_SIZE - Segments.TABLE_SIZE);
+        maxFiles = isSmall ? 1 : MAX_FILES;
+        buffer = pool.take(bufferSize);
+        copied = buffer.view(0, bufferSize - Segments.TABLE_SIZE);
         segments = new Segments(buffer.address() + copied.capacity());
     }
 
@@ -40,7 +45,7 @@ final class OutgoingChunk {
 
     /** Whether it has too little room for a block's length. */
     boolean isFull() {
-        return room() < Long.BYTES || segments.files() == MAX_FILES
+        return room() < Long.BYTES || segments.files() == maxFiles
             || segments.count() > Segments.MAX_COUNT - 3;
     }
 
@@ -86,7 +91,7 @@ final class OutgoingChunk {
     }
 
     private void read(File file, long position, int size) throws IOException {
-        ByteBuffer target = copied.slice(copied.position(), size);
+        ByteBuffer target = buffer.view(copied.position(), size);
         try (FileChannel channel = FileChannel.open(file.toPath())) {
             while (target.hasRemaining()) {
                 if (channel.read(target, position + target.position()) < 0) {

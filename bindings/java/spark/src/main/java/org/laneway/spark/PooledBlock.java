@@ -1,12 +1,12 @@
 package org.laneway.spark;
 
 import io.netty.buffer.Unpooled;
+import java.io.DataInputStream;
 import java.io.IOException;
 import java.io.InputStream;
 import java.nio.ByteBuffer;
 import java.util.ArrayList;
 import java.util.List;
-import java.util.Objects;
 import org.apache.spark.network.buffer.ManagedBuffer;
 
 /**
@@ -14,15 +14,16 @@ import org.apache.spark.network.buffer.ManagedBuffer;
  * still open, so reads take its lock and fail instead of touching freed memory.
  */
 final class PooledBlock extends ManagedBuffer {
-    private record Piece(BufferPool.Buffer chunk, ByteBuffer bytes) {}
-
-    private final List<Piece> pieces = new ArrayList<>();
+    private final List<ByteBuffer> pieces = new ArrayList<>();
+    /** The buffer that each piece lies in. */
+    private final List<BufferPool.Buffer> chunks = new ArrayList<>();
     private long size;
     private int references = 1;
 
     synchronized void append(BufferPool.Buffer chunk, ByteBuffer bytes) {
         chunk.retain();
-        pieces.add(new Piece(chunk, bytes));
+        chunks.add(chunk);
+        pieces.add(bytes);
         size += bytes.remaining();
     }
 
@@ -37,7 +38,7 @@ final class PooledBlock extends ManagedBuffer {
             throw new IOException("A block of " + size() + " bytes must be read as a stream");
         }
         byte[] copy = new byte[(int) size()];
-        createInputStream().readNBytes(copy, 0, copy.length);
+        new DataInputStream(createInputStream()).readFully(copy);
         return ByteBuffer.wrap(copy);
     }
 
@@ -58,7 +59,8 @@ final class PooledBlock extends ManagedBuffer {
     @Override
     public synchronized ManagedBuffer release() {
         if (references > 0 && --references == 0) {
-            pieces.forEach(piece -> piece.chunk().release());
+            chunks.forEach(BufferPool.Buffer::release);
+            chunks.clear();
             pieces.clear();
         }
         return this;
@@ -92,7 +94,10 @@ final class PooledBlock extends ManagedBuffer {
 
         @Override
         public int read(byte[] target, int offset, int length) throws IOException {
-            Objects.checkFromIndexSize(offset, length, target.length);
+            if (offset < 0 || length < 0 || length > target.length - offset) {
+                throw new IndexOutOfBoundsException(
+                    length + " bytes at " + offset + " do not fit in " + target.length);
+            }
             synchronized (PooledBlock.this) {
                 int done = 0;
                 while (done < length && advance()) {
@@ -121,7 +126,7 @@ final class PooledBlock extends ManagedBuffer {
                 throw new IOException("The block was released before it had been read");
             }
             while (!current.hasRemaining()) {
-                current = pieces.get(next++).bytes().duplicate();
+                current = pieces.get(next++).duplicate();
             }
             return true;
         }

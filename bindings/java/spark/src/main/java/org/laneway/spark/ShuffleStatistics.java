@@ -13,7 +13,9 @@ public enum ShuffleStatistics {
     /** Bytes sent to other executors, with 8 for each block's length. */
     SERVED_BYTES,
     /** The buffers that exist now, in use or idle. */
-    BUFFER_BYTES;
+    BUFFER_BYTES,
+    /** How long fetches waited for a contact that did not come in time, as behind a firewall. */
+    VAIN_WAIT_MILLIS;
 
     private final LongAdder value = new LongAdder();
 

@@ -5,10 +5,12 @@ import org.openucx.jucx.UcxUtils;
 import org.openucx.jucx.ucp.UcpEndpoint;
 
 /**
- * The shuffle's active messages. Each has the number of its fetch as its header.
+ * The shuffle's active messages. Each has the number of its ping or fetch as its header.
  *
  * <pre>
  * fetcher                              server
+ *    PING                            -->
+ *                                    &lt;-- PONG
  *    FETCH (block names, one a line) -->
  *                                    &lt;-- CHUNK, CHUNK, ...
  *                                    &lt;-- FAILURE (text), in place of the remaining chunks
@@ -21,13 +23,17 @@ final class Wire {
     static final int FETCH = 0;
     static final int CHUNK = 1;
     static final int FAILURE = 2;
+    static final int PING = 3;
+    static final int PONG = 4;
+    /** A FETCH by a process that can open the server's files, if they share a host. */
+    static final int FETCH_WITH_FILES = 5;
 
     static final int CHUNK_SIZE = 4 << 20;
     static final int MAX_TEXT = 1 << 20;
     /** Spark's block names have fewer than 70 characters, so this many fit in that. */
     static final int MAX_BLOCKS = 10_000;
 
-    /** The binding copies it during each send, and only the event loop sends. */
+    /** The binding copies it during each send, and only one event loop sends. */
     private final ByteBuffer header = ByteBuffer.allocateDirect(Long.BYTES);
     private final long headerAddress = UcxUtils.getAddress(header);
 
@@ -35,6 +41,14 @@ final class Wire {
     static long fetchNumber(long headerAddress, long headerSize) {
         return headerSize == Long.BYTES
             ? UcxUtils.getByteBufferView(headerAddress, headerSize).getLong() : -1;
+    }
+
+    /** Sends a message without data. */
+    void send(UcpEndpoint endpoint, int message, long number, long flags,
+              Completion.Listener listener) {
+        header.putLong(0, number);
+        new Completion(listener).start(callback -> endpoint.sendAmNonBlocking(
+            message, headerAddress, Long.BYTES, 0, 0, flags, callback));
     }
 
     /** Sends the start of a buffer, takes over the caller's reference, and reports once. */

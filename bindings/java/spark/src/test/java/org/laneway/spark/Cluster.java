@@ -3,9 +3,13 @@ package org.laneway.spark;
 import java.io.IOException;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.util.ArrayList;
+import java.util.Collections;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
+import java.util.concurrent.Callable;
+import java.util.concurrent.TimeUnit;
 import java.util.stream.Stream;
 import org.apache.spark.SparkConf;
 import org.apache.spark.SparkEnv;
@@ -13,26 +17,35 @@ import org.apache.spark.api.java.JavaSparkContext;
 import org.apache.spark.api.java.function.Function0;
 import org.laneway.Counters;
 
-/** Two executor processes on this machine, for jobs that spark-submit starts. */
+/** Executor processes on this machine, for jobs that spark-submit starts. */
 final class Cluster implements AutoCloseable {
     private static final List<String> COUNTERS =
         List.of("shm.rx_bytes", "cma.bytes", "mapped.bytes", "shm.file_bytes", "tcp.rx_bytes");
 
     final JavaSparkContext spark;
+    private final int executors;
 
     Cluster(SparkConf conf) {
+        executors = conf.getInt("spark.cores.max", 2);
         spark = new JavaSparkContext(conf);
     }
 
-    /** Spark's default shuffle, with every block of the other executor taken over the network. */
+    /**
+     * Spark's default shuffle, with every block of another executor taken over the network. Unless
+     * a standalone master is named, there are two executors, on loopback.
+     */
     static SparkConf conf(String name) {
-        return new SparkConf().setAppName(name).setMaster("local-cluster[2,1,1024]")
+        SparkConf conf = new SparkConf().setAppName(name);
+        if (!conf.get("spark.master").startsWith("spark://")) {
+            conf.setMaster("local-cluster[2,1,1024]").set("spark.executorEnv.UCX_NET_DEVICES", "lo");
+        }
+        // A busy machine may take longer than the default to start a JVM's first connection.
+        return conf.setIfMissing(Settings.CONNECT_WAIT, "100s")
             .set("spark.shuffle.readHostLocalDisk", "false")
             .set("spark.shuffle.reduceLocality.enabled", "false")
             .set("spark.scheduler.minRegisteredResourcesRatio", "1")
-            .set("spark.scheduler.maxRegisteredResourcesWaitingTime", "300s")
-            .set("spark.ui.enabled", "false")
-            .set("spark.executorEnv.UCX_NET_DEVICES", "lo");
+            .set("spark.scheduler.maxRegisteredResourcesWaitingTime", "150s")
+            .set("spark.ui.enabled", "false");
     }
 
     /** Turns Laneway on. Besides {@code --jars}, that takes one setting. */
@@ -48,15 +61,21 @@ final class Cluster implements AutoCloseable {
         }
     }
 
-    /** Runs a function on both executors, starting at the same time. */
+    static void await(String claim, Callable<Boolean> condition) throws Exception {
+        long deadline = System.nanoTime() + TimeUnit.SECONDS.toNanos(200);
+        while (!condition.call()) {
+            check(System.nanoTime() < deadline, claim);
+            Thread.sleep(1);
+        }
+    }
+
+    /** Runs a function on every executor, starting at the same time. */
     <T> List<T> onEach(Function0<T> function) throws IOException {
         String meeting = Files.createTempDirectory("meeting").toString();
-        List<T> results = spark.parallelize(List.of(0, 1), 2).map(unused -> {
+        int count = executors;
+        List<T> results = spark.parallelize(Collections.nCopies(count, 0), count).map(unused -> {
             Files.createFile(Path.of(meeting, SparkEnv.get().executorId()));
-            for (int waited = 0; filesIn(meeting).size() < 2; waited++) {
-                check(waited < 200_000, "the other executor runs a task");
-                Thread.sleep(1);
-            }
+            await("every executor runs a task", () -> filesIn(meeting).size() >= count);
             return function.call();
         }).collect();
         for (Path file : filesIn(meeting)) {
@@ -101,7 +120,23 @@ final class Cluster implements AutoCloseable {
         spark.stop();
     }
 
-    private static List<Path> filesIn(String folder) throws IOException {
+    /** By read and sendfile, in this process. Sockets do not count. */
+    static long bytesReadByEventLoops() throws Exception {
+        List<Long> counts = new ArrayList<>();
+        for (Path thread : filesIn("/proc/self/task")) {
+            try {
+                if (Files.readString(thread.resolve("comm")).startsWith("laneway-loop")) {
+                    String io = Files.readString(thread.resolve("io"));
+                    counts.add(Long.valueOf(io.split("\\s")[1]));
+                }
+            } catch (IOException ended) {
+                continue;
+            }
+        }
+        return counts.stream().reduce(Long::sum).orElseThrow();
+    }
+
+    static List<Path> filesIn(String folder) throws IOException {
         try (Stream<Path> files = Files.list(Path.of(folder))) {
             return files.toList();
         }

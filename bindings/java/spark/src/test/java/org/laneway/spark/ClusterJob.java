@@ -10,15 +10,11 @@ import java.util.List;
 import java.util.Map;
 import java.util.Random;
 import java.util.TreeMap;
-import java.util.concurrent.atomic.AtomicLong;
 import java.util.stream.IntStream;
-import org.apache.spark.FetchFailed;
 import org.apache.spark.HashPartitioner;
 import org.apache.spark.SparkConf;
 import org.apache.spark.api.java.JavaPairRDD;
 import org.apache.spark.api.java.JavaRDD;
-import org.apache.spark.scheduler.SparkListener;
-import org.apache.spark.scheduler.SparkListenerTaskEnd;
 import org.apache.spark.sql.SparkSession;
 import org.apache.spark.util.CollectionAccumulator;
 import scala.Tuple2;
@@ -30,27 +26,7 @@ import scala.Tuple2;
 public final class ClusterJob {
     private ClusterJob() {}
 
-    /** What Spark itself measured. */
-    private static final class Metrics extends SparkListener {
-        final AtomicLong remoteBytes = new AtomicLong();
-        final AtomicLong remoteBytesToDisk = new AtomicLong();
-        final AtomicLong remoteBlocks = new AtomicLong();
-        final AtomicLong fetchFailures = new AtomicLong();
-
-        @Override
-        public void onTaskEnd(SparkListenerTaskEnd task) {
-            if (task.reason() instanceof FetchFailed) {
-                fetchFailures.incrementAndGet();
-            } else if (task.taskMetrics() != null) {
-                var read = task.taskMetrics().shuffleReadMetrics();
-                remoteBytes.addAndGet(read.remoteBytesRead());
-                remoteBytesToDisk.addAndGet(read.remoteBytesReadToDisk());
-                remoteBlocks.addAndGet(read.remoteBlocksFetched());
-            }
-        }
-    }
-
-    /** Takes any of shm, tcp and encrypted. */
+    /** Takes any of shm and tcp. */
     public static void main(String[] runs) throws Exception {
         Map<String, Object> expected;
         try (Cluster cluster = new Cluster(conf("default"))) {
@@ -59,11 +35,7 @@ public final class ClusterJob {
             check(cluster.figures().get("FETCHED_BYTES") == 0, "Laneway is off by default");
         }
         for (String run : runs) {
-            if (run.equals("encrypted")) {
-                standsAsideForEncryption(expected);
-            } else {
-                carries(run, expected);
-            }
+            carries(run, expected);
         }
     }
 
@@ -93,7 +65,7 @@ public final class ClusterJob {
                 .getCodeSource().getLocation().toURI().getPath());
         }
         try (Cluster cluster = new Cluster(conf)) {
-            Metrics metrics = new Metrics();
+            TaskTotals metrics = new TaskTotals();
             cluster.spark.sc().addSparkListener(metrics);
             queries(cluster).forEach((name, result) -> {
                 check(result.equals(expected.get(name)), name + " gives the default's result");
@@ -124,18 +96,6 @@ public final class ClusterJob {
             cluster.spark.sc().listenerBus().waitUntilEmpty();
             check(metrics.fetchFailures.get() > 0, "the kill became a fetch failure");
             ok(transport, "kill");
-        }
-    }
-
-    private static void standsAsideForEncryption(Map<String, Object> expected) throws Exception {
-        SparkConf conf = authenticated(Cluster.withLaneway(conf("encrypted"), "shm", true))
-            .set("spark.network.crypto.enabled", "true");
-        try (Cluster cluster = new Cluster(conf)) {
-            check(groupBy(cluster).equals(expected.get("group-by")), "the result is right");
-            Map<String, Long> figures = cluster.figures();
-            check(figures.values().stream().allMatch(value -> value == 0),
-                  "Laneway carried nothing: " + figures);
-            ok("encrypted", "group-by");
         }
     }
 

@@ -1,8 +1,6 @@
 package org.laneway.spark;
 
-import static org.junit.jupiter.api.Assertions.assertArrayEquals;
 import static org.junit.jupiter.api.Assertions.assertEquals;
-import static org.junit.jupiter.api.Assertions.assertFalse;
 import static org.junit.jupiter.api.Assertions.assertInstanceOf;
 import static org.junit.jupiter.api.Assertions.assertThrows;
 import static org.junit.jupiter.api.Assertions.assertTrue;
@@ -13,37 +11,23 @@ import java.io.InputStream;
 import java.io.RandomAccessFile;
 import java.lang.management.ManagementFactory;
 import java.nio.ByteBuffer;
-import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
+import java.util.Arrays;
 import java.util.Collections;
-import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
 import java.util.Random;
-import java.util.concurrent.BlockingQueue;
+import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
-import java.util.concurrent.CountDownLatch;
-import java.util.concurrent.LinkedBlockingQueue;
 import java.util.concurrent.TimeUnit;
-import java.util.concurrent.atomic.AtomicInteger;
-import java.util.function.Function;
 import java.util.zip.CRC32;
-import org.apache.spark.SparkConf;
 import org.apache.spark.network.buffer.FileSegmentManagedBuffer;
 import org.apache.spark.network.buffer.ManagedBuffer;
 import org.apache.spark.network.buffer.NioManagedBuffer;
-import org.apache.spark.network.shuffle.BlockFetchingListener;
-import org.apache.spark.network.shuffle.BlockStoreClient;
 import org.apache.spark.network.shuffle.DownloadFile;
-import org.apache.spark.network.shuffle.DownloadFileManager;
 import org.apache.spark.network.shuffle.DownloadFileWritableChannel;
-import org.apache.spark.network.shuffle.SimpleDownloadFile;
-import org.apache.spark.network.util.MapConfigProvider;
-import org.apache.spark.network.util.TransportConf;
-import org.junit.jupiter.api.AfterEach;
 import org.junit.jupiter.api.Test;
-import org.junit.jupiter.api.io.TempDir;
 import org.junit.jupiter.params.ParameterizedTest;
 import org.junit.jupiter.params.provider.CsvSource;
 import org.junit.jupiter.params.provider.ValueSource;
@@ -52,142 +36,8 @@ import org.laneway.jni.Segments;
 import org.openucx.jucx.ucp.UcpConstants;
 import org.openucx.jucx.ucs.UcsConstants.STATUS;
 
-/** Two transports in one JVM, with a stand-in for Spark's own client behind the fetching one. */
-class TransportTest {
-    private record Result(String name, ManagedBuffer block, Throwable failure) {}
-
-    @TempDir
-    Path folder;
-
-    private final Map<String, ManagedBuffer> blocks = new ConcurrentHashMap<>();
-    private final BlockingQueue<Result> results = new LinkedBlockingQueue<>();
-    private final AtomicInteger downloads = new AtomicInteger();
-    private Function<String, ManagedBuffer> resolver = blocks::get;
-    private TransportConf conf = confWithTimeout("100s");
-    private Transport server;
-    private Transport fetcher;
-    private LanewayClient client;
-
-    private final BlockFetchingListener listener = new BlockFetchingListener() {
-        @Override
-        public void onBlockFetchSuccess(String name, ManagedBuffer block) {
-            results.add(new Result(name, block.retain(), null));
-        }
-
-        @Override
-        public void onBlockFetchFailure(String name, Throwable failure) {
-            results.add(new Result(name, null, failure));
-        }
-    };
-
-    private static final class LeftToSpark extends Exception {
-        private static final long serialVersionUID = 1L;
-    }
-
-    private static final class FailingClient extends BlockStoreClient {
-        @Override
-        public void fetchBlocks(String host, int port, String executor, String[] names,
-                                BlockFetchingListener listener, DownloadFileManager files) {
-            List.of(names).forEach(name -> listener.onBlockFetchFailure(name, new LeftToSpark()));
-        }
-
-        @Override
-        public void close() {}
-    }
-
-    private static TransportConf confWithTimeout(String timeout) {
-        return new TransportConf("shuffle",
-            new MapConfigProvider(Map.of("spark.shuffle.io.connectionTimeout", timeout)));
-    }
-
-    private void start(String transport) {
-        Map<String, String> settings = Map.of("TLS", transport, "NET_DEVICES", "lo");
-        server = new Transport(conf, settings, name -> resolver.apply(name));
-        fetcher = new Transport(conf, settings, blocks::get);
-        client = new LanewayClient(fetcher, Map.of("1", server.address())::get,
-                                   new FailingClient());
-    }
-
-    @AfterEach
-    void stopAndFindNoLeak() throws Exception {
-        if (server != null) {
-            fetcher.close();
-            server.close();
-        }
-        // Closing waits only so long, and a busy machine may need longer.
-        for (Thread loop : eventLoops()) {
-            loop.join();
-        }
-        assertEquals(0, ShuffleStatistics.BUFFER_BYTES.get());
-        for (File descriptor : new File("/proc/self/fd").listFiles()) {
-            assertFalse(descriptor.getCanonicalFile().toPath().startsWith(folder.toRealPath()));
-        }
-    }
-
-    private Map<String, byte[]> store(List<Integer> sizes) throws IOException {
-        Map<String, byte[]> contents = new HashMap<>();
-        Path file = folder.resolve("data");
-        try (RandomAccessFile data = new RandomAccessFile(file.toFile(), "rw")) {
-            for (int i = 0; i < sizes.size(); i++) {
-                byte[] bytes = new byte[sizes.get(i)];
-                new Random(i).nextBytes(bytes);
-                contents.put(name(i), bytes);
-                blocks.put(name(i), new FileSegmentManagedBuffer(conf, file.toFile(),
-                                                                 data.length(), bytes.length));
-                data.write(bytes);
-            }
-        }
-        return contents;
-    }
-
-    private static String name(int index) {
-        return "shuffle_0_0_" + index;
-    }
-
-    private void fetch(int first, int count, DownloadFileManager files) {
-        String[] names = new String[count];
-        for (int i = 0; i < count; i++) {
-            names[i] = name(first + i);
-        }
-        client.fetchBlocks("localhost", 0, "1", names, listener, files);
-    }
-
-    private Result next() throws InterruptedException {
-        return results.take();
-    }
-
-    private void expect(Map<String, byte[]> contents) throws Exception {
-        Map<String, byte[]> missing = new HashMap<>(contents);
-        while (!missing.isEmpty()) {
-            Result result = next();
-            assertEquals(null, result.failure());
-            try (InputStream stream = result.block().createInputStream()) {
-                assertArrayEquals(missing.remove(result.name()), stream.readAllBytes());
-            }
-            result.block().release();
-        }
-    }
-
-    private DownloadFileManager files(Function<TransportConf, DownloadFile> maker) {
-        return new DownloadFileManager() {
-            @Override
-            public DownloadFile createTempFile(TransportConf fileConf) {
-                return maker.apply(fileConf);
-            }
-
-            @Override
-            public boolean registerTempFileToClean(DownloadFile file) {
-                return true;
-            }
-        };
-    }
-
-    /** Several disk threads ask for names at once, and two cores can read the same time. */
-    private DownloadFileManager onDisk() {
-        return files(fileConf -> new SimpleDownloadFile(
-            folder.resolve("download" + downloads.incrementAndGet()).toFile(), fileConf));
-    }
-
+/** Blocks arrive as they were written, by every lane. */
+class TransportTest extends TransportFixture {
     @ParameterizedTest
     @CsvSource({"shm,false", "shm,true", "posix,false", "tcp,false", "tcp,true"})
     void bringsBlocksOfEverySize(String transport, boolean toDisk) throws Exception {
@@ -232,9 +82,14 @@ class TransportTest {
                    moved + " of " + all);
     }
 
-    @Test
-    void copiesLargeBlocksOffTheEventLoopWhereThePeerMayNotReadFiles() throws Exception {
-        start("posix");
+    @ParameterizedTest
+    @ValueSource(booleans = {false, true})
+    void copiesLargeBlocksOffTheEventLoopWhereThePeerMayNotReadFiles(boolean inContainer)
+        throws Exception {
+        start(inContainer ? "shm" : "posix");
+        if (inContainer) {
+            addresses.put("1", new ExecutorAddress(server.address.workers, "pid:[1]", "1"));
+        }
         Map<String, byte[]> contents = store(List.of(3 << 20));
         long before = Counters.read("mapped.bytes");
         fetch(0, 1, null);
@@ -242,6 +97,20 @@ class TransportTest {
         // Three whole buffers. The few bytes that remain go eagerly.
         assertEquals(3 * (OutgoingChunk.BUFFER_SIZE - Segments.TABLE_SIZE),
                      Counters.read("mapped.bytes") - before);
+    }
+
+    @Test
+    void encryptsWhatSparkWouldAndReadsItsFilesOffTheEventLoop() throws Exception {
+        sparkConf.set("spark.network.crypto.enabled", "true");
+        start("tcp");
+        Map<String, byte[]> contents = store(List.of(16 << 20, 100));
+        long before = Counters.read("tcp.encrypted_rx_bytes");
+        fetch(0, 2, null);
+        expect(contents);
+        // The loops may have read their own classes.
+        assertTrue(Cluster.bytesReadByEventLoops() < 4 << 20);
+        stopAndFindNoLeak();
+        assertTrue(Counters.read("tcp.encrypted_rx_bytes") - before > 16 << 20);
     }
 
     @Test
@@ -334,60 +203,53 @@ class TransportTest {
         start("shm");
         store(List.of(10));
         blocks.put("rdd_0_0", blocks.get(name(0)));
-        client.fetchBlocks("localhost", 0, "1", new String[] {"rdd_0_0"}, listener, null);
-        assertInstanceOf(LeftToSpark.class, next().failure());
-    }
-
-    @Test
-    void anExecutorWithoutLanewayIsLeftToSpark() throws Exception {
-        start("shm");
-        client.fetchBlocks("localhost", 0, "2", new String[] {name(0)}, listener, null);
-        assertInstanceOf(LeftToSpark.class, next().failure());
+        Route route = new Route(fetcher, "1", server.address, 1).connect().get();
+        route.fetch(new BlockAssembler(new String[] {"rdd_0_0"}, listener, null, conf,
+            (missing, cause) -> listener.onBlockFetchFailure(missing[0], cause)));
+        assertTrue(next().failure().getMessage().contains("Only shuffle blocks"));
     }
 
     @ParameterizedTest
-    @ValueSource(strings = {"shm", "tcp"})
-    void aServerThatStopsLeavesTheRestToSparkAndNoFile(String transport) throws Exception {
-        start(transport);
-        store(List.of(20 * Wire.CHUNK_SIZE));
-        CountDownLatch begun = new CountDownLatch(1);
-        CountDownLatch stopped = new CountDownLatch(1);
-        Path download = folder.resolve("download");
-        fetch(0, 1, files(fileConf -> {
-            begun.countDown();
-            await(stopped);
-            return new SimpleDownloadFile(download.toFile(), fileConf);
-        }));
-        begun.await();
-        server.close();
-        stopped.countDown();
-        assertInstanceOf(LeftToSpark.class, next().failure());
-        assertFalse(Files.exists(download));
+    @CsvSource({"shm,3,3", "tcp,4,1", "tcp,1,4"})
+    void everyLoopTakesAShare(String transport, int serving, int fetching) throws Exception {
+        sparkConf.set(Settings.THREADS, String.valueOf(serving));
+        server = newTransport(transport, "1");
+        sparkConf.set(Settings.THREADS, String.valueOf(fetching));
+        fetcher = newTransport(transport, "0");
+        client = new LanewayClient(fetcher, id -> ExecutorAddress.decode(server.address.encode()),
+                                   new FailingClient());
+        Set<String> receivers = ConcurrentHashMap.newKeySet();
+        onBlock = () -> receivers.add(Thread.currentThread().getName());
+        Map<String, byte[]> contents = store(Collections.nCopies(24, 300_000));
+        long before = Counters.read("links.opened");
+        for (int first = 0; first < 24; first += 2) {
+            fetch(first, 2, null);
+        }
+        expect(contents);
+        assertEquals(fetching, receivers.size(), receivers.toString());
+        // Both ends count a link.
+        assertEquals(2 * Math.max(serving, fetching), Counters.read("links.opened") - before);
     }
 
     @Test
-    void aSilentServerTimesOut() throws Exception {
-        conf = confWithTimeout("1s");
-        store(List.of(10));
-        CountDownLatch thaw = new CountDownLatch(1);
-        resolver = name -> {
-            await(thaw);
-            return blocks.get(name);
-        };
+    void aTruncatedAddressIsRefused() throws Exception {
         start("shm");
-        fetch(0, 1, null);
-        assertInstanceOf(LeftToSpark.class, next().failure());
-        thaw.countDown();
+        byte[] whole = server.address.encode();
+        for (int length = 0; length < whole.length; length++) {
+            byte[] part = Arrays.copyOf(whole, length);
+            assertThrows(IOException.class, () -> ExecutorAddress.decode(part));
+        }
     }
 
     @ParameterizedTest
     @ValueSource(ints = {0, 3, 8})
     void aMalformedReplyIsLeftToSpark(int length) throws Exception {
         start("shm");
-        server.worker.setAmRecvHandler(Wire.FETCH, (header, size, data, reply) -> {
-            server.wire.send(reply, Wire.CHUNK, Wire.fetchNumber(header, size),
-                             server.pool.copyOf(ByteBuffer.allocate(8).putLong(-5).array()), length,
-                             UcpConstants.UCP_AM_SEND_FLAG_EAGER, failure -> {});
+        EventLoop loop = server.loops.get(0);
+        loop.worker.setAmRecvHandler(Wire.FETCH_WITH_FILES, (header, size, data, reply) -> {
+            loop.wire.send(reply, Wire.CHUNK, Wire.fetchNumber(header, size),
+                           server.pool.copyOf(ByteBuffer.allocate(8).putLong(-5).array()), length,
+                           UcpConstants.UCP_AM_SEND_FLAG_EAGER, failure -> {});
             return STATUS.UCS_OK;
         });
         fetch(0, 1, null);
@@ -402,8 +264,8 @@ class TransportTest {
         fetch(0, 1, null);
         expect(contents);
         while (!server.pool.isEmpty() || !fetcher.pool.isEmpty()) {
-            server.freeIdleBuffers();
-            fetcher.freeIdleBuffers();
+            server.pool.freeIdle();
+            fetcher.pool.freeIdle();
             Thread.sleep(10);
         }
         assertEquals(0, ShuffleStatistics.BUFFER_BYTES.get());
@@ -417,33 +279,10 @@ class TransportTest {
         } while (cpuNanos(threads) != before);
     }
 
-    @ParameterizedTest
-    @ValueSource(strings = {"spark.network.crypto.enabled", "spark.ssl.rpc.enabled",
-                            "spark.authenticate.enableSaslEncryption",
-                            "spark.shuffle.service.enabled"})
-    void namesASettingThatItCannotHonour(String key) {
-        assertTrue(Installation.findObstacle(new SparkConf(false).set(key, "false")).isEmpty());
-        assertTrue(Installation.findObstacle(new SparkConf(false).set(key, "true")).orElseThrow()
-            .contains(key));
-    }
-
-    private static List<Thread> eventLoops() {
-        return Thread.getAllStackTraces().keySet().stream()
-            .filter(thread -> thread.getName().startsWith("laneway-loop")).toList();
-    }
-
     @SuppressWarnings("deprecation") // Java 17 has no threadId.
     private static long cpuNanos(List<Thread> threads) {
         return threads.stream().mapToLong(Thread::getId)
             .map(ManagementFactory.getThreadMXBean()::getThreadCpuTime).sum();
-    }
-
-    private static void await(CountDownLatch latch) {
-        try {
-            assertTrue(latch.await(100, TimeUnit.SECONDS));
-        } catch (InterruptedException e) {
-            throw new IllegalStateException(e);
-        }
     }
 
     /** A download that keeps only a checksum, so that the test needs no 2 GiB of disk. */

@@ -65,11 +65,16 @@ final class Checks {
             throw new UcxException("The buffer with the address or key has no bytes remaining;"
                 + " flip or rewind it after filling it");
         }
-        return ByteBuffer.allocateDirect(MAX_PACKED)
-            .put(0, packed, packed.position(), Math.min(length, MAX_PACKED));
+        ByteBuffer source = packed.slice();
+        source.limit(Math.min(length, MAX_PACKED));
+        ByteBuffer copy = ByteBuffer.allocateDirect(MAX_PACKED);
+        copy.put(source).clear();
+        return copy;
     }
 
     static ByteBuffer direct(byte[] bytes) {
-        return ByteBuffer.allocateDirect(bytes.length).put(0, bytes);
+        ByteBuffer copy = ByteBuffer.allocateDirect(bytes.length);
+        copy.put(bytes).clear();
+        return copy;
     }
 }

@@ -2,10 +2,10 @@ package org.openucx.jucx.ucp;
 
 import java.nio.ByteBuffer;
 import java.nio.ByteOrder;
+import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.HashMap;
 import java.util.HashSet;
-import java.util.List;
 import java.util.Map;
 import java.util.Set;
 import org.laneway.jni.Native;
@@ -22,8 +22,16 @@ import org.openucx.jucx.ucs.UcsConstants.STATUS;
  * JNI layer queues, and that are dispatched here once the library has returned.
  */
 final class Engine implements Native.Receiver {
-    /** The route is read by the JNI layer for as long as the handler is set. */
-    private record Handler(UcpAmRecvCallback callback, ByteBuffer route) {}
+    private static final class Handler {
+        final UcpAmRecvCallback callback;
+        /** Read by the JNI layer for as long as the handler is set. */
+        final ByteBuffer route;
+
+        Handler(UcpAmRecvCallback callback, ByteBuffer route) {
+            this.callback = callback;
+            this.route = route;
+        }
+    }
 
     private static final int MAX_SUPPRESSED = 16;
 
@@ -194,10 +202,10 @@ final class Engine implements Native.Receiver {
         if (thrown != null) {
             Throwable first = thrown;
             thrown = null;
-            if (first instanceof Error error) {
-                throw error;
+            if (first instanceof Error) {
+                throw (Error) first;
             }
-            throw first instanceof Exception exception ? exception : new Exception(first);
+            throw first instanceof Exception ? (Exception) first : new Exception(first);
         }
         return count;
     }
@@ -298,7 +306,7 @@ final class Engine implements Native.Receiver {
             }
             currentData = message;
             if (!closed && handlers[id] != null) {
-                status = handlers[id].callback().onReceive(header, headerLength, message, reply);
+                status = handlers[id].callback.onReceive(header, headerLength, message, reply);
             }
         } catch (Throwable t) {
             remember(t);
@@ -368,11 +376,11 @@ final class Engine implements Native.Receiver {
         destroying = true;
         Throwable thrownBefore = thrown;
         sleeper.close();
-        List.copyOf(listeners.values()).forEach(UcpListener::close);
-        List.copyOf(keptData.values()).forEach(UcpAmData::release);
-        List.copyOf(endpoints.values()).forEach(UcpEndpoint::abandon);
+        new ArrayList<>(listeners.values()).forEach(UcpListener::close);
+        new ArrayList<>(keptData.values()).forEach(UcpAmData::release);
+        new ArrayList<>(endpoints.values()).forEach(UcpEndpoint::abandon);
         advance();
-        List.copyOf(keys).forEach(UcpRemoteKey::destroy);
+        new ArrayList<>(keys).forEach(UcpRemoteKey::destroy);
         Native.workerDestroy(handle);
         handle = 0;
         for (UcpRequest request : pending.removeAll()) {

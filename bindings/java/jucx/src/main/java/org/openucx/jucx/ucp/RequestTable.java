@@ -3,6 +3,7 @@ package org.openucx.jucx.ucp;
 import java.util.Arrays;
 import java.util.List;
 import java.util.Objects;
+import java.util.stream.Collectors;
 
 /**
  * A worker's pending requests. The JNI layer knows each by its slot, which is cheaper than a global
@@ -32,7 +33,8 @@ final class RequestTable {
     }
 
     List<UcpRequest> removeAll() {
-        List<UcpRequest> all = Arrays.stream(requests).filter(Objects::nonNull).toList();
+        List<UcpRequest> all =
+            Arrays.stream(requests).filter(Objects::nonNull).collect(Collectors.toList());
         Arrays.fill(requests, null);
         freeCount = 0;
         used = 0;

@@ -28,12 +28,12 @@ final class SocketAddresses {
         InetAddress host = address.getAddress();
         ByteBuffer bytes = ByteBuffer.allocate(host instanceof Inet6Address ? 28 : 16);
         bytes.putShort(2, (short) address.getPort()).order(ByteOrder.nativeOrder());
-        if (host instanceof Inet6Address host6) {
-            bytes.putShort(0, AF_INET6).put(8, host.getAddress()).putInt(24, host6.getScopeId());
+        if (host instanceof Inet6Address) {
+            bytes.putShort(0, AF_INET6).putInt(24, ((Inet6Address) host).getScopeId()).position(8);
         } else {
-            bytes.putShort(0, AF_INET).put(4, host.getAddress());
+            bytes.putShort(0, AF_INET).position(4);
         }
-        return bytes.array();
+        return bytes.put(host.getAddress()).array();
     }
 
     static InetSocketAddress decode(byte[] sockaddr) {

@@ -1,10 +1,11 @@
 package org.openucx.jucx.ucp;
 
 import java.io.Closeable;
-import java.lang.ref.Reference;
 import java.nio.ByteBuffer;
+import java.util.ArrayList;
 import java.util.HashSet;
 import java.util.List;
+import java.util.Locale;
 import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
 import org.laneway.jni.Native;
@@ -36,7 +37,7 @@ public class UcpContext extends UcxNativeStruct implements Closeable {
         long config = Checks.succeeded(Native.configRead(), "read the UCX_ settings");
         try {
             params.config.forEach((name, value) -> Checks.succeeded(
-                Native.configModify(config, name, value), "set " + name + " to '" + value + "'"));
+                Native.configModify(config, name, value), "set " + describe(name, value)));
             handle = Checks.succeeded(
                 Native.contextCreate(config, params.fields(), features, params.tagSenderMask,
                                      params.estimatedNumEps),
@@ -55,7 +56,7 @@ public class UcpContext extends UcxNativeStruct implements Closeable {
         synchronized (lock) {
             closed = true;
             setNativeId(null);
-            open = List.copyOf(workers);
+            open = new ArrayList<>(workers);
         }
         open.forEach(Engine::close);
         destroyIfUnused();
@@ -86,16 +87,20 @@ public class UcpContext extends UcxNativeStruct implements Closeable {
     /** Maps what a peer described with {@link UcpMemory#getExportedMkeyBuffer}. */
     public UcpMemory importMemory(ByteBuffer exportedMemh) {
         ByteBuffer copy = Checks.padded(exportedMemh);
-        try {
+        // Holding its lock keeps the copy from the collector. Java 8 has no reachabilityFence.
+        synchronized (copy) {
             return memoryMap(new UcpMemMapParams().setExportedMemh(UcxUtils.getAddress(copy)));
-        } finally {
-            Reference.reachabilityFence(copy);
         }
     }
 
     /** Maps or allocates host or device memory, for all workers of this context. */
     public UcpMemory memoryMap(UcpMemMapParams params) {
         return new UcpMemory(this, params, null);
+    }
+
+    private static String describe(String setting, String value) {
+        boolean isSecret = setting.trim().toUpperCase(Locale.ROOT).endsWith("KEY");
+        return setting + " to " + (isSecret ? "(hidden)" : "'" + value + "'");
     }
 
     long openHandle() {
@@ -109,7 +114,7 @@ public class UcpContext extends UcxNativeStruct implements Closeable {
     void destroyIfUnused() {
         synchronized (lock) {
             if (closed && handle != 0 && workers.isEmpty()) {
-                List.copyOf(memories).forEach(UcpMemory::close);
+                new ArrayList<>(memories).forEach(UcpMemory::close);
                 Native.contextDestroy(handle);
                 handle = 0;
                 OPEN.remove(this);

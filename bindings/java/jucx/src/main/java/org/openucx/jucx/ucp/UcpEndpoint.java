@@ -369,10 +369,18 @@ public class UcpEndpoint extends UcxNativeStruct implements Closeable {
         return engine.post(request.from(data).with(params));
     }
 
-    /** Likewise: whether {@link #sendAmSegments} saves a copy on this endpoint's lane. */
+    /** {@link #takesFiles(boolean)} for a peer that can open this process's files. */
     public boolean takesFiles() {
+        return takesFiles(true);
+    }
+
+    /**
+     * For Laneway's shuffle, and free to change: whether {@link #sendAmSegments} saves a copy on
+     * this endpoint's lane. Over shared memory the peer has to open the files through /proc.
+     */
+    public boolean takesFiles(boolean peerOpensFiles) {
         synchronized (engine) {
-            return !closed && Native.endpointTakesFiles(handle);
+            return !closed && Native.endpointTakesFiles(handle, peerOpensFiles);
         }
     }
 

@@ -3,8 +3,8 @@ package org.openucx.jucx.ucp;
 import java.io.Closeable;
 import java.net.InetSocketAddress;
 import java.nio.ByteBuffer;
+import java.util.ArrayList;
 import java.util.HashSet;
-import java.util.List;
 import java.util.Set;
 import org.laneway.jni.Native;
 import org.openucx.jucx.UcxException;
@@ -53,7 +53,7 @@ public class UcpListener extends UcxNativeStruct implements Closeable {
             // The queue may hold requests for this listener, which only it can reject.
             engine.dispatchEvents();
             if (engine.listeners.remove(id) != null) {
-                List.copyOf(unanswered).forEach(UcpConnectionRequest::reject);
+                new ArrayList<>(unanswered).forEach(UcpConnectionRequest::reject);
                 Native.listenerDestroy(handle);
                 setNativeId(null);
             }

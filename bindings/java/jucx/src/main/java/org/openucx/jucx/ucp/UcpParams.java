@@ -1,5 +1,6 @@
 package org.openucx.jucx.ucp;
 
+import java.nio.file.Path;
 import java.util.LinkedHashMap;
 import java.util.Map;
 import java.util.Objects;
@@ -95,6 +96,27 @@ public class UcpParams extends UcxParams {
     public UcpParams setConfig(String key, String value) {
         config.put(Objects.requireNonNull(key, "key"), Objects.requireNonNull(value, "value"));
         return this;
+    }
+
+    /**
+     * Laneway's own: encrypts all that leaves the host. A worker's address then holds its key, and
+     * is a secret. Listeners and their clients also need a shared key.
+     */
+    public UcpParams requestEncryption() {
+        return setConfig("ENCRYPT", "y");
+    }
+
+    /**
+     * Laneway's own: turns encryption on, with the key that a listener and its clients share. That
+     * is 32 or more random ASCII characters. No message ever shows it.
+     */
+    public UcpParams setEncryptionKey(String key) {
+        return requestEncryption().setConfig("KEY", key);
+    }
+
+    /** Laneway's own: the same with the key in a file, which only its owner may be able to read. */
+    public UcpParams setEncryptionKeyFile(Path file) {
+        return setEncryptionKey("").setConfig("KEY_FILE", file.toString());
     }
 
     long fields() {
