@@ -39,3 +39,9 @@ need_spark() {
     SPARK=(env PATH="$prefix/bin:$PATH" SPARK_HOME="$home" SPARK_SCALA_VERSION="$scala"
         SPARK_LOCAL_IP=127.0.0.1 SPARK_LOCAL_HOSTNAME=localhost)
 }
+
+# on_two_hosts SECONDS ARGUMENT...: runs `standalone`, which describes the arguments, isolated.
+on_two_hosts() {
+    isolated "$1" "${SPARK[@]}" "$ROOT/test/clients/two-hosts" \
+        "$JAVA_ROOT/spark/src/test/standalone" "${@:2}"
+}
