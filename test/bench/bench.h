@@ -48,6 +48,7 @@ typedef struct {
     uint64_t launch_ns;
     uint64_t batch; /* rank 0 writes these two before a barrier */
     bool batch_is_timed;
+    uint16_t port;           /* of the bare OpenSSL stream; rank 1 writes it before a barrier */
     uint64_t region_address; /* rank 1 writes these two before a barrier */
     char region_key[BENCH_BLOB_SIZE];
     char addresses[][BENCH_BLOB_SIZE];
@@ -121,6 +122,9 @@ void bench_shared_memory(bench_t *bench);
 void bench_eager_cost(bench_t *bench);
 void bench_cache_line(bench_t *bench);
 void bench_memcpy(bench_t *bench);
+
+/* In openssl.c, which only a program of its own links, so that no other test loads OpenSSL. */
+void bench_openssl_stream(bench_t *bench);
 
 /* Frees the request and returns true once it has completed. */
 static inline bool bench_test_request(ucs_status_ptr_t request)

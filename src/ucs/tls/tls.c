@@ -17,7 +17,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The records in one system call. Set from `contrib/compare openssl`. */
+/* The records in one system call: enough to fill the longest packets, and still stay in cache. */
 #define BATCH 8
 #define BUFFER_SIZE (BATCH * (size_t)(UCS_TLS_RECORD + UCS_TLS_RECORD_OVERHEAD))
 

@@ -221,7 +221,8 @@ def compare(options: argparse.Namespace) -> int:
     if options.docs and any(group.rdma for group in groups):
         raise CompareError("docs/performance.md holds no figures of RDMA: drop --docs")
     if not options.isolated:
-        for program in sorted({row.subject.program for group in groups for row in group.rows}):
+        runs = [run for g in groups for row in g.rows for run in (row.subject, row.reference)]
+        for program in sorted({run.program for run in runs if run}):
             launch.build_program(program)
         if options.docs:
             report.split_page(launch.ROOT / "docs/performance.md")

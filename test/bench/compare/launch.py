@@ -20,6 +20,8 @@ STOCK_UCX = CACHE / "ucx-1.22"
 OPEN_MPI = CACHE / "openmpi-5"
 # For each Python client: its environment, as test/clients/clients.sh makes it, and its benchmark.
 WHEELS = {"nixl": ("nixl", "nixl_batches.py"), "dask": ("ucxx", "dask_transfer.py")}
+# These start their own ranks, and take one test with its options.
+OWN_LAUNCHER = ("ucp", "openssl")
 RUN_LIMIT_S = 300
 # The caller's settings would make the two sides differ, or differ from their defaults.
 SETTING_PREFIXES = ("UCX", "MPI_UCX_", "OMPI_", "MPIR_CVAR_", "UCC_", "NIXL_", "DASK_", "LD_")
@@ -62,10 +64,14 @@ def build_program(program: Program) -> None:
     mpi_sources = [str(SOURCES / "mpi.c"), str(SOURCES / "measure.c")]
     stock = STOCK_UCX / "lib"
     shell("need_stock_ucx")
-    if program == "ucp":
-        sources = sorted(str(path) for path in SOURCES.glob("*.c") if path.name != "mpi.c")
+    if program in OWN_LAUNCHER:
+        apart = ("mpi.c", "openssl.c")
+        sources = sorted(str(path) for path in SOURCES.glob("*.c") if path.name not in apart)
         command = ["gcc", *flags, "-isystem", str(STOCK_UCX / "include"), *sources]
         command += [f"-L{stock}", f"-Wl,-rpath-link,{stock}", "-lucp", "-lucs"]
+        if program == "openssl":
+            shell("need_packages libssl-dev")
+            command += ["-DBENCH_OPENSSL", str(SOURCES / "openssl.c"), "-lssl", "-lcrypto"]
     elif program in ("openmpi", "ucc"):
         shell("need_conda openmpi-5 openmpi=5.0 mpi4py=4.1 numpy python=3.12 ucx=1.22")
         command = ["env", "OMPI_CC=gcc", str(OPEN_MPI / "bin/mpicc"), *flags, *mpi_sources]
@@ -118,6 +124,8 @@ class Launcher:
         """The whole command line, settings included, as it can be typed."""
         directory = self.laneway if run.library == "laneway" else self.reference
         settings = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"} if run.tcp else {}
+        if run.encrypted:
+            settings["UCX_ENCRYPT"] = "y"
         if run.verbs:
             settings["UCX_TLS"] = "rc"
         if run.library == "laneway":
@@ -134,7 +142,7 @@ class Launcher:
         common = ["--library", str(directory), "--time", str(self.time_ms)]
         program = [str(binary(run.program)), *common, *run.arguments.split()]
         program = applications.COMMANDS.get(run.program, program)
-        if run.program == "ucp":
+        if run.program in OWN_LAUNCHER:
             settings["LD_LIBRARY_PATH"] = str(directory)
             return ["env", *assignments(settings), *program, "--cpus", cpus]
 
@@ -161,7 +169,7 @@ class Launcher:
         """Returns a figure for each test in the run: nanoseconds for each operation, or bytes."""
         command = self.command(run)
         environment = {k: v for k, v in os.environ.items() if not k.startswith(SETTING_PREFIXES)}
-        tests = run.arguments.split()[: 1 if run.program == "ucp" else None]
+        tests = run.arguments.split()[: 1 if run.program in OWN_LAUNCHER else None]
         with tempfile.TemporaryDirectory() as folder:
             applications.write_input(run.program, Path(folder))
             result = subprocess.run(

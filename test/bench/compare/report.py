@@ -62,7 +62,8 @@ class Result:
         low, _, high = quantiles(ratios, method="inclusive") if len(ratios) > 1 else ratios * 3
         theirs, ratio = figure(row, median(self.reference)), digits(median(ratios))
         spread = f"{digits(low)}-{digits(high)}"
-        return [ours, theirs, ratio, spread, f"{row.target:g}", self.verdict()]
+        target = "" if row.target is None else f"{row.target:g}"
+        return [ours, theirs, ratio, spread, target, self.verdict()]
 
 
 def digits(value: float) -> str:

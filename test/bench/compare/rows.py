@@ -7,7 +7,7 @@ from typing import Literal
 
 KIB, MIB = 1 << 10, 1 << 20
 
-Program = Literal["ucp", "openmpi", "mpich", "ucc", "nixl", "dask", "hpcc", "lammps"]
+Program = Literal["ucp", "openssl", "openmpi", "mpich", "ucc", "nixl", "dask", "hpcc", "lammps"]
 # "own" is the client's own transport: Open MPI's shared memory, or Dask's TCP.
 Library = Literal["laneway", "ucx", "own"]
 Unit = Literal["time", "rate", "bandwidth", "bytes", "packets"]
@@ -22,6 +22,7 @@ class Run:
     arguments: str
     tcp: bool = False
     verbs: bool = False
+    encrypted: bool = False
     scheme: str = ""  # UCX_SHM_SCHEME
 
 
@@ -147,6 +148,18 @@ def tcp_rows() -> Iterator[Row]:
     yield transfer("latency", 8, 1.1, prefix="tcp-", tcp=True)
     yield transfer("rate", 8, 8, prefix="tcp-", tcp=True)
     yield transfer("stream", MIB, 2, prefix="tcp-", tcp=True)
+
+
+def encrypted(row: Row) -> Row:
+    """Turns a row of tcp_rows into Laneway with encryption against Laneway without."""
+    subject = replace(row.subject, encrypted=True)
+    name = row.name.replace("tcp-", "encrypted-")
+    return replace(row, name=name, subject=subject, reference=row.subject, target=None)
+
+
+def openssl_rows() -> Iterator[Row]:
+    row = encrypted(transfer("stream", MIB, 1, prefix="openssl-", tcp=True))
+    yield replace(row, reference=Run("openssl", "laneway", "openssl-stream --size 1m"), target=0.85)
 
 
 def operation_rows(operation: str, prefix: str, lead: str, options: str = "") -> Iterator[Row]:
@@ -373,6 +386,8 @@ TABLE = [
 GROUPS = [
     *TABLE,
     Group("no-cma", "With cross-memory attach denied", "Allowed", list(no_cma_rows())),
+    Group("openssl", "Encrypted TCP on loopback", "Bare OpenSSL", list(openssl_rows())),
+    Group("encrypted", "Encrypted TCP on loopback", "Clear text", list(map(encrypted, tcp_rows()))),
     Group("scale", "Scale", "Smaller case", list(scale_rows())),
     Group("memory", "Memory", "", list(memory_rows())),
     Group("ob1", "Open MPI 5 on Laneway and on ob1/sm", "ob1/sm", list(own_transport_rows()), True),
