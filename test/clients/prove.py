@@ -71,6 +71,11 @@ def main(folder: Path, prefix: Path, network: str, expected: int) -> None:
     if len(ranks) < expected:
         sys.exit(f"{len(ranks)} processes counted bytes on Laneway, but the job has {expected}")
     check_transports(network, ranks)
+    if network == "chaos":
+        failovers = sum(rank["failovers"] for rank in ranks)
+        if failovers == 0:
+            sys.exit("no connection failed over")
+        print(f"{failovers} failovers")
     if os.environ.get("UCX_ENCRYPT") == "y":
         check_encryption(ranks)
 

@@ -7,6 +7,7 @@ laneway_faults_LDFLAGS = $(AM_LDFLAGS) -no-install -export-dynamic
 laneway_faults_SOURCES = \
     test/faults/faults.h \
     test/faults/faults.cc \
+    test/faults/mix.h \
     test/faults/relay.h \
     test/faults/relay.cc \
     test/faults/chaos_test.cc \
@@ -22,4 +23,11 @@ laneway_faults_SOURCES = \
     test/faults/quota_test.cc \
     test/faults/stopped_test.cc \
     test/faults/stranger_test.cc
+
+# It needs the network of test/clients/chaos.py around it, so `make check` only builds it.
+check_PROGRAMS += laneway_chaos
+laneway_chaos_CPPFLAGS = $(HARNESS_CPPFLAGS) -I$(top_srcdir)/test/gpu
+laneway_chaos_LDADD = libgpu_app.la $(HARNESS_LIBS)
+laneway_chaos_LDFLAGS = $(AM_LDFLAGS) -no-install
+laneway_chaos_SOURCES = test/faults/faults.cc test/faults/network_chaos_test.cc
 endif
