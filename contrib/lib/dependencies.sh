@@ -13,7 +13,7 @@ need_all_dependencies() {
     need_core_dependencies || return
     need_packages libgtest-dev ccache || return
     need_packages libssl-dev || true
-    need_packages libibverbs-dev valgrind || true
+    need_packages libibverbs-dev librdmacm-dev valgrind || true
     need_packages libhsa-runtime-dev libze-dev || true
     if need_conda cuda-headers cuda-cudart-dev cuda-driver-dev cuda-crt-dev_linux-64; then
         CONFIGURE_OPTIONS+=(--with-cuda="$CACHE/cuda-headers")

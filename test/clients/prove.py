@@ -40,10 +40,13 @@ def check_transports(network: str, ranks: list[Counter[str]]) -> None:
         right = on_shared_memory == len(ranks) and not any(total[name] for name in TCP)
     elif network == "tcp":
         right = on_tcp == len(ranks) and not total["shm.tx_bytes"] and not total["cma.bytes"]
-    elif network == "rc":
+    elif network in ("rc", "ud", "ib"):
         on_verbs = sum(all(rank[name] for name in VERBS) for rank in ranks)
         elsewhere = any(total[name] for name in ("shm.tx_bytes", "cma.bytes", *TCP))
-        right = on_verbs == len(ranks) and total["rdma.bytes"] > 0 and not elsewhere
+        used = [total[name] > 0 for name in ("rdma.bytes", "rc_verbs.datagrams")]
+        expected = [network != "ud", network != "rc"]
+        right = on_verbs == len(ranks) and used == expected and not elsewhere
+        right &= network != "ib" or total["rc_verbs.promotions"] > 0
     else:
         # Ranks that share a host must not have used the network between them.
         right = on_tcp >= 2 and (on_shared_memory >= 2) == (len(ranks) > 2)

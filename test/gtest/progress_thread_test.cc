@@ -518,6 +518,8 @@ TEST_P(ProgressThread, SleepsWhileTheProcessIsIdle)
 
 TEST_P(ProgressThread, RunsOnlyFromTheFirstKeyToTheLastWorker)
 {
+    /* The thread that watches cached registrations lasts as long as the process. */
+    job.settings["UCX_RCACHE_ENABLE"] = "n";
     job.start = Start::process;
     run([](Rank &rank) {
         std::thread([] {}).join(); /* a sanitizer starts its own thread with the first */

@@ -48,8 +48,23 @@ TEST(SettingValues, TransportsOfUcxHaveStandIns)
 {
     EXPECT_EQ(with("TLS", "DC_X, Self")->transports, unsigned{UCS_TL_VERBS | UCS_TL_SELF});
     EXPECT_EQ(with("TLS", "xpmem")->transports, unsigned{UCS_TL_SHM});
-    EXPECT_EQ(with("TLS", "\\rc_verbs,tcp:aux,gdr_copy")->transports, unsigned{UCS_TL_VERBS});
-    EXPECT_EQ(with("TLS", "^ud,knem,tcp")->transports, ~unsigned{UCS_TL_TCP});
+    EXPECT_EQ(with("TLS", "\\rc_verbs,tcp:aux,gdr_copy")->transports, unsigned{UCS_TL_RC});
+    EXPECT_EQ(with("TLS", "^dc,knem,tcp")->transports, ~unsigned{UCS_TL_TCP});
+}
+
+TEST(SettingValues, TransportsChooseConnectionsOrDatagrams)
+{
+    for (const char *name : {"ud", "ud_v", "ud_verbs", "UD_X", "ud_mlx5", "ud,rc:aux"}) {
+        EXPECT_EQ(with("TLS", name)->transports, unsigned{UCS_TL_UD}) << name;
+    }
+    for (const char *name : {"rc", "rc_x", "rc,ud:aux"}) {
+        EXPECT_EQ(with("TLS", name)->transports, unsigned{UCS_TL_RC}) << name;
+    }
+    for (const char *name : {"ib", "rc_x,ud_x"}) {
+        EXPECT_EQ(with("TLS", name)->transports, unsigned{UCS_TL_RC | UCS_TL_UD}) << name;
+    }
+    EXPECT_EQ(with("TLS", "^ud")->transports & UCS_TL_VERBS, unsigned{UCS_TL_RC});
+    EXPECT_EQ(with("TLS", "^ib")->transports & UCS_TL_VERBS, 0U);
 }
 
 TEST(SettingValues, ProtoInfoTakesTheWordsOfUcx)

@@ -1,7 +1,8 @@
 if HAVE_VERBS
 if HAVE_GTEST
 check_PROGRAMS += laneway_verbs_test
-laneway_verbs_test_CPPFLAGS = $(HARNESS_CPPFLAGS) $(VERBS_CPPFLAGS)
+laneway_verbs_test_CPPFLAGS = $(HARNESS_CPPFLAGS) $(VERBS_CPPFLAGS) \
+    -DROUTED_NETWORK='"$(abs_top_srcdir)/test/verbs/routed-network"'
 laneway_verbs_test_LDADD = $(HARNESS_LIBS) libuct.la -ldl
 # The module has to find the spy's functions before those of libibverbs.
 laneway_verbs_test_LDFLAGS = $(AM_LDFLAGS) -no-install -export-dynamic
@@ -12,8 +13,10 @@ laneway_verbs_test_SOURCES = \
     test/verbs/device_test.cc \
     test/verbs/fixture.cc \
     test/verbs/link_test.cc \
+    test/verbs/network_test.cc \
     test/verbs/rank_ports.c \
     test/verbs/rank_test.cc \
+    test/verbs/scale_test.cc \
     test/verbs/spy.cc \
     test/verbs/transport_test.cc
 

@@ -133,6 +133,102 @@ TEST_F(Cache, TruncatedSharedMemoryDeliversNewBytes)
     });
 }
 
+TEST_F(Cache, SlicesOfAMappedRegionNeedNoRegistration)
+{
+    run([](Rank &rank) {
+        constexpr size_t SLICES = 6;
+        auto *pages = static_cast<char *>(mmap(nullptr, SLICES * SIZE, PROT_READ | PROT_WRITE,
+                                               MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+        Window window(rank, map_params(pages, SLICES * SIZE));
+        uint64_t before = registrations();
+        for (size_t i = 0; i < SLICES; i++) {
+            pass(rank, pages + i * SIZE + i, SIZE - i, i);
+        }
+        if (rank.id == 0) {
+            EXPECT_OK(rank.wait(
+                ucp_get_nbx(rank.ep(), pages + SIZE, SIZE, window.remote, window.rkey, &NO_PARAM)));
+            EXPECT_TRUE(has_pattern(pages + SIZE, SIZE, 0));
+            EXPECT_OK(rank.wait(ucp_put_nbx(rank.ep(), pages, SIZE, window.remote + 2 * SIZE,
+                                            window.rkey, &NO_PARAM)));
+            rank.flush();
+        }
+        rank.barrier();
+        EXPECT_TRUE(rank.id == 0 || has_pattern(pages + 2 * SIZE, SIZE, 0));
+        EXPECT_EQ(registrations(), before);
+        EXPECT_EQ(ucs_counter_read("rdma.bytes"), rank.id == 0 ? 2 * SIZE : SLICES * SIZE - 15);
+    });
+}
+
+TEST_F(Cache, RegionLendsNoRightThatItLacks)
+{
+    run([](Rank &rank) {
+        void *pages = map_pages(SIZE);
+        ucp_mem_map_params_t params = map_params(pages, SIZE);
+        params.field_mask |= UCP_MEM_MAP_PARAM_FIELD_PROT;
+        params.prot = UCP_MEM_MAP_PROT_LOCAL_READ | UCP_MEM_MAP_PROT_REMOTE_READ;
+        Window window(rank, params);
+        pass(rank, pages, SIZE, 1);
+        EXPECT_EQ(registrations(), rank.id == 0 ? 1U : 2U);
+        EXPECT_EQ(ucs_counter_read("rdma.bytes"), rank.id == 1 ? SIZE : 0);
+    });
+}
+
+TEST_F(Cache, WorkersShareAQuarterOfTheLockedMemoryLimit)
+{
+    job.settings["UCX_IB_RX_QUEUE_LEN"] = "32";
+    job.start = Start::process;
+    run([](Rank &rank) {
+        constexpr size_t LIMIT = 4 * MiB, TWO_RAILS = 256 * KiB;
+        char *pages = static_cast<char *>(map_pages(6 * TWO_RAILS));
+        std::vector<ucp_worker_h> earlier;
+        limit_locked_memory(LIMIT);
+        rank.open();
+        for (size_t i = 0; i < 6; i++) {
+            if (i == 3) {
+                rank.close_endpoints();
+                earlier.push_back(rank.worker);
+                ASSERT_OK(ucp_worker_create(rank.context, &rank.job.worker_params, &rank.worker));
+            }
+            if (i % 3 == 0) {
+                rank.connect();
+            }
+            pass(rank, pages + i * TWO_RAILS, TWO_RAILS, i);
+        }
+        size_t pinned = 0;
+        for (const spy::Registration &registration : spy::registrations()) {
+            pinned += registration.length;
+        }
+        EXPECT_EQ(pinned, LIMIT / 4);
+        EXPECT_EQ(ucs_counter_read("rdma.bytes"), rank.id == 1 ? 6 * TWO_RAILS : 0);
+        ucp_worker_destroy(earlier[0]);
+    });
+}
+
+TEST_F(Cache, OrderingIsRelaxedWhereThatIsSafe)
+{
+    for (std::string setting : {"auto", "y", "n"}) {
+        job.settings["UCX_IB_PCI_RELAXED_ORDERING"] = setting;
+        run([&](Rank &rank) {
+            Buffer buffer(SIZE);
+            pass(rank, buffer.data(), SIZE, 1);
+            Window window(rank, Memory::heap, SIZE);
+            ASSERT_EQ(spy::registrations().size(), 2U);
+            EXPECT_EQ(spy::registrations()[0].is_relaxed, setting != "n");
+            EXPECT_EQ(spy::registrations()[1].is_relaxed, setting == "y") << "peers write to it";
+            EXPECT_GT(spy::own_buffers(setting != "n"), 0U);
+            EXPECT_EQ(spy::own_buffers(setting == "n"), 0U);
+
+            uint64_t before = ucs_counter_read("rdma.work_requests");
+            EXPECT_OK(rank.wait(ucp_put_nbx(rank.ep(), buffer.data(), SIZE, window.remote,
+                                            window.rkey, &NO_PARAM)));
+            rank.flush();
+            EXPECT_EQ(ucs_counter_read("rdma.work_requests") - before, setting == "y" ? 2U : 1U)
+                << "a relaxed write is read back";
+            rank.barrier();
+        });
+    }
+}
+
 TEST_F(Cache, AllocatedRegionIsCachedUntilItIsUnmapped)
 {
     run([](Rank &rank) {

@@ -49,7 +49,8 @@ class Devices : public VerbsTest
 TEST_F(Devices, VerbsAreChosenOverTcp)
 {
     allow_tcp();
-    expect_packets(64 * KiB, [](uint64_t first, uint64_t) { EXPECT_GE(first, 64U); });
+    expect_packets(64 * KiB,
+                   [](uint64_t first, uint64_t second) { EXPECT_GE(first + second, 64U); });
 }
 
 TEST_F(Devices, RdmaMemoryIsListedAndCanBeAllocated)
@@ -78,7 +79,7 @@ TEST_F(Devices, EverySpellingGivesRcVerbs)
 {
     job.ranks = 1;
     job.start = Start::worker;
-    for (const char *name : {"rc", "rc_verbs", "rc_x", "ib"}) {
+    for (const char *name : {"rc", "rc_verbs", "rc_x", "ud", "ud_x", "ib"}) {
         job.settings["UCX_TLS"] = name;
         run([](Rank &rank) {
             std::string info =
@@ -201,6 +202,93 @@ TEST_F(Devices, PeerOnAnotherKindOfNetworkIsReachedByTcp)
     });
 }
 
+TEST_F(Devices, RailCanHaveSeveralQueuePairs)
+{
+    job.settings["UCX_IB_NUM_PATHS"] = "2";
+    run([](Rank &rank) {
+        pass(rank, 512 * KiB);
+        EXPECT_EQ(ucs_counter_read("rdma.work_requests"), rank.id == 1 ? 4U : 0U);
+        EXPECT_EQ(spy::queue_pairs().size(), 1 + 4U);
+        rank.barrier();
+    });
+}
+
+TEST_F(Devices, AdapterNeedsNoSharedQueueAndNoExtendedCalls)
+{
+    job.start = Start::process;
+    for (const char *modes : {"rc,self", "ib,self"}) {
+        job.settings["UCX_TLS"] = modes;
+        run([](Rank &rank) {
+            spy::after_query_device = [](ibv_device_attr &device) { device.max_srq = 0; };
+            spy::hides_extended_calls = true;
+            rank.open();
+            rank.connect();
+            Conversation(rank).go_on_until([] { return !spy::queue_pairs().empty(); });
+            pass(rank, 64 * KiB);
+            for (ibv_qp *qp : spy::queue_pairs()) {
+                EXPECT_EQ(qp->srq, nullptr);
+            }
+            rank.barrier();
+        });
+    }
+}
+
+TEST_F(Devices, RdmaCmConnectsMessagesAndRails)
+{
+    job.settings["UCX_IB_RDMA_CM"] = "y";
+    job.settings["UCX_TLS"] = "ib,self";
+    run([](Rank &rank) {
+        pass(rank, 256 * KiB);
+        EXPECT_EQ(ucs_counter_read("rdma.work_requests"), rank.id == 1 ? 2U : 0U);
+        EXPECT_EQ(ucs_counter_read("rc_verbs.datagrams"), 0U);
+        if (rank.id == 0) {
+            std::string ids = output_of("rdma resource show cm_id");
+            EXPECT_TRUE(contains(ids, "src-addr 192.0.2.1:"));
+            EXPECT_TRUE(contains(ids, "src-addr 192.0.2.17:"));
+            EXPECT_EQ(output_of("rdma resource show qp").find("type UD"), std::string::npos);
+        }
+        rank.barrier();
+    });
+}
+
+using DeviceModes = InEachMode<Devices>;
+INSTANTIATE_IN_MODES(DeviceModes, "rc", "ud");
+
+/* An adapter's time cannot be measured here, but what it is asked to do can be counted. */
+TEST_P(DeviceModes, ShortMessageTakesOneRequestAndOneDoorbell)
+{
+    run([](Rank &rank) {
+        constexpr uint64_t COUNT = 320;
+        const char *const names[] = {"work_requests", "doorbells", "completions"};
+        const double most[] = {1.1, 1.1, 1.2};
+        Buffer message(8);
+        uint64_t before[3];
+        pass(rank, 8);
+        for (size_t i = 0; i < 3; i++) {
+            before[i] = ucs_counter_read((std::string("rc_verbs.") + names[i]).c_str());
+        }
+        for (uint64_t i = 0; i < 2 * COUNT; i++) {
+            ASSERT_OK(rank.wait(i % 2 == uint64_t(rank.id) ? rank.send(message, 1)
+                                                           : rank.receive(message, 1)));
+        }
+        for (size_t i = 0; i < 3; i++) {
+            uint64_t after = ucs_counter_read((std::string("rc_verbs.") + names[i]).c_str());
+            double each = double(after - before[i]) / COUNT;
+            printf("%s for each round trip, at one end: %.2f\n", names[i], each);
+            EXPECT_GE(each, 0.99);
+            EXPECT_LE(each, most[i]);
+        }
+        rank.barrier();
+    });
+}
+
+TEST_F(Devices, EfaFallsBack)
+{
+    expect_fallback("is an EFA, which Laneway does not drive, so TCP is used", [](Rank &) {
+        spy::after_query_device = [](ibv_device_attr &device) { device.vendor_id = 0x1d0f; };
+    });
+}
+
 TEST_F(Devices, MissingGidFallsBack)
 {
     job.settings["UCX_IB_GID_INDEX"] = "77";
@@ -244,7 +332,7 @@ TEST_F(Devices, PeerThatCannotPinItsBuffersIsReachedByTcp)
     job.start = Start::process;
     run([](Rank &rank) {
         if (rank.id == 1) {
-            limit_locked_memory(5 * MiB);
+            limit_locked_memory(4 * MiB);
         }
         rank.open();
         Buffer hog(MiB);
@@ -259,7 +347,7 @@ TEST_F(Devices, PeerThatCannotPinItsBuffersIsReachedByTcp)
         pass(rank, KiB);
         EXPECT_GE(ucs_counter_read(rank.id == 0 ? "tcp.tx_bytes" : "tcp.rx_bytes"), KiB);
         std::string output = rank.take_output();
-        EXPECT_TRUE(rank.id == 0 || contains(output, "limit of 5120 KiB of locked memory"));
+        EXPECT_TRUE(rank.id == 0 || contains(output, "limit of 4096 KiB of locked memory"));
         ucp_rkey_buffer_release(key);
         EXPECT_OK(ucp_mem_unmap(rank.context, memh));
     });

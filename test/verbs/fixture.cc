@@ -1,5 +1,6 @@
 #include "fixture.h"
 
+#include <deque>
 #include <fstream>
 #include <linux/capability.h>
 #include <sys/resource.h>
@@ -64,6 +65,51 @@ void pass(Rank &rank, size_t size, Where where)
     Buffer buffer(size);
     pass(rank, buffer.data(), size, size, where);
     EXPECT_TRUE(buffer.guards_intact());
+}
+
+std::string output_of(const std::string &command)
+{
+    std::string output;
+    char block[4096];
+    FILE *pipe = popen(("PATH=/usr/sbin:/sbin:$PATH; " + command).c_str(), "r");
+    for (size_t length; pipe != nullptr && (length = fread(block, 1, sizeof(block), pipe)) > 0;) {
+        output.append(block, length);
+    }
+    EXPECT_TRUE(pipe != nullptr && pclose(pipe) == 0) << command;
+    return output;
+}
+
+void shell(const std::string &command)
+{
+    output_of(command);
+}
+
+Conversation::Conversation(Rank &rank) : rank_(rank)
+{
+}
+
+void Conversation::go_on_until(const std::function<bool()> &condition, Where where)
+{
+    constexpr size_t SIZES[] = {8, 3000, 0, 8000, 992, 100, 993, 20000};
+    bool has_held = false;
+
+    for (std::vector<uint64_t> held = {0, 0}; held[0] + held[1] < 2;) {
+        uint64_t seed = 2 * turns_++;
+        std::deque<Buffer> out, in;
+        std::vector<void *> requests;
+        for (size_t size : SIZES) {
+            requests.push_back(rank_.receive(in.emplace_back(size), 9));
+            requests.push_back(
+                rank_.send(out.emplace_back(Buffer::patterned(size, seed + rank_.id)), 9));
+        }
+        rank_.wait_all(requests, where);
+        for (const Buffer &buffer : in) {
+            ASSERT_TRUE(buffer.holds(seed + rank_.previous));
+        }
+        rank_.barrier(where);
+        has_held |= condition();
+        held = rank_.gather(has_held, where);
+    }
 }
 
 void VerbsTest::SetUp()

@@ -25,6 +25,27 @@ void limit_locked_memory(size_t bytes);
 void pass(Rank &rank, void *data, size_t size, uint64_t seed, Where where = {});
 void pass(Rank &rank, size_t size, Where where = {});
 
+/* Runs a command that has to succeed. */
+std::string output_of(const std::string &command);
+void shell(const std::string &command);
+
+/* Two ranks send each other numbered messages of many sizes, and check every byte. */
+class Conversation
+{
+  public:
+    /* At an MTU of 1024, a turn takes more than this, and half of one fewer. */
+    static constexpr uint64_t PACKETS_PER_TURN = 60;
+
+    explicit Conversation(Rank &rank);
+
+    /* Asks after each turn, and ends once the condition has held in both ranks. */
+    void go_on_until(const std::function<bool()> &condition, Where where = {});
+
+  private:
+    Rank &rank_;
+    uint64_t turns_ = 0;
+};
+
 class VerbsTest : public testing::Test
 {
   protected:
@@ -36,6 +57,22 @@ class VerbsTest : public testing::Test
 
     Job job;
 };
+
+/* The same, once for each value of UCX_TLS that it is instantiated with. */
+template <typename Fixture>
+class InEachMode : public Fixture, public testing::WithParamInterface<std::string>
+{
+  protected:
+    void SetUp() override
+    {
+        Fixture::SetUp();
+        this->job.settings["UCX_TLS"] = GetParam() + ",self";
+    }
+};
+
+#define INSTANTIATE_IN_MODES(suite, ...)                            \
+    INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(__VA_ARGS__), \
+                             [](const auto &info) { return info.param; })
 
 } // namespace verbs_test
 

@@ -20,7 +20,6 @@ class Links : public VerbsTest
     void notice_failures_soon()
     {
         job.settings["UCX_KEEPALIVE_TIMEOUT"] = "1200ms";
-        job.settings["UCX_RC_TIMEOUT"] = "250ms";
         job.ep_params.field_mask =
             UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
         job.ep_params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
@@ -32,6 +31,9 @@ class Links : public VerbsTest
 
     std::vector<ucp_ep_h> failed;
 };
+
+using LinkModes = InEachMode<Links>;
+INSTANTIATE_IN_MODES(LinkModes, "rc", "ud");
 
 void *send_to(Rank &rank, int peer, const Buffer &buffer, ucp_tag_t tag)
 {
@@ -79,7 +81,7 @@ TEST_F(Links, AreMadeOnFirstUseWithoutThePeersProgress)
     });
 }
 
-TEST_F(Links, BurstIsGatheredAndLeavesWithoutProgress)
+TEST_P(LinkModes, BurstIsGatheredAndLeavesWithoutProgress)
 {
     run([](Rank &rank) {
         constexpr uint64_t COUNT = 300;
@@ -152,7 +154,7 @@ TEST_F(Links, WindowsFitTheQueueAndFollowTheTraffic)
     });
 }
 
-TEST_F(Links, ReceiverThatStallsForTenSecondsLosesNothing)
+TEST_P(LinkModes, ReceiverThatStallsForTenSecondsLosesNothing)
 {
     notice_failures_soon();
     job.ranks = 3;
@@ -185,17 +187,24 @@ TEST_F(Links, ReceiverThatStallsForTenSecondsLosesNothing)
     });
 }
 
-TEST_F(Links, StoppedPeerIsNotDeclaredDead)
+TEST_P(LinkModes, StoppedPeerIsNotDeclaredDead)
 {
     notice_failures_soon();
+    job.settings["UCX_FAILOVER"] = "n";
     run([&](Rank &rank) {
+        Buffer message = Buffer::patterned(3000, 1), in(3000);
+        be_distant(rank);
         exchange(rank, {0, 1}, 8);
         rank.barrier();
         if (rank.id == 0) {
-            double until = now() + 3;
+            double until = now() + 4;
             ASSERT_EQ(::kill(rank.pid_of(1), SIGSTOP), 0);
+            EXPECT_OK(rank.wait(rank.send(message, 1)));
             rank.progress_until([&] { return now() > until; });
             ASSERT_EQ(::kill(rank.pid_of(1), SIGCONT), 0);
+        } else {
+            EXPECT_OK(rank.wait(rank.receive(in, 1)));
+            EXPECT_TRUE(in.holds(1));
         }
         exchange(rank, {0, 1}, 8);
         EXPECT_TRUE(failed.empty());
@@ -266,7 +275,7 @@ TEST_F(Links, ReadFromAPeerThatDiedFailsTheReceive)
     });
 }
 
-TEST_F(Links, SleeperIsWokenByADeathButNotByProbes)
+TEST_P(LinkModes, SleeperIsWokenByADeathButNotByProbes)
 {
     notice_failures_soon();
     job.features |= UCP_FEATURE_WAKEUP;
@@ -358,7 +367,7 @@ TEST_F(Links, KeyOfUnmappedMemoryFailsOnlyItsOwnAccess)
     });
 }
 
-TEST_F(Links, PeerThatIsGoneIsGivenUp)
+TEST_P(LinkModes, PeerThatIsGoneIsGivenUp)
 {
     notice_failures_soon();
     job.settings["UCX_IB_CONNECT_TIMEOUT"] = "300ms";
@@ -370,6 +379,28 @@ TEST_F(Links, PeerThatIsGoneIsGivenUp)
         rank.progress_until([&] { return !failed.empty() && spy::queue_pairs().empty(); });
         rank.take_output();
     });
+}
+
+TEST_P(LinkModes, ForkedChildDoesNotAnswerForItsDeadParent)
+{
+    notice_failures_soon();
+    job.settings["UCX_FAILOVER"] = "n";
+    int gate[2];
+    ASSERT_EQ(pipe(gate), 0);
+    run([&](Rank &rank) {
+        be_distant(rank);
+        exchange(rank, {0, 1}, 8);
+        if (rank.id == 1 && fork() == 0) {
+            char byte;
+            close(gate[1]);
+            _exit(static_cast<int>(read(gate[0], &byte, 1)));
+        }
+        rank.barrier();
+        rank.kill(1);
+        rank.progress_until([&] { return !failed.empty(); });
+    });
+    close(gate[0]);
+    close(gate[1]);
 }
 
 TEST_F(Links, IdlePeerCostsLittle)

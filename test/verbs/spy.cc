@@ -3,12 +3,20 @@
 #include <algorithm>
 #include <dlfcn.h>
 #include <mutex>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#include <utility>
 
 namespace spy
 {
 
 decltype(on_register) on_register;
 decltype(on_register_dmabuf) on_register_dmabuf;
+decltype(after_query_device) after_query_device;
+decltype(after_event) after_event;
+decltype(before_create_ah) before_create_ah;
+bool hides_extended_calls;
 
 namespace
 {
@@ -17,6 +25,12 @@ std::mutex lock;
 std::vector<Registration> live_registrations;
 std::vector<ibv_qp *> live_queue_pairs;
 ibv_qp_attr route;
+size_t own_buffer_counts[2];
+
+/* The transport keeps its own buffers from forked children, just before it registers them. */
+thread_local void *own_buffer;
+
+constexpr unsigned RELAXED = IBV_ACCESS_RELAXED_ORDERING;
 
 template <typename Function> Function *real(Function *, const char *name)
 {
@@ -28,7 +42,8 @@ ibv_mr *note(ibv_mr *mr, uint64_t address, size_t length, unsigned access)
 {
     if (mr != nullptr) {
         std::lock_guard<std::mutex> guard(lock);
-        live_registrations.push_back({mr, reinterpret_cast<void *>(address), length, access});
+        live_registrations.push_back({mr, reinterpret_cast<void *>(address), length,
+                                      access & ~RELAXED, (access & RELAXED) != 0});
     }
     return mr;
 }
@@ -47,6 +62,12 @@ std::vector<ibv_qp *> queue_pairs()
     return live_queue_pairs;
 }
 
+size_t own_buffers(bool relaxed)
+{
+    std::lock_guard<std::mutex> guard(lock);
+    return own_buffer_counts[relaxed];
+}
+
 ibv_qp_attr last_route()
 {
     std::lock_guard<std::mutex> guard(lock);
@@ -62,14 +83,19 @@ ibv_mr *really_register(ibv_pd *pd, void *address, size_t length, uint64_t iova,
 
 using namespace spy;
 
-/* The header's macro calls this for constant flags, which only the transport's own buffers have. */
-ibv_mr *(ibv_reg_mr)(ibv_pd *pd, void *addr, size_t length, int access)
+int madvise(void *addr, size_t len, int advice) noexcept
 {
-    return really_register(pd, addr, length, reinterpret_cast<uintptr_t>(addr), access);
+    own_buffer = advice == MADV_DONTFORK ? addr : nullptr;
+    return static_cast<int>(syscall(SYS_madvise, addr, len, advice));
 }
 
 ibv_mr *ibv_reg_mr_iova2(ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access)
 {
+    if (std::exchange(own_buffer, nullptr) == addr) {
+        std::lock_guard<std::mutex> guard(lock);
+        own_buffer_counts[(access & RELAXED) != 0]++;
+        return really_register(pd, addr, length, iova, access);
+    }
     return note(on_register ? on_register(pd, addr, length, access)
                             : really_register(pd, addr, length, iova, access),
                 iova, length, access);
@@ -95,16 +121,6 @@ int ibv_dereg_mr(ibv_mr *mr)
     return real(ibv_dereg_mr, __func__)(mr);
 }
 
-ibv_qp *ibv_create_qp(ibv_pd *pd, ibv_qp_init_attr *qp_init_attr)
-{
-    ibv_qp *qp = real(ibv_create_qp, __func__)(pd, qp_init_attr);
-    if (qp != nullptr && qp->qp_type == IBV_QPT_RC) {
-        std::lock_guard<std::mutex> guard(lock);
-        live_queue_pairs.push_back(qp);
-    }
-    return qp;
-}
-
 int ibv_destroy_qp(ibv_qp *qp)
 {
     {
@@ -117,9 +133,59 @@ int ibv_destroy_qp(ibv_qp *qp)
 
 int ibv_modify_qp(ibv_qp *qp, ibv_qp_attr *attr, int attr_mask)
 {
-    if (attr_mask & IBV_QP_AV) {
+    {
         std::lock_guard<std::mutex> guard(lock);
-        route = *attr;
+        if (attr_mask & IBV_QP_AV) {
+            route = *attr;
+        }
+        /* The extended call that makes one is not a function of the library's. */
+        if (qp->qp_type == IBV_QPT_RC && attr->qp_state == IBV_QPS_INIT) {
+            live_queue_pairs.push_back(qp);
+        }
     }
     return real(ibv_modify_qp, __func__)(qp, attr, attr_mask);
+}
+
+ibv_context *ibv_open_device(ibv_device *device)
+{
+    ibv_context *context = real(ibv_open_device, __func__)(device);
+    if (context != nullptr && hides_extended_calls) {
+        verbs_get_ctx(context)->create_cq_ex = nullptr;
+        verbs_get_ctx(context)->create_qp_ex = nullptr;
+    }
+    return context;
+}
+
+int ibv_query_device(ibv_context *context, ibv_device_attr *device_attr)
+{
+    int error = real(ibv_query_device, __func__)(context, device_attr);
+    if (after_query_device) {
+        after_query_device(*device_attr);
+    }
+    return error;
+}
+
+int ibv_get_async_event(ibv_context *context, ibv_async_event *event)
+{
+    int result = real(ibv_get_async_event, __func__)(context, event);
+    if (result == 0) {
+        real(ibv_ack_async_event, "ibv_ack_async_event")(event);
+        if (after_event) {
+            after_event(*event);
+        }
+    }
+    return result;
+}
+
+/* Done above, before the event could be changed. */
+void ibv_ack_async_event(ibv_async_event *)
+{
+}
+
+ibv_ah *ibv_create_ah(ibv_pd *pd, ibv_ah_attr *attr)
+{
+    if (before_create_ah) {
+        before_create_ah(*attr);
+    }
+    return real(ibv_create_ah, __func__)(pd, attr);
 }

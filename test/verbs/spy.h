@@ -17,12 +17,16 @@ struct Registration {
     ibv_mr *mr;
     const void *address;
     size_t length;
-    unsigned access;
+    unsigned access; /* without relaxed ordering */
+    bool is_relaxed;
 };
 
 /* The application's memory that is registered now, and the reliable queue pairs that exist. */
 std::vector<Registration> registrations();
 std::vector<ibv_qp *> queue_pairs();
+
+/* How many of the transport's own buffers are registered with relaxed ordering, and without. */
+size_t own_buffers(bool relaxed);
 
 /* The attributes with which the last reliable queue pair was made ready to receive. */
 ibv_qp_attr last_route();
@@ -34,6 +38,14 @@ extern std::function<ibv_mr *(ibv_pd *, void *address, size_t length, unsigned a
 extern std::function<ibv_mr *(ibv_pd *, uint64_t offset, size_t length, uint64_t iova, int fd,
                               unsigned access)>
     on_register_dmabuf;
+
+/* These may change what the library has said, or delay it. Set them before the context is made. */
+extern std::function<void(ibv_device_attr &)> after_query_device;
+extern std::function<void(ibv_async_event &)> after_event;
+extern std::function<void(const ibv_ah_attr &)> before_create_ah;
+
+/* Makes adapters that are opened from now on lack the extended calls for posting and polling. */
+extern bool hides_extended_calls;
 
 } // namespace spy
 

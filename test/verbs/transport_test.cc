@@ -5,7 +5,9 @@
 #include <uct/verbs/wire.h>
 
 #include <deque>
+#include <malloc.h>
 #include <random>
+#include <utility>
 
 using namespace verbs_test;
 
@@ -70,21 +72,40 @@ class Pair
         for (End *end : {&a, &b}) {
             ops.destroy_iface(end->iface);
         }
-        ops.close(transport_);
+        ops.close(transport);
         EXPECT_TRUE(spy::queue_pairs().empty() && spy::registrations().empty());
+    }
+
+    static uct_peer_t describe(const uct_iface_t &iface)
+    {
+        uct_peer_t peer = {};
+        peer.id = iface.worker.id;
+        peer.secret = SECRET;
+        peer.address = iface.address;
+        peer.address_length = iface.address_length;
+        peer.wire = {ucs_wire_supported.max_version, ucs_wire_supported.features};
+        return peer;
+    }
+
+    uct_iface_t *create_iface(End &end, uint64_t id)
+    {
+        uct_worker_t worker = {};
+        uct_iface_t *iface = nullptr;
+        worker.worker = &end;
+        worker.events = &events_;
+        worker.counters = &end.counters;
+        worker.id = id;
+        worker.secret = SECRET;
+        worker.features = UCS_WIRE_FEATURES;
+        EXPECT_OK(ops.create_iface(transport, &worker, &iface));
+        return iface;
     }
 
     void connect(uint64_t secret = SECRET)
     {
         char why[UCT_MAX_WHY];
-        uct_peer_t peer = {2,
-                           secret,
-                           false,
-                           true,
-                           true,
-                           b.iface->address,
-                           b.iface->address_length,
-                           {ucs_wire_supported.max_version, ucs_wire_supported.features}};
+        uct_peer_t peer = describe(*b.iface);
+        peer.secret = secret;
         ASSERT_OK(ops.connect(a.iface, &peer, &a.link, why));
         a.link->owner = &a;
     }
@@ -140,6 +161,7 @@ class Pair
 
     static constexpr uint64_t SECRET = 77;
     uct_transport_ops_t ops = {};
+    uct_transport_t *transport = nullptr;
     End a, b;
 
   private:
@@ -152,18 +174,14 @@ class Pair
              i++) {
         }
         ASSERT_NE(module, nullptr) << why;
-        ASSERT_OK(uct_transport_open(module, &settings_, &transport_, why)) << why;
-        ops = transport_->ops;
-        for (End *end : {&a, &b}) {
-            uct_worker_t worker = {end,    &events_,          &end->counters, end == &a ? 1U : 2U,
-                                   SECRET, UCS_WIRE_FEATURES, false,          0};
-            ASSERT_OK(ops.create_iface(transport_, &worker, &end->iface));
-        }
+        ASSERT_OK(uct_transport_open(module, &settings_, &transport, why)) << why;
+        ops = transport->ops;
+        a.iface = create_iface(a, 1);
+        b.iface = create_iface(b, 2);
     }
 
     ucs_settings_t settings_ = {};
     uct_events_t events_ = {};
-    uct_transport_t *transport_ = nullptr;
 };
 
 class Interface : public VerbsTest
@@ -178,7 +196,10 @@ class Interface : public VerbsTest
     }
 };
 
-TEST_F(Interface, MessagesKeepOrderThroughBurstsAndRefusals)
+using InterfaceModes = InEachMode<Interface>;
+INSTANTIATE_IN_MODES(InterfaceModes, "rc", "ud", "ib");
+
+TEST_P(InterfaceModes, MessagesKeepOrderThroughBurstsAndRefusals)
 {
     with_pair([](Pair &pair) {
         std::mt19937 random(5);
@@ -204,7 +225,7 @@ TEST_F(Interface, MessagesKeepOrderThroughBurstsAndRefusals)
     });
 }
 
-TEST_F(Interface, WhatWasSentArrivesBeforeTheCloseDoes)
+TEST_P(InterfaceModes, WhatWasSentArrivesBeforeTheCloseDoes)
 {
     with_pair([](Pair &pair) {
         pair.connect();
@@ -220,7 +241,7 @@ TEST_F(Interface, WhatWasSentArrivesBeforeTheCloseDoes)
     });
 }
 
-TEST_F(Interface, FlushNeedsOnlyThePeersAdapter)
+TEST_P(InterfaceModes, FlushNeedsNoPollOfThePeers)
 {
     with_pair([](Pair &pair) {
         pair.connect();
@@ -309,7 +330,7 @@ TEST_F(Interface, KeyOpensNoByteBeyondItsBuffer)
         /* With the key's own bounds and rights altered, the adapter is the one to refuse. */
         uct_key_t altered = key;
         altered.bytes[offsetof(verbs_key_t, length)]++;
-        altered.bytes[offsetof(verbs_key_t, access)] |= UCT_ACCESS_WRITE;
+        altered.bytes[offsetof(verbs_key_t, flags)] |= UCT_ACCESS_WRITE;
         EXPECT_STATUS(pair.read(altered, 1, in), UCS_ERR_IO_ERROR);
         Transfer write;
         ASSERT_EQ(pair.ops.bulk->write(pair.b.link, &altered, 0, in.data(), 8, UCS_MEMORY_TYPE_HOST,
@@ -343,6 +364,142 @@ TEST_F(Interface, CloseEndsEveryTransferOnce)
         }
         EXPECT_STATUS(transfers.back().status, UCS_ERR_CANCELED);
         pair.ops.bulk->invalidate_buffer(pair.a.link, handle, false);
+    });
+}
+
+TEST_F(Interface, AbandonedSliceOfARegionCannotBeRead)
+{
+    with_pair([](Pair &pair) {
+        Buffer out = Buffer::patterned(40 * KiB, 1), in(40 * KiB), late(40 * KiB);
+        uct_region_t region = {};
+        region.address = reinterpret_cast<uintptr_t>(out.data());
+        region.length = out.size();
+        region.access = UCT_ACCESS_READ;
+        uct_key_t key;
+        void *mapped = nullptr, *handle = nullptr;
+        ASSERT_OK(pair.ops.regions->register_region(pair.transport, &region, &key, &mapped));
+        pair.connect();
+        pair.exchange_one();
+
+        key = pair.register_buffer(out, &handle);
+        EXPECT_EQ(spy::registrations().size(), 1U);
+        EXPECT_OK(pair.read(key, 0, in));
+        pair.ops.bulk->invalidate_buffer(pair.a.link, handle, true);
+        /* On the old path, and on a new one. */
+        EXPECT_NE(pair.read(key, 0, late), UCS_OK);
+        EXPECT_NE(pair.read(key, 0, late), UCS_OK);
+        EXPECT_TRUE(late.holds(1, 0));
+
+        key = pair.register_buffer(out, &handle);
+        EXPECT_OK(pair.read(key, 0, late));
+        EXPECT_TRUE(late.holds(1));
+        pair.ops.bulk->invalidate_buffer(pair.a.link, handle, false);
+        pair.ops.regions->deregister_region(pair.transport, mapped);
+    });
+}
+
+TEST_F(Interface, ClosedLinkAnswersThePeersTransfersToTheirEnd)
+{
+    job.settings["UCX_RC_TIMEOUT"] = "2s";
+    with_pair([](Pair &pair) {
+        Buffer out = Buffer::patterned(8 * KiB, 1), in(8 * KiB);
+        std::deque<Transfer> transfers(2 * 32 + 1);
+        void *handle = nullptr;
+        pair.connect();
+        pair.exchange_one();
+        uct_key_t key = pair.register_buffer(out, &handle);
+        ASSERT_OK(pair.read(key, 0, in));
+        /* More than a path takes at once, so that some start long after the close. */
+        for (Transfer &transfer : transfers) {
+            ASSERT_EQ(pair.ops.bulk->read(pair.b.link, &key, 0, in.data(), in.size(),
+                                          UCS_MEMORY_TYPE_HOST, &transfer),
+                      UCS_INPROGRESS);
+        }
+        pair.ops.bulk->invalidate_buffer(pair.a.link, handle, false);
+        pair.close(pair.a);
+        for (double until = now() + 0.1; now() < until; relax()) {
+            pair.ops.poll(pair.a.iface);
+        }
+        pair.poll_until([&] { return pair.b.failure != UCS_OK; });
+        EXPECT_STATUS(pair.b.failure, UCS_ERR_CONNECTION_RESET);
+        EXPECT_OK(transfers.back().status);
+        EXPECT_STATUS(pair.read(key, 0, in), UCS_ERR_NOT_CONNECTED);
+        EXPECT_STATUS(pair.ops.bulk->register_buffer(pair.b.link, in.data(), in.size(),
+                                                     UCS_MEMORY_TYPE_HOST, &key, &handle),
+                      UCS_ERR_NOT_CONNECTED);
+    });
+}
+
+TEST_F(Interface, EveryDestroyedWorkerRefusesAtOnce)
+{
+    job.settings["UCX_IB_CONNECT_TIMEOUT"] = "inf";
+    for (const char *by_cm : {"n", "y"}) {
+        job.settings["UCX_IB_RDMA_CM"] = by_cm;
+        with_pair([](Pair &pair) {
+            std::deque<uct_iface_t> destroyed;
+            End unused;
+            char why[UCT_MAX_WHY];
+            for (uint64_t id = 10; id < 15; id++) {
+                uct_iface_t *iface = pair.create_iface(unused, id);
+                destroyed.push_back(*iface);
+                pair.ops.destroy_iface(iface);
+            }
+            for (const uct_iface_t &iface : destroyed) {
+                uct_peer_t peer = Pair::describe(iface);
+                ASSERT_OK(pair.ops.connect(pair.a.iface, &peer, &pair.a.link, why));
+                pair.a.link->owner = &pair.a;
+                pair.a.failure = UCS_OK;
+                pair.poll_until([&] { return pair.a.failure != UCS_OK; });
+                EXPECT_STATUS(pair.a.failure, UCS_ERR_CONNECTION_RESET);
+                pair.close(pair.a);
+            }
+        });
+    }
+}
+
+TEST_F(Interface, AddressThatIsCutShortNamesNoPort)
+{
+    with_pair([](Pair &pair) {
+        constexpr size_t IPV4_SITE = 9;
+        uct_peer_t peer = Pair::describe(*pair.b.iface);
+        char why[UCT_MAX_WHY];
+        ASSERT_EQ(peer.address_length, sizeof(verbs_process_t) + 2 * IPV4_SITE);
+        while (peer.address_length-- > 0) {
+            EXPECT_EQ(pair.ops.reaches(pair.a.iface, &peer, why),
+                      peer.address_length >= sizeof(verbs_process_t) + IPV4_SITE);
+        }
+    });
+}
+
+TEST_F(Interface, LinkOnDatagramsTakesUnder1KiB)
+{
+    job.settings["UCX_TLS"] = "ib";
+    with_pair([](Pair &pair) {
+        constexpr size_t LINKS = 200;
+        std::vector<uct_link_t *> links;
+        links.reserve(2 * LINKS + 2);
+        size_t heap = 0;
+        for (size_t i = 0; i <= LINKS; i++) {
+            pair.connect();
+            pair.b.received.clear();
+            pair.exchange_one();
+            links.push_back(std::exchange(pair.a.link, nullptr));
+            links.push_back(std::exchange(pair.b.link, nullptr));
+            heap = i == 0 ? mallinfo2().uordblks : heap;
+        }
+        for (uct_link_t *link : links) {
+            pair.ops.is_flushed(link);
+        }
+        for (uct_link_t *link : links) {
+            pair.poll_until([&] { return pair.ops.is_flushed(link); });
+        }
+        size_t each = (mallinfo2().uordblks - heap) / (2 * LINKS);
+        printf("One end of a link on datagrams takes %zu bytes of heap\n", each);
+        EXPECT_LT(each, KiB);
+        EXPECT_TRUE(spy::queue_pairs().empty());
+        for (uct_link_t *link : links) {
+            pair.ops.close_link(link);
+        }
     });
 }
 

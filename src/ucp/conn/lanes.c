@@ -92,6 +92,20 @@ void ucp_reasons_add(ucp_reasons_t *reasons, const char *lane, const char *why)
                  used > 0 ? "; " : "", lane, why);
 }
 
+/* Whether both workers have a transport that comes after the one at this index. */
+static bool has_later_lane(const ucp_worker_t *worker, const void *address, size_t index)
+{
+    const ucp_lane_t *lanes = ucp_conns(worker)->lanes.lanes;
+    size_t length;
+
+    while (++index < worker->context->resource_count) {
+        if (lanes[index].iface != NULL &&
+            ucp_packed_section(address, lanes[index].ops->wire_id, &length) != NULL)
+            return true;
+    }
+    return false;
+}
+
 ucp_lane_t *ucp_lane_choose(ucp_worker_t *worker, const void *address, size_t first,
                             uct_peer_t *peer, ucp_reasons_t *reasons)
 {
@@ -130,6 +144,7 @@ ucp_lane_t *ucp_lane_choose(ucp_worker_t *worker, const void *address, size_t fi
             continue;
         }
         peer->address = ucp_packed_section(address, lane->ops->wire_id, &peer->address_length);
+        peer->has_fallback = has_later_lane(worker, address, i);
         if (peer->address != NULL && lane->ops->reaches(lane->iface, peer, why))
             return lane;
         ucp_reasons_add(reasons, resource->name,

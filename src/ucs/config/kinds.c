@@ -238,11 +238,16 @@ static bool parse_transports(const char *text, void *field)
         {"cma", UCS_TL_CMA},
         {"tcp", UCS_TL_TCP},
         {"ib", UCS_TL_VERBS},
-        {"rc", UCS_TL_VERBS},
-        {"rc_v", UCS_TL_VERBS},
-        {"rc_verbs", UCS_TL_VERBS},
-        {"rc_x", UCS_TL_VERBS},
-        {"rc_mlx5", UCS_TL_VERBS},
+        {"rc", UCS_TL_RC},
+        {"rc_v", UCS_TL_RC},
+        {"rc_verbs", UCS_TL_RC},
+        {"rc_x", UCS_TL_RC},
+        {"rc_mlx5", UCS_TL_RC},
+        {"ud", UCS_TL_UD},
+        {"ud_v", UCS_TL_UD},
+        {"ud_verbs", UCS_TL_UD},
+        {"ud_x", UCS_TL_UD},
+        {"ud_mlx5", UCS_TL_UD},
         {"cuda", UCS_TL_CUDA_COPY | UCS_TL_CUDA_IPC},
         {"cuda_copy", UCS_TL_CUDA_COPY},
         {"cuda_ipc", UCS_TL_CUDA_IPC},
@@ -258,11 +263,6 @@ static bool parse_transports(const char *text, void *field)
     static const word_t lacking[] = {
         {"xpmem", UCS_TL_SHM},
         {"knem", UCS_TL_SHM},
-        {"ud", UCS_TL_VERBS},
-        {"ud_v", UCS_TL_VERBS},
-        {"ud_verbs", UCS_TL_VERBS},
-        {"ud_x", UCS_TL_VERBS},
-        {"ud_mlx5", UCS_TL_VERBS},
         {"dc", UCS_TL_VERBS},
         {"dc_x", UCS_TL_VERBS},
         {"dc_verbs", UCS_TL_VERBS},
@@ -308,7 +308,7 @@ static bool parse_transports(const char *text, void *field)
                 continue;
             ucs_log(UCS_LOG_LEVEL_INFO, "UCX_TLS: Laneway has no transport %s; %s", name,
                     transports == 0 || only_connects ? "ignored"
-                    : transports == UCS_TL_VERBS     ? "rc stands in"
+                    : transports == UCS_TL_VERBS     ? "rc and ud stand in"
                                                      : "shm stands in");
         }
         if (!only_connects)
@@ -370,6 +370,16 @@ static bool parse_bool_or_try(const char *text, void *field)
                   strcasecmp(text, "auto") == 0;
 
     return parse_bool(is_try ? "y" : text, field);
+}
+
+static bool parse_bool_or_auto(const char *text, void *field)
+{
+    bool value;
+
+    if (!parse_bool_or_try(text, &value))
+        return false;
+    *(unsigned *)field = strcasecmp(text, "auto") == 0 ? UCS_NUMBER_AUTO : value;
+    return true;
 }
 
 /* Decimal, or hexadecimal after 0x. */
@@ -526,6 +536,8 @@ const ucs_setting_kind_t ucs_kind_port_range = {.parse = parse_port_range,
                                                 .repair = ucs_repair_port_range};
 const ucs_setting_kind_t ucs_kind_bool_or_try = {.parse = parse_bool_or_try,
                                                  .allowed = "y, n, or try, which is y"};
+const ucs_setting_kind_t ucs_kind_bool_or_auto = {.parse = parse_bool_or_auto,
+                                                  .allowed = "y, n, auto, or try, which is y"};
 const ucs_setting_kind_t ucs_kind_byte_or_auto = {.parse = parse_byte_or_auto,
                                                   .allowed = "0 to 255, or auto",
                                                   .repair = ucs_repair_number,
@@ -578,7 +590,8 @@ const ucs_setting_kind_t ucs_kind_transports = {
     .parse = parse_transports,
     .allowed = "all, or a comma-separated list, with ^ in front to exclude it, of self, sm, shm, "
                "mm, posix, "
-               "sysv, cma, tcp, ib, rc, rc_verbs, rc_x, cuda, cuda_copy, cuda_ipc, rocm, "
+               "sysv, cma, tcp, ib, rc, rc_verbs, rc_x, ud, ud_verbs, ud_x, cuda, cuda_copy, "
+               "cuda_ipc, rocm, "
                "rocm_copy, rocm_ipc, "
                "ze, ze_copy and ze_ipc",
     .repair = ucs_repair_transports};

@@ -29,14 +29,16 @@ enum {
     UCS_TL_SYSV = 1 << 2,
     UCS_TL_CMA = 1 << 3,
     UCS_TL_TCP = 1 << 4,
-    UCS_TL_VERBS = 1 << 5,
+    UCS_TL_RC = 1 << 5,
     UCS_TL_CUDA_COPY = 1 << 6,
     UCS_TL_CUDA_IPC = 1 << 7,
     UCS_TL_ROCM_COPY = 1 << 8,
     UCS_TL_ROCM_IPC = 1 << 9,
     UCS_TL_ZE_COPY = 1 << 10,
     UCS_TL_ZE_IPC = 1 << 11,
+    UCS_TL_UD = 1 << 12,
     UCS_TL_SHM = UCS_TL_POSIX | UCS_TL_SYSV,
+    UCS_TL_VERBS = UCS_TL_RC | UCS_TL_UD,
 };
 
 /* How a long message crosses shared memory. The numbers are part of the wire format. */
@@ -95,10 +97,16 @@ typedef struct {
     unsigned ib_traffic_class;
     unsigned ib_path_mtu; /* 0 for the port's */
     size_t ib_rx_queue_len;
+    unsigned ib_num_paths;        /* or UCS_NUMBER_AUTO */
+    unsigned ib_relaxed_ordering; /* 0, 1 or UCS_NUMBER_AUTO */
+    bool ib_rdma_cm;
     bool ib_gpu_direct_rdma;
     uint64_t ib_connect_timeout_ns;
     uint64_t rc_timeout_ns;
     unsigned rc_retry_count;
+    bool rc_srq;
+    size_t rc_max_num_eps;
+    uint64_t rc_idle_timeout_ns;
     bool rcache_enable;
     size_t rcache_max_regions;
     size_t rcache_max_size;

@@ -81,14 +81,30 @@ const ucs_setting_t ucs_setting_table[] = {
     {"IB_RX_QUEUE_LEN", "512", &ucs_kind_count, FIELD(ib_rx_queue_len),
      "How many 8 KiB receive buffers a worker pins for all its RDMA peers together. Fewer than 32 "
      "act as 32, and the adapter sets the most."},
+    {"IB_NUM_PATHS", "auto", &ucs_kind_byte_or_auto, FIELD(ib_num_paths),
+     "How many queue pairs of each rail share a large transfer, up to 4, for ECMP and bonds. auto "
+     "is one for each member of a bond, and else 1."},
+    {"IB_PCI_RELAXED_ORDERING", "auto", &ucs_kind_bool_or_auto, FIELD(ib_relaxed_ordering),
+     "Let adapters reorder their accesses to memory. auto leaves out host memory that peers may "
+     "write; with y, each put by RDMA reads a byte back."},
+    {"IB_RDMA_CM", "n", &ucs_kind_bool, FIELD(ib_rdma_cm),
+     "Connect RoCE v2 queue pairs through RDMA CM, and use no datagrams. iWARP always does."},
     {"IB_GPU_DIRECT_RDMA", "try", &ucs_kind_bool_or_try, FIELD(ib_gpu_direct_rdma),
      "Let adapters read and write GPU memory. Where they cannot, it is staged through the host."},
     {"IB_CONNECT_TIMEOUT", "30s", &ucs_kind_time, FIELD(ib_connect_timeout_ns),
      "How long to wait for a peer to answer over RDMA, before the next transport is tried."},
-    {"RC_TIMEOUT", "1s", &ucs_kind_time, FIELD(rc_timeout_ns),
+    {"RC_TIMEOUT", "250ms", &ucs_kind_time, FIELD(rc_timeout_ns),
      "How long an adapter waits for an acknowledgement before it sends again."},
     {"RC_RETRY_COUNT", "6", &ucs_kind_retry_count, FIELD(rc_retry_count),
-     "How often it sends again before the peer's endpoints fail. Soft-RoCE takes 7 as for ever."},
+     "How often it sends again before the link fails. Soft-RoCE takes 7 as for ever."},
+    {"RC_MAX_NUM_EPS", "256", &ucs_kind_cache_count, FIELD(rc_max_num_eps),
+     "With how many peers at a time a worker has connected queue pairs, where UCX_TLS also allows "
+     "ud. The others stay on datagrams."},
+    {"RC_IDLE_TIMEOUT", "30s", &ucs_kind_time, FIELD(rc_idle_timeout_ns),
+     "After how long without traffic such a peer gives its queue pairs back."},
+    {"RC_SRQ", "try", &ucs_kind_bool_or_try, FIELD(rc_srq),
+     "Receive into one shared queue, where the adapter has them. Without it, each connected peer "
+     "pins 195 KiB."},
     {"RCACHE_ENABLE", "try", &ucs_kind_bool_or_try, FIELD(rcache_enable),
      "Keep buffers registered with the adapters between transfers, where that is safe."},
     {"RCACHE_MAX_REGIONS", "1024", &ucs_kind_cache_count, FIELD(rcache_max_regions),

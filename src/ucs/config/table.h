@@ -47,6 +47,7 @@ extern const ucs_setting_kind_t ucs_kind_transports;
 extern const ucs_setting_kind_t ucs_kind_families;
 extern const ucs_setting_kind_t ucs_kind_destination;
 extern const ucs_setting_kind_t ucs_kind_bool_or_try;
+extern const ucs_setting_kind_t ucs_kind_bool_or_auto;
 extern const ucs_setting_kind_t ucs_kind_byte_or_auto;
 extern const ucs_setting_kind_t ucs_kind_service_level;
 extern const ucs_setting_kind_t ucs_kind_pkey;

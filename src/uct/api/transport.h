@@ -142,6 +142,7 @@ typedef struct uct_peer {
     size_t address_length;
     ucs_wire_t wire;      /* what the two workers have in common */
     const ucs_key_t *key; /* in its address; NULL if it does not encrypt */
+    bool has_fallback;    /* a later transport may reach it, so this one should give up soon */
 } uct_peer_t;
 
 /* The sizes at which a transport does best. */

@@ -1,9 +1,9 @@
 /*
- * RDMA reads and writes. A transfer is cut into one stripe for each rail, and a stripe into
- * requests: one for each run of a batch, and none longer than both adapters take. They are posted
- * in chains, with one completion for a stripe's share of a chain. If any fails, the transfer ends
- * with an error once the adapters have let go of its buffer, and the protocols move the data by
- * message.
+ * RDMA reads and writes. A transfer is cut into one stripe for each flow of each rail, and a stripe
+ * into requests: one for each run of a batch, and none longer than both adapters take. They are
+ * posted in chains, with one completion for a stripe's share of a chain. If any fails, the transfer
+ * ends with an error once the adapters have let go of its buffer, and the protocols move the data
+ * by message.
  */
 #include <uct/verbs/verbs.h>
 
@@ -45,7 +45,7 @@ struct transfer {
     size_t length;
     ucs_status_t status;
     unsigned open_stripes;
-    stripe_t stripes[VERBS_MAX_RAILS];
+    stripe_t stripes[];
 };
 
 static verbs_rail_t *rail_of(const verbs_path_t *path)
@@ -55,7 +55,7 @@ static verbs_rail_t *rail_of(const verbs_path_t *path)
 
 static void count_posted(verbs_path_t *path, int change)
 {
-    path->posted += (unsigned)change;
+    path->posted += (uint64_t)change;
     rail_of(path)->posted += (unsigned)change;
     path->link->iface->bulk_posted += (unsigned)change;
 }
@@ -67,8 +67,10 @@ static void end_stripe(stripe_t *stripe, ucs_status_t status)
     ucs_list_remove(&stripe->node);
     if (transfer->status == UCS_OK)
         transfer->status = status;
-    if (--transfer->open_stripes == 0)
-        ucs_list_append(&transfer->link->iface->ended_transfers, &transfer->node);
+    if (--transfer->open_stripes > 0)
+        return;
+    transfer->link->transfers--;
+    ucs_list_append(&transfer->link->iface->ended_transfers, &transfer->node);
 }
 
 static bool is_all_posted(const stripe_t *stripe)
@@ -80,19 +82,20 @@ static void fail_path(verbs_path_t *path, bool is_unreachable, const char *why)
 {
     ucs_log(UCS_LOG_LEVEL_DEBUG, "rc_verbs: a transfer on %s failed: %s", path->port->name, why);
     if (is_unreachable)
-        verbs_path_give_up(path, why);
+        verbs_path_avoid(path, true, why);
     else
         path->state = VERBS_PATH_FAILED;
     verbs_enlist(&path->link->iface->busy_paths, &path->busy);
 }
 
-static void reap(verbs_rail_t *rail)
+static void reap(const verbs_iface_t *iface, verbs_rail_t *rail)
 {
     struct ibv_wc completions[VERBS_POLL_BATCH];
     int count;
 
     do {
-        count = ibv_poll_cq(rail->queue.cq, VERBS_POLL_BATCH, completions);
+        count = verbs_queue_poll(&rail->queue, VERBS_POLL_BATCH, completions);
+        verbs_count(iface, UCS_COUNTER_RDMA_COMPLETIONS, (unsigned)count);
         for (int i = 0; i < count; i++) {
             stripe_t *stripe = (stripe_t *)(completions[i].wr_id & (UCS_BIT(COUNT_SHIFT) - 1));
             unsigned ended = (unsigned)(completions[i].wr_id >> COUNT_SHIFT);
@@ -123,7 +126,7 @@ static void abort_path(verbs_path_t *path, ucs_status_t status)
 
     /* Completions that are still queued point to the stripes. */
     if (path->posted > 0)
-        reap(rail_of(path));
+        reap(path->link->iface, rail_of(path));
     count_posted(path, -(int)path->posted);
     ucs_list_move_all(&path->in_flight, &path->to_post);
     ucs_list_for_each_safe (stripe, &path->in_flight, stripe_t, node)
@@ -131,7 +134,7 @@ static void abort_path(verbs_path_t *path, ucs_status_t status)
     ucs_list_detach(&path->busy);
 }
 
-static void describe(stripe_t *stripe, struct ibv_send_wr *request, struct ibv_sge *part)
+static verbs_work_t next_request(stripe_t *stripe)
 {
     if (stripe->left > 0 && stripe->in_run == stripe->run->length) {
         stripe->run++;
@@ -141,25 +144,24 @@ static void describe(stripe_t *stripe, struct ibv_send_wr *request, struct ibv_s
     const uct_run_t *run = stripe->run;
     size_t length = ucs_size_min(ucs_size_min(stripe->left, run->length - stripe->in_run),
                                  stripe->path->max_transfer);
-    *part =
-        (struct ibv_sge){(uintptr_t)run->local + stripe->in_run, (uint32_t)length, stripe->lkey};
-    *request = (struct ibv_send_wr){
-        .wr_id = (uintptr_t)stripe,
-        .sg_list = part,
-        .num_sge = 1,
+    verbs_work_t work = {
+        .id = (uintptr_t)stripe,
         .opcode = stripe->transfer->opcode,
-        .wr.rdma = {stripe->transfer->remote + run->offset + stripe->in_run, stripe->rkey}};
+        .part = {(uintptr_t)run->local + stripe->in_run, (uint32_t)length, stripe->lkey},
+        .remote = stripe->transfer->remote + run->offset + stripe->in_run,
+        .rkey = stripe->rkey};
     if (length == 0) {
         const verbs_buffer_t *sink = &rail_of(stripe->path)->sink;
 
-        *part = (struct ibv_sge){(uintptr_t)sink->base, 1, sink->mr->lkey};
-        request->opcode = IBV_WR_RDMA_READ;
-        request->wr.rdma.remote_addr--;
+        work.part = (struct ibv_sge){(uintptr_t)sink->base, 1, sink->mr->lkey};
+        work.opcode = IBV_WR_RDMA_READ;
+        work.remote--;
         stripe->needs_read_back = false;
     }
     stripe->in_run += length;
     stripe->left -= length;
     stripe->posted++;
+    return work;
 }
 
 static bool can_post(const verbs_path_t *path)
@@ -168,36 +170,50 @@ static bool can_post(const verbs_path_t *path)
            path->posted < VERBS_PATH_DEPTH && rail_of(path)->posted < VERBS_BULK_CQ_LENGTH;
 }
 
+/* For a path that could post a moment ago. The async thread may have failed it since. */
 static void post_batch(verbs_path_t *path)
 {
-    struct ibv_send_wr requests[POST_BATCH];
-    struct ibv_sge parts[POST_BATCH];
-    struct ibv_send_wr *bad;
+    const verbs_iface_t *iface = path->link->iface;
+    verbs_chain_t chain;
+    bool is_last = false;
 
-    for (unsigned count = 0, ended = 0; count < POST_BATCH && can_post(path); count++) {
-        stripe_t *stripe = ucs_list_first(&path->to_post, stripe_t, node);
+    verbs_chain_start(&chain, &path->qp);
+    for (unsigned ended = 0; !is_last;) {
+        stripe_t *stripe = ucs_container_of(path->to_post.next, stripe_t, node);
+        verbs_work_t work = next_request(stripe);
 
-        describe(stripe, &requests[count], &parts[count]);
         count_posted(path, 1);
-        if (count > 0)
-            requests[count - 1].next = &requests[count];
         if (is_all_posted(stripe))
             ucs_list_append(&path->in_flight, ucs_list_pop(&path->to_post));
-        if (is_all_posted(stripe) || count + 1 == POST_BATCH || !can_post(path)) {
-            requests[count].send_flags = IBV_SEND_SIGNALED;
-            requests[count].wr_id |= (uint64_t)(count + 1 - ended) << COUNT_SHIFT;
-            ended = count + 1;
+        is_last = chain.count + 1 == POST_BATCH || !can_post(path);
+        if (is_all_posted(stripe) || is_last) {
+            work.is_signalled = true;
+            work.id |= (uint64_t)(chain.count + 1 - ended) << COUNT_SHIFT;
+            ended = chain.count + 1;
         }
+        verbs_chain_add(&chain, &work);
     }
 
-    int error = ibv_post_send(path->qp, requests, &bad);
+    int error = verbs_chain_post(&chain);
+    verbs_count(iface, UCS_COUNTER_RDMA_WORK_REQUESTS, chain.count);
+    verbs_count(iface, UCS_COUNTER_RDMA_DOORBELLS, 1);
     if (error != 0)
         fail_path(path, false, verbs_error_text(error));
 }
 
+static bool may_post_for_epoch(verbs_path_t *path)
+{
+    if (path->state != VERBS_PATH_READY)
+        return false;
+    if (path->needed_epoch < 0 || path->needed_epoch == path->epoch)
+        return true;
+    fail_path(path, false, "the peer has revoked a key");
+    return false;
+}
+
 static void post(verbs_path_t *path)
 {
-    while (can_post(path))
+    while (may_post_for_epoch(path) && can_post(path))
         post_batch(path);
     if (!ucs_list_is_empty(&path->to_post) || path->state > VERBS_PATH_READY)
         verbs_enlist(&path->link->iface->busy_paths, &path->busy);
@@ -209,7 +225,7 @@ void verbs_bulk_advance(verbs_iface_t *iface)
 
     for (unsigned i = 0; i < iface->transport->adapter_count; i++) {
         if (iface->rails[i].posted > 0)
-            reap(&iface->rails[i]);
+            reap(iface, &iface->rails[i]);
     }
 
     ucs_list_init(&turn);
@@ -257,6 +273,14 @@ unsigned verbs_bulk_complete(verbs_iface_t *iface, const verbs_link_t *link)
     return count;
 }
 
+void verbs_bulk_review(verbs_link_t *link)
+{
+    ucs_list_for_each (path, &link->paths, verbs_path_t, node) {
+        if (path->state > VERBS_PATH_READY)
+            abort_path(path, UCS_ERR_IO_ERROR);
+    }
+}
+
 void verbs_bulk_cancel(verbs_link_t *link, ucs_status_t status)
 {
     link->refuses_transfers = true;
@@ -269,20 +293,30 @@ void verbs_bulk_cancel(verbs_link_t *link, ucs_status_t status)
     verbs_bulk_complete(link->iface, link);
 }
 
-/* The best local port in a fabric that `used` does not hold yet, or NULL. */
-static const verbs_port_t *next_port(const verbs_transport_t *transport,
-                                     const verbs_ranking_t *ranking, uint16_t fabric,
-                                     unsigned *used)
+/* The best local port for a peer's that `used` does not hold yet, or NULL. */
+static verbs_port_t *next_port(const verbs_link_t *link, const verbs_ranking_t *ranking,
+                               const verbs_site_t *site, unsigned *used)
 {
-    for (unsigned i = 0; i < ranking->count; i++) {
-        const verbs_port_t *port = &transport->ports[ranking->ports[i]];
+    verbs_kinship_t closest = VERBS_OTHER_NETWORK;
+    verbs_port_t *best = NULL;
 
-        if (port->fabric == fabric && !(*used & UCS_BIT(port->index))) {
-            *used |= (unsigned)UCS_BIT(port->index);
-            return port;
+    /* The link's own pair is known to work, where the addresses suggested another. */
+    if (link->took_detour && site->port == link->peer.port &&
+        !(*used & UCS_BIT(link->hub->port->index)))
+        best = link->hub->port;
+    for (unsigned i = 0; (best == NULL || closest != VERBS_OTHER_NETWORK) && i < ranking->count;
+         i++) {
+        verbs_port_t *port = &link->iface->transport->ports[ranking->ports[i]];
+        verbs_kinship_t kinship = verbs_kinship(port, site);
+
+        if (kinship > closest && port->is_up && !(*used & UCS_BIT(port->index))) {
+            closest = kinship;
+            best = port;
         }
     }
-    return NULL;
+    if (best != NULL)
+        *used |= (unsigned)UCS_BIT(best->index);
+    return best;
 }
 
 /*
@@ -291,41 +325,79 @@ static const verbs_port_t *next_port(const verbs_transport_t *transport,
  */
 static bool needs_read_back(const transfer_t *transfer, const verbs_key_t *key, unsigned port)
 {
-    return transfer->opcode == IBV_WR_RDMA_WRITE && (key->access & UCT_ACCESS_READ) &&
-           (key->on_device || port != transfer->link->peer_port);
+    return transfer->opcode == IBV_WR_RDMA_WRITE && (key->flags & UCT_ACCESS_READ) &&
+           ((key->flags & VERBS_KEY_UNORDERED) || port != transfer->link->peer.port);
 }
 
-/* Pairs the ports nearest to each buffer, in order. A region's registration must not be changed. */
-static void choose_rails(transfer_t *transfer, const verbs_key_t *key,
-                         const verbs_registration_t *local)
+static unsigned most_stripes(size_t length)
 {
-    verbs_iface_t *iface = transfer->link->iface;
-    unsigned wanted = verbs_rails_for(iface->transport, transfer->length);
-    unsigned used = 0;
+    return (unsigned)ucs_size_clamp(length / VERBS_MIN_STRIPE, 1,
+                                    (size_t)VERBS_MAX_RAILS * VERBS_MAX_FLOWS);
+}
 
-    for (unsigned i = 0; i < key->rail_count && transfer->open_stripes < wanted; i++) {
-        const verbs_key_rail_t *rail = &key->rails[i];
-        const verbs_port_t *port =
-            next_port(iface->transport, &local->ranking, rail->fabric, &used);
+/* A path takes the borrowed keys of one epoch. After any other, it has to be opened anew. */
+static bool admit_key(verbs_path_t *path, const verbs_key_t *key)
+{
+    if (!(key->flags & VERBS_KEY_BORROWED))
+        return true;
+    if (path->needed_epoch >= 0 && path->needed_epoch != key->epoch) {
+        fail_path(path, false, "the peer has revoked a key");
+        return false;
+    }
+    path->needed_epoch = key->epoch;
+    return true;
+}
 
-        if (port == NULL || rail->port >= VERBS_MAX_PORTS ||
-            (transfer->open_stripes > 0 &&
-             !verbs_ports_are_equal(port, transfer->stripes[0].path->port)))
-            continue;
+/* Returns whether it added any stripe. */
+static bool add_rail(transfer_t *transfer, const verbs_key_t *key, const verbs_key_rail_t *rail,
+                     verbs_port_t *port, uint32_t lkey, unsigned flows)
+{
+    unsigned before = transfer->open_stripes;
 
-        struct ibv_mr *mr =
-            transfer->registration == NULL
-                ? local->mrs[port->adapter->index]
-                : verbs_registration_on(transfer->registration, port->adapter, &iface->cache);
-        verbs_path_t *path =
-            mr == NULL ? NULL : verbs_path_find(transfer->link, port, (uint8_t)rail->port);
-        if (path != NULL)
+    for (unsigned flow = 0; flow < flows; flow++) {
+        verbs_path_t *path = verbs_path_find(transfer->link, port, &rail->site, flow);
+
+        if (path != NULL && admit_key(path, key))
             transfer->stripes[transfer->open_stripes++] =
                 (stripe_t){.transfer = transfer,
                            .path = path,
-                           .lkey = mr->lkey,
+                           .lkey = lkey,
                            .rkey = rail->rkey,
-                           .needs_read_back = needs_read_back(transfer, key, rail->port)};
+                           .needs_read_back = needs_read_back(transfer, key, rail->site.port)};
+    }
+    return transfer->open_stripes > before;
+}
+
+/* A region's registration must not be changed. */
+static const verbs_keys_t *keys_on(transfer_t *transfer, const verbs_registration_t *local,
+                                   const verbs_adapter_t *adapter)
+{
+    if (transfer->registration != NULL)
+        return verbs_registration_on(transfer->registration, adapter,
+                                     &transfer->link->iface->cache);
+    return local->keyed_by & UCS_BIT(adapter->index) ? &local->keys[adapter->index] : NULL;
+}
+
+/* Pairs the ports nearest to each buffer, in order. */
+static void choose_rails(transfer_t *transfer, const verbs_key_t *key,
+                         const verbs_registration_t *local)
+{
+    unsigned wanted = (unsigned)ucs_size_min(
+        verbs_rails_for(transfer->link->iface->transport, transfer->length), key->rail_count);
+    unsigned most_flows = most_stripes(transfer->length) / wanted;
+    unsigned used = 0;
+
+    for (unsigned i = 0, rails = 0; i < key->rail_count && rails < wanted; i++) {
+        const verbs_key_rail_t *rail = &key->rails[i];
+        verbs_port_t *port = next_port(transfer->link, &local->ranking, &rail->site, &used);
+
+        if (port == NULL ||
+            (rails > 0 && !verbs_ports_are_equal(port, transfer->stripes[0].path->port)))
+            continue;
+
+        const verbs_keys_t *keys = keys_on(transfer, local, port->adapter);
+        rails += keys != NULL && add_rail(transfer, key, rail, port, keys->lkey,
+                                          (unsigned)ucs_size_min(port->flows, most_flows));
     }
 }
 
@@ -354,15 +426,48 @@ static bool key_allows(const verbs_key_t *key, const uct_batch_t *batch)
         if (!ucs_range_contains(0, key->length, run->offset, run->length))
             return false;
     }
-    return key->access & (batch->writes ? UCT_ACCESS_WRITE : UCT_ACCESS_READ);
+    return key->flags & (batch->writes ? UCT_ACCESS_WRITE : UCT_ACCESS_READ);
 }
 
 /* Without a local handle, the batch is one run, which need not outlast the call. */
-static ucs_status_t start(verbs_link_t *link, const uct_batch_t *batch, ucs_memory_type_t type,
-                          uct_completion_t *completion)
+static ucs_status_t launch(verbs_link_t *link, const uct_batch_t *batch, const verbs_key_t *key,
+                           ucs_memory_type_t type, uct_completion_t *completion)
 {
     const verbs_registration_t *local = batch->local_handle;
     const uct_run_t *runs = batch->runs;
+    transfer_t *transfer =
+        malloc(sizeof(*transfer) + most_stripes(batch->length) * sizeof(stripe_t));
+    if (transfer == NULL)
+        return UCS_ERR_NO_MEMORY;
+    *transfer = (transfer_t){.link = link,
+                             .completion = completion,
+                             .only_run = *runs,
+                             .remote = key->address,
+                             .opcode = batch->writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ,
+                             .length = batch->length};
+    if (local == NULL) {
+        runs = &transfer->only_run;
+        local = transfer->registration =
+            verbs_cache_get(&link->iface->cache, runs->local, runs->length, type,
+                            batch->writes ? 0 : IBV_ACCESS_LOCAL_WRITE);
+    }
+    if (local != NULL)
+        choose_rails(transfer, key, local);
+    if (transfer->open_stripes == 0) {
+        if (transfer->registration != NULL)
+            verbs_cache_put(transfer->registration);
+        free(transfer);
+        return UCS_ERR_UNSUPPORTED;
+    }
+    for (size_t i = 0; i < batch->count && !batch->writes && type == UCS_MEMORY_TYPE_HOST; i++)
+        ucs_memcheck_mark_written(runs[i].local, runs[i].length);
+    post_stripes(transfer, runs);
+    return UCS_INPROGRESS;
+}
+
+static ucs_status_t start(verbs_link_t *link, const uct_batch_t *batch, ucs_memory_type_t type,
+                          uct_completion_t *completion)
+{
     verbs_key_t key;
 
     if (!verbs_key_unpack(batch->key, &key) || !key_allows(&key, batch))
@@ -374,39 +479,21 @@ static ucs_status_t start(verbs_link_t *link, const uct_batch_t *batch, ucs_memo
     verbs_link_state_t state = link->state;
     if (state == VERBS_LINK_CONNECTING)
         verbs_link_await_room(link);
+    bool is_open = state == VERBS_LINK_READY && !link->refuses_transfers;
+    bool has_seat = is_open && verbs_seat_take(link);
+    /* That keeps the seat while the buffer is being registered. */
+    link->transfers += has_seat;
     verbs_unlock(link->iface);
     if (state == VERBS_LINK_CONNECTING)
         return UCS_ERR_NO_RESOURCE;
-    if (state != VERBS_LINK_READY || link->refuses_transfers)
+    if (!is_open)
         return UCS_ERR_NOT_CONNECTED;
+    if (!has_seat)
+        return UCS_ERR_EXCEEDS_LIMIT;
 
-    transfer_t *transfer = malloc(sizeof(*transfer));
-    if (transfer == NULL)
-        return UCS_ERR_NO_MEMORY;
-    *transfer = (transfer_t){.link = link,
-                             .completion = completion,
-                             .only_run = *runs,
-                             .remote = key.address,
-                             .opcode = batch->writes ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_READ,
-                             .length = batch->length};
-    if (local == NULL) {
-        runs = &transfer->only_run;
-        local = transfer->registration =
-            verbs_cache_get(&link->iface->cache, runs->local, runs->length, type,
-                            batch->writes ? 0 : IBV_ACCESS_LOCAL_WRITE);
-    }
-    if (local != NULL)
-        choose_rails(transfer, &key, local);
-    if (transfer->open_stripes == 0) {
-        if (transfer->registration != NULL)
-            verbs_cache_put(transfer->registration);
-        free(transfer);
-        return UCS_ERR_UNSUPPORTED;
-    }
-    for (size_t i = 0; i < batch->count && !batch->writes && type == UCS_MEMORY_TYPE_HOST; i++)
-        ucs_memcheck_mark_written(runs[i].local, runs[i].length);
-    post_stripes(transfer, runs);
-    return UCS_INPROGRESS;
+    ucs_status_t status = launch(link, batch, &key, type, completion);
+    link->transfers -= status != UCS_INPROGRESS;
+    return status;
 }
 
 ucs_status_t verbs_read(uct_link_t *base, const uct_key_t *key, size_t offset, void *to,
@@ -445,31 +532,63 @@ uct_read_rank_t verbs_rank_read(uct_link_t *base, const uct_key_t *key)
     return verbs_key_unpack(key, &unpacked) ? UCT_READ_FASTER : UCT_READ_IMPOSSIBLE;
 }
 
+/* The ports nearest to the buffer may be the very ones that did not reach the peer. */
+static verbs_ranking_t ranking_for(const verbs_link_t *link, verbs_ranking_t ranking)
+{
+    for (unsigned i = ranking.count; link->took_detour && --i > 0;) {
+        if (ranking.ports[i] == link->hub->port->index) {
+            ranking.ports[i] = ranking.ports[i - 1];
+            ranking.ports[i - 1] = link->hub->port->index;
+        }
+    }
+    return ranking;
+}
+
 ucs_status_t verbs_register_buffer(uct_link_t *base, const void *address, size_t length,
                                    ucs_memory_type_t type, uct_key_t *key, void **handle)
 {
-    verbs_iface_t *iface = ((verbs_link_t *)base)->iface;
+    verbs_link_t *link = (verbs_link_t *)base;
+    verbs_iface_t *iface = link->iface;
+    verbs_key_t open;
+
+    verbs_lock(iface);
+    bool is_ready = link->state == VERBS_LINK_READY;
+    bool has_seat = is_ready && verbs_seat_take(link);
+    verbs_unlock(iface);
+    if (!has_seat)
+        return is_ready ? UCS_ERR_EXCEEDS_LIMIT : UCS_ERR_NOT_CONNECTED;
+
     verbs_registration_t *registration =
         verbs_cache_get(&iface->cache, address, length, type, IBV_ACCESS_REMOTE_READ);
-
     if (registration == NULL)
         return UCS_ERR_UNSUPPORTED;
 
+    verbs_ranking_t ranking = ranking_for(link, registration->ranking);
     ucs_status_t status =
-        verbs_key_pack(iface->transport, registration, length, &iface->cache, key);
-    if (status == UCS_OK)
-        *handle = registration;
-    else
+        verbs_key_make(iface->transport, registration, length, &ranking, &iface->cache, &open);
+    if (status != UCS_OK) {
         verbs_cache_put(registration);
-    return status;
+        return status;
+    }
+    open.epoch = link->epoch;
+    verbs_key_pack(&open, key);
+    *handle = registration;
+    return UCS_OK;
 }
 
+/* Other reads, of the same buffer or with borrowed keys, fail too and get their data by message. */
 void verbs_invalidate_buffer(uct_link_t *base, void *handle, bool abandoned)
 {
-    /* Other readers of the same buffer fail too, and get their data by message. */
-    if (abandoned) {
-        verbs_cache_drop(&((verbs_link_t *)base)->iface->cache, handle);
-        verbs_registration_revoke(handle);
+    verbs_link_t *link = (verbs_link_t *)base;
+    verbs_registration_t *registration = handle;
+
+    if (abandoned && registration->is_borrowed) {
+        ucs_async_lock();
+        verbs_paths_revoke(link);
+        ucs_async_unlock();
+    } else if (abandoned) {
+        verbs_cache_drop(&link->iface->cache, registration);
+        verbs_registration_revoke(registration);
     }
-    verbs_cache_put(handle);
+    verbs_cache_put(registration);
 }

@@ -7,10 +7,14 @@
 #include <uct/verbs/memory.h>
 
 #include <ucs/sys/arith.h>
+#include <ucs/sys/system.h>
 #include <uct/base/base.h>
 #include <uct/verbs/monitor.h>
 
 #include <sys/resource.h>
+
+/* The kernel charges locked memory to the process: whole pages, again for each registration. */
+static atomic_size_t charged_by_all;
 
 void verbs_cache_init(verbs_cache_t *cache, verbs_transport_t *transport,
                       const uct_worker_t *worker)
@@ -22,13 +26,14 @@ void verbs_cache_init(verbs_cache_t *cache, verbs_transport_t *transport,
                              .counters = worker->counters,
                              .numa_node = worker->numa_node,
                              .max_bytes = settings->rcache_max_size,
+                             .max_charged = SIZE_MAX,
                              .changes_seen = verbs_monitor_change_count()};
     ucs_list_init(&cache->by_use);
     if (!settings->rcache_enable || settings->rcache_max_regions == 0)
         cache->max_bytes = 0;
     /* Leaves locked memory for connections and mapped regions. */
     if (getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY)
-        cache->max_bytes = ucs_size_min(cache->max_bytes, limit.rlim_cur / 4);
+        cache->max_charged = limit.rlim_cur / 4;
 }
 
 void verbs_cache_destroy(verbs_cache_t *cache)
@@ -51,6 +56,7 @@ void verbs_cache_drop(verbs_cache_t *cache, verbs_registration_t *registration)
     ucs_list_detach(&registration->link);
     ucs_map_remove(&cache->by_start, (uintptr_t)registration->address, registration->access);
     cache->bytes -= registration->length;
+    charged_by_all -= registration->charged;
     verbs_cache_put(registration);
 }
 
@@ -79,7 +85,7 @@ void verbs_cache_tidy(verbs_cache_t *cache)
 {
     static const verbs_range_t everything = {0, UINTPTR_MAX};
     uint64_t changes = verbs_monitor_change_count();
-    unsigned regions_ended = cache->transport->regions_ended;
+    unsigned regions_ended = cache->transport->regions.ended;
 
     for (; cache->changes_seen < changes && cache->bytes > 0; cache->changes_seen++) {
         verbs_range_t range;
@@ -101,32 +107,50 @@ void verbs_cache_tidy(verbs_cache_t *cache)
 static bool identify(const uct_memory_t *memory, const void *address, size_t length,
                      verbs_guard_t *guard, uint64_t *identity)
 {
-    uct_md_extent_t extent;
-
     if (memory->domain == NULL) {
         *identity = uct_region_holding(address, length);
         *guard = *identity != 0 ? VERBS_GUARD_REGION : VERBS_GUARD_MONITOR;
         /* A GPU's driver may give its host memory other pages without unmapping it. */
         return memory->md.type == UCS_MEMORY_TYPE_HOST;
     }
-    if (memory->domain->ops.find_extent == NULL ||
-        memory->domain->ops.find_extent(&memory->md, address, &extent) != UCS_OK)
-        return false;
     *guard = VERBS_GUARD_ALLOCATION;
-    *identity = extent.id;
-    return ucs_range_contains(extent.base, extent.length, (uintptr_t)address, length);
+    return verbs_allocation_id(memory, address, length, identity);
 }
 
+/* What a buffer locks on the rails that it will be striped over. GPU memory is not counted. */
+static size_t charge_for(const verbs_cache_t *cache, const verbs_registration_t *entry)
+{
+    uintptr_t start = (uintptr_t)entry->address;
+    size_t pages = ucs_round_up(start + entry->length, ucs_page_size()) -
+                   ucs_round_down(start, ucs_page_size());
+
+    return entry->memory.domain != NULL
+               ? 0
+               : pages * ucs_size_min(verbs_rails_for(cache->transport, entry->length),
+                                      cache->transport->adapter_count);
+}
+
+static bool has_room_for(const verbs_cache_t *cache, const verbs_registration_t *entry)
+{
+    return cache->by_start.count < cache->transport->base.settings->rcache_max_regions &&
+           cache->bytes + entry->length <= cache->max_bytes &&
+           charged_by_all + entry->charged <= cache->max_charged;
+}
+
+/* A worker can evict only its own entries, so it may find no room. */
 static void insert(verbs_cache_t *cache, verbs_registration_t *entry)
 {
-    size_t max_entries = cache->transport->base.settings->rcache_max_regions;
-
-    while (cache->by_start.count >= max_entries || cache->bytes + entry->length > cache->max_bytes)
+    entry->charged = charge_for(cache, entry);
+    if (entry->charged > cache->max_charged)
+        return;
+    while (!has_room_for(cache, entry) && !ucs_list_is_empty(&cache->by_use))
         verbs_cache_drop(cache, ucs_list_first(&cache->by_use, verbs_registration_t, link));
-    if (!ucs_map_put(&cache->by_start, (uintptr_t)entry->address, entry->access, entry))
+    if (!has_room_for(cache, entry) ||
+        !ucs_map_put(&cache->by_start, (uintptr_t)entry->address, entry->access, entry))
         return;
     ucs_list_append(&cache->by_use, &entry->link);
     cache->bytes += entry->length;
+    charged_by_all += entry->charged;
     entry->users++;
 }
 
@@ -162,6 +186,8 @@ verbs_registration_t *verbs_cache_get(verbs_cache_t *cache, const void *address,
     if (length == 0 || uct_memory_detect(address, type, &memory) != UCS_OK ||
         !verbs_may_register(cache->transport->base.settings, &memory))
         return NULL;
+    if ((entry = verbs_region_lend(cache->transport, address, length, access, &memory)) != NULL)
+        return entry;
 
     bool may_cache =
         length <= cache->max_bytes && identify(&memory, address, length, &guard, &identity);

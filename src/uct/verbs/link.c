@@ -1,10 +1,14 @@
 /*
  * The life of a link. However it ends, it breaks first, then drains while the adapter hands back
- * its buffers, and then the worker delivers what arrived, destroys it and tells its owner.
+ * its buffers, and then the worker delivers what arrived, destroys it and tells its owner. A RESET
+ * tells the peer, which spares it its retries.
+ *
+ * The peer's last read or write may have been carried out, and its acknowledgement lost. So a link
+ * that is closed keeps the paths that it serves, and says LEAVE until the peer has no transfer
+ * under way. The peer in turn lets those finish after the goodbye.
  */
 #include <uct/verbs/verbs.h>
 
-#include <ucs/log/log.h>
 #include <ucs/sys/arith.h>
 #include <ucs/sys/system.h>
 
@@ -19,69 +23,69 @@ verbs_link_t *verbs_link_create(verbs_iface_t *iface, uint64_t token, bool is_op
 {
     verbs_link_t *link = malloc(sizeof(*link));
 
-    if (link == NULL || !ucs_map_put(&iface->setup.links, token, is_opener, link)) {
+    if (link == NULL || !ucs_map_put(&iface->by_token, token, is_opener, link)) {
         free(link);
         errno = ENOMEM;
         return NULL;
     }
-    *link = (verbs_link_t){.base = {.iface = &iface->base, .netdev = iface->port->name},
+    *link = (verbs_link_t){.base = {.iface = &iface->base},
                            .iface = iface,
                            .token = token,
                            .is_opener = is_opener,
                            .has_owner = is_opener,
+                           .last_serial = is_opener,
                            .granted = VERBS_MIN_WINDOW};
-
-    ucs_list_t *lists[] = {&link->handshake.node, &link->paths,
-                           &link->served_paths,   &link->backlog,
-                           &link->links,          &link->unposted,
-                           &link->waiting,        &link->draining,
-                           &link->attention,      &link->to_post,
-                           &link->in_flight,      &link->senders,
-                           &link->arriving,       NULL};
-    ucs_list_init_all(lists);
+    ucs_list_init_all((ucs_list_t *[]){
+        &link->paths, &link->served_paths, &link->backlog, &link->links, &link->unposted,
+        &link->waiting, &link->attention, &link->arriving, &link->resending, &link->senders,
+        &link->seated, &link->stream.to_post, &link->stream.unacknowledged,
+        &link->stream.assembling, &link->stream.arrived, NULL});
     return link;
 }
 
-bool verbs_link_create_qp(verbs_link_t *link)
+bool verbs_link_settle(verbs_link_t *link, verbs_port_t *port, const verbs_site_t *peer,
+                       unsigned mtu)
 {
-    verbs_iface_t *iface = link->iface;
-    struct ibv_qp_init_attr attributes = {.send_cq = iface->send_queue.cq,
-                                          .recv_cq = iface->receive_queue.cq,
-                                          .srq = iface->srq,
-                                          .cap = {.max_send_wr = VERBS_LINK_DEPTH,
-                                                  .max_send_sge = 1,
-                                                  .max_inline_data = VERBS_MAX_INLINE}};
+    if (port->by_cm)
+        link->modes = VERBS_MODE_CONNECTED;
 
-    /* Probes are writes of no bytes. */
-    struct ibv_qp *qp =
-        verbs_qp_create(iface->port, &attributes, IBV_ACCESS_REMOTE_WRITE, &link->end);
-    if (qp == NULL)
+    bool has_datagrams = verbs_link_has_datagrams(link);
+    verbs_hub_t *hub = verbs_hub_prepare(
+        link->iface, port, has_datagrams ? VERBS_MODE_DATAGRAMS : VERBS_MODE_CONNECTED);
+    if (hub == NULL ||
+        (!port->by_cm && (link->route = verbs_route_get(port->mailbox, &peer->place)) == NULL))
         return false;
+    link->peer = *peer;
+    link->mtu = (uint8_t)mtu;
 
-    verbs_lock(iface);
-    link->qp = qp;
-    link->max_inline = attributes.cap.max_inline_data;
+    verbs_lock(link->iface);
+    link->hub = hub;
     verbs_window_renew(link);
-    link->told = link->granted;
-    link->end.window = (uint8_t)link->granted;
-    bool is_listed = ucs_map_put(&iface->by_qp, 0, qp->qp_num, link);
-    verbs_unlock_async(iface);
+    link->first_window = link->told = link->granted;
+    bool is_open = !has_datagrams || verbs_stream_open(link);
+    verbs_unlock_async(link->iface);
     errno = ENOMEM;
-    return is_listed;
+    return is_open;
 }
 
-void verbs_link_start(verbs_link_t *link, const verbs_end_t *remote)
+void verbs_link_start(verbs_link_t *link, const verbs_control_t *from_peer)
 {
     verbs_iface_t *iface = link->iface;
-    uint64_t timeout_ns = iface->transport->base.settings->ib_connect_timeout_ns;
+    uint64_t timeout_ns = verbs_settings(iface)->ib_connect_timeout_ns;
     uint64_t now = ucs_now_ns();
 
-    link->peer_port = remote->port;
+    if (link->dial != NULL)
+        verbs_dial_end(link);
     verbs_lock(iface);
     if (link->state == VERBS_LINK_CONNECTING) {
         link->state = VERBS_LINK_READY;
+        link->base.netdev = link->hub->port->name;
         link->base.is_connected = true;
-        link->window = (unsigned)ucs_size_clamp(remote->window, VERBS_MIN_WINDOW, VERBS_MAX_WINDOW);
+        link->sends_connected = link->receives_connected = !verbs_link_has_datagrams(link);
+        link->stream.peer_qp = from_peer->end.qp_number;
+        link->stream.peer_number = from_peer->end.link_number;
+        link->window =
+            (uint8_t)ucs_size_clamp(from_peer->window, VERBS_MIN_WINDOW, VERBS_MAX_WINDOW);
         link->due_ns = now + verbs_probe_interval_ns(iface);
         iface->needs_tick |= ucs_list_is_empty(&iface->links);
         ucs_list_append(&iface->links, &link->links);
@@ -102,28 +106,48 @@ void verbs_link_call_worker(verbs_link_t *link)
     link->iface->has_work = true;
 }
 
-void verbs_link_break(verbs_link_t *link, ucs_status_t status, const char *format, ...)
+static UCS_F_PRINTF(3, 0) void break_for(verbs_link_t *link, ucs_status_t status,
+                                         const char *format, va_list arguments)
 {
     struct ibv_qp_attr error_state = {.qp_state = IBV_QPS_ERR};
     verbs_iface_t *iface = link->iface;
-    va_list arguments;
 
     if (link->state >= VERBS_LINK_DRAINING)
         return;
     link->failure = status;
-    va_start(arguments, format);
-    vsnprintf(link->why, sizeof(link->why), format, arguments);
-    va_end(arguments);
+    if (vasprintf(&link->why, format, arguments) < 0)
+        link->why = NULL;
 
     /* This ends a message that is half received. A peer that left still awaits our last ack. */
-    if (link->state == VERBS_LINK_READY && !link->peer_left)
-        ibv_modify_qp(link->qp, &error_state, IBV_QP_STATE);
+    if (link->connected != NULL && !link->peer_left)
+        ibv_modify_qp(link->connected->qp.qp, &error_state, IBV_QP_STATE);
     link->state = VERBS_LINK_DRAINING;
     link->due_ns = ucs_now_ns() + DRAIN_NS;
     ucs_list_detach(&link->links);
     ucs_list_detach(&link->unposted);
-    ucs_list_append(&iface->draining, &link->draining);
+    ucs_list_detach(&link->resending);
+    ucs_list_append(&iface->draining, &link->links);
     iface->needs_tick = true;
+}
+
+void verbs_link_break(verbs_link_t *link, ucs_status_t status, const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    break_for(link, status, format, arguments);
+    va_end(arguments);
+}
+
+void verbs_link_fail(verbs_link_t *link, ucs_status_t status, const char *format, ...)
+{
+    va_list arguments;
+
+    va_start(arguments, format);
+    verbs_lock(link->iface);
+    break_for(link, status, format, arguments);
+    verbs_unlock_async(link->iface);
+    va_end(arguments);
 }
 
 /* Async lock. Leaves only the struct, which the owner may still name. */
@@ -131,64 +155,124 @@ static void strip(verbs_link_t *link)
 {
     verbs_iface_t *iface = link->iface;
 
-    ucs_list_detach(&link->handshake.node);
-    ucs_map_remove(&iface->setup.links, link->token, link->is_opener);
-    ucs_list_for_each_safe (path, &link->served_paths, verbs_path_t, node)
-        verbs_path_destroy(path);
+    link->is_ending = true;
+    ucs_map_remove(&iface->by_token, link->token, link->is_opener);
+    if (link->dial != NULL)
+        verbs_dial_end(link);
+    verbs_witness_dismiss(link);
     verbs_neighbour_forget(link);
 
     verbs_lock(iface);
     link->state = VERBS_LINK_DEAD;
+    link->gathering = NULL;
     verbs_window_release(link);
+    verbs_seat_leave(link);
+    verbs_stream_close(link);
     ucs_list_detach(&link->links);
     ucs_list_detach(&link->unposted);
     ucs_list_detach(&link->waiting);
-    ucs_list_detach(&link->draining);
     ucs_list_detach(&link->attention);
     ucs_list_detach(&link->arriving);
-    if (link->qp != NULL) {
-        ucs_map_remove(&iface->by_qp, 0, link->qp->qp_num);
-        ibv_destroy_qp(link->qp);
-        link->qp = NULL;
-        /* Its number may be used again, so none of its completions may stay. */
-        if (verbs_sends_reap(iface) > 0 && !ucs_list_is_empty(&iface->waiting))
-            verbs_wake(iface);
-    }
-    verbs_link_release_sends(link);
+    ucs_list_detach(&link->resending);
     verbs_unlock_async(iface);
+
+    ucs_list_for_each_safe (path, &link->served_paths, verbs_path_t, node)
+        verbs_path_destroy(path);
+    if (link->route != NULL)
+        verbs_route_put(link->route);
+    link->route = NULL;
+}
+
+static void free_link(verbs_link_t *link)
+{
+    free(link->why);
+    free(link);
 }
 
 void verbs_link_destroy(verbs_link_t *link)
 {
     strip(link);
-    free(link);
+    free_link(link);
 }
 
 static void finish(verbs_link_t *link)
 {
+    verbs_control_t reset = verbs_control_for(link, VERBS_RESET);
+
+    /* A send that found the peer gone may have been noticed before its goodbye. */
+    if (link->peer_left)
+        link->failure = UCS_ERR_CONNECTION_RESET;
     verbs_bulk_cancel(link, link->failure);
+    verbs_discard_backlog(link);
     ucs_async_lock();
+    verbs_control_send(link, &reset);
+    if (link->failure == UCS_ERR_ENDPOINT_TIMEOUT && link->route != NULL)
+        verbs_route_forget(link->route);
     strip(link);
-    /* A peer that is silent may have no route, and looking for one would hold the lock. */
-    if (!link->peer_left && !link->is_closed && link->failure != UCS_ERR_ENDPOINT_TIMEOUT &&
-        link->failure != UCS_ERR_UNREACHABLE)
-        verbs_setup_reset(link);
     ucs_async_unlock();
     if (link->has_owner)
-        uct_link_report_failure(&link->base, link->failure, link->why);
+        uct_link_report_failure(&link->base, link->failure,
+                                link->peer_left     ? "the peer closed the connection"
+                                : link->why != NULL ? link->why
+                                                    : "the link failed");
     else
-        free(link);
+        free_link(link);
 }
 
-/* A completion queue holds no more than one entry for each buffer. */
-static unsigned receive_all(verbs_iface_t *iface)
+/* Takes in all that has arrived. A completion queue holds no more than its length. */
+static unsigned receive_all(verbs_link_t *link)
 {
+    verbs_iface_t *iface = link->iface;
+    verbs_hub_t *hub = link->hub;
     unsigned total = 0;
     unsigned count;
 
-    while (total <= iface->receive_count && (count = verbs_receive(iface)) > 0)
+    if (hub == NULL)
+        return 0;
+    while ((iface->connected_hubs & UCS_BIT(hub->port->index)) && total <= hub->receive_capacity &&
+           (count = verbs_receive(hub)) > 0)
         total += count;
+    if (verbs_link_has_datagrams(link)) {
+        verbs_lock(iface);
+        verbs_packets_drain(hub);
+        verbs_unlock(iface);
+    }
     return total;
+}
+
+static bool awaits_transfers(const verbs_link_t *link)
+{
+    return link->peer_left && link->transfers > 0 &&
+           ucs_now_ns() < link->due_ns + verbs_linger_ns(link->iface);
+}
+
+/* The iface's lock, of which it lets go meanwhile. The link may be gone afterwards. */
+static unsigned attend(verbs_link_t *link)
+{
+    verbs_iface_t *iface = link->iface;
+    bool has_drained = link->state == VERBS_LINK_DRAINED;
+    bool changes_over = link->wants_switch || link->wants_demotion;
+    bool has_failed_path = link->has_failed_path;
+    bool is_stuck;
+
+    link->has_failed_path = false;
+    verbs_unlock(iface);
+    unsigned count = has_drained ? receive_all(link) : 0;
+    count += verbs_deliver_backlog(link, &is_stuck);
+    if (has_failed_path)
+        verbs_bulk_review(link);
+    if (changes_over)
+        verbs_link_change_over(link);
+
+    is_stuck |= has_drained && awaits_transfers(link);
+    if (has_drained && !is_stuck) {
+        finish(link);
+        count++;
+    }
+    verbs_lock(iface);
+    if (is_stuck)
+        verbs_link_call_worker(link);
+    return count;
 }
 
 unsigned verbs_links_attend(verbs_iface_t *iface)
@@ -199,54 +283,10 @@ unsigned verbs_links_attend(verbs_iface_t *iface)
     ucs_list_init(&turn);
     verbs_lock(iface);
     ucs_list_move_all(&turn, &iface->attention);
-    while (!ucs_list_is_empty(&turn)) {
-        verbs_link_t *link = ucs_container_of(ucs_list_pop(&turn), verbs_link_t, attention);
-        bool has_drained = link->state == VERBS_LINK_DRAINED;
-
-        verbs_unlock(iface);
-        if (has_drained)
-            count += receive_all(iface);
-        count += verbs_deliver_backlog(link);
-
-        bool is_stuck = !ucs_list_is_empty(&link->backlog);
-        if (has_drained && !is_stuck) {
-            finish(link);
-            count++;
-        }
-        verbs_lock(iface);
-        if (is_stuck)
-            verbs_link_call_worker(link);
-    }
+    while (!ucs_list_is_empty(&turn))
+        count += attend(ucs_container_of(ucs_list_pop(&turn), verbs_link_t, attention));
     verbs_unlock(iface);
     return count;
-}
-
-ucs_status_t verbs_connect(uct_iface_t *base, const uct_peer_t *peer, uct_link_t **result,
-                           char why[UCT_MAX_WHY])
-{
-    verbs_iface_t *iface = (verbs_iface_t *)base;
-
-    if (!base->transport->ops.reaches(base, peer, why))
-        return UCS_ERR_UNREACHABLE;
-
-    ucs_async_lock();
-    verbs_link_t *link =
-        verbs_iface_prepare(iface) ? verbs_link_create(iface, ucs_random_id(), true) : NULL;
-    if (link != NULL) {
-        link->peer_id = peer->id;
-        link->base.wire = peer->wire;
-        link->peer_secret = peer->secret;
-        memcpy(&link->peer, peer->address, sizeof(link->peer));
-        verbs_handshake_start(&link->handshake, link, NULL);
-        verbs_neighbour_watch(link);
-        *result = &link->base;
-    } else {
-        snprintf(why, UCT_MAX_WHY, "cannot make its queues on %s: %s", iface->port->name,
-                 verbs_error_text(errno));
-        ucs_log_once(UCS_LOG_LEVEL_WARN, "rc_verbs is not used: %s", why);
-    }
-    ucs_async_unlock();
-    return link != NULL ? UCS_OK : UCS_ERR_UNREACHABLE;
 }
 
 /* A peer posts nothing before it has our answer, and by then its link is listed. */
@@ -262,14 +302,41 @@ bool verbs_is_accepting(uct_iface_t *base, uint64_t peer_id)
     return found;
 }
 
+void verbs_link_review_close(verbs_link_t *link)
+{
+    if (link->state != VERBS_LINK_READY || link->owed_control != 0 || link->is_lingering ||
+        !verbs_link_is_delivered(link))
+        return;
+    if (!link->serves_transfers) {
+        verbs_link_break(link, UCS_ERR_CANCELED, "closed");
+        return;
+    }
+    link->is_lingering = true;
+    link->stream.stuck_since_ns = ucs_now_ns();
+    verbs_resend_watch(link);
+    link->stream.probe_ns = 0;
+    link->iface->needs_tick = true;
+}
+
+static bool serves_transfers(const verbs_link_t *link)
+{
+    ucs_list_for_each (path, &link->served_paths, verbs_path_t, node) {
+        if (path->purpose != VERBS_FOR_MESSAGES && !verbs_path_is_ours(path))
+            return true;
+    }
+    return false;
+}
+
 void verbs_link_say_goodbye(verbs_link_t *link)
 {
     link->discards = true;
     link->is_closed = true;
+    link->serves_transfers = serves_transfers(link);
     ucs_list_detach(&link->waiting);
-    if (link->state == VERBS_LINK_READY) {
+    if (link->state == VERBS_LINK_READY && !link->base.is_abandoned) {
         link->owed_control = VERBS_RECORD_GOODBYE;
         verbs_link_post(link);
+        verbs_resend_hurry(link);
     } else {
         verbs_link_break(link, UCS_ERR_CANCELED, "closed");
     }
@@ -279,19 +346,19 @@ void verbs_close_link(uct_link_t *base)
 {
     verbs_link_t *link = (verbs_link_t *)base;
     verbs_iface_t *iface = link->iface;
+    bool unused;
 
     verbs_bulk_cancel(link, UCS_ERR_CANCELED);
     link->has_owner = false;
     link->discards = true;
-    verbs_deliver_backlog(link);
+    verbs_deliver_backlog(link, &unused);
 
     ucs_async_lock();
-    ucs_list_detach(&link->handshake.node);
     verbs_lock(iface);
     bool is_dead = link->state == VERBS_LINK_DEAD;
     verbs_link_say_goodbye(link);
     verbs_unlock_async(iface);
     ucs_async_unlock();
     if (is_dead)
-        free(link);
+        free_link(link);
 }

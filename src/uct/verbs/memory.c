@@ -5,7 +5,6 @@
 #include <ucs/sys/arith.h>
 #include <ucs/sys/fd.h>
 #include <ucs/sys/system.h>
-#include <ucs/sys/topology.h>
 
 #include <errno.h>
 #include <stdlib.h>
@@ -42,6 +41,7 @@ void verbs_registration_revoke(verbs_registration_t *registration)
             ibv_dereg_mr(registration->mrs[i]);
         registration->mrs[i] = NULL;
     }
+    registration->keyed_by = 0;
 }
 
 void verbs_registration_destroy(verbs_registration_t *registration)
@@ -50,7 +50,34 @@ void verbs_registration_destroy(verbs_registration_t *registration)
     free(registration);
 }
 
-static struct ibv_mr *register_dmabuf(const verbs_registration_t *registration, struct ibv_pd *pd)
+bool verbs_allocation_id(const uct_memory_t *memory, const void *address, size_t length,
+                         uint64_t *id)
+{
+    uct_md_extent_t extent;
+
+    if (memory->domain->ops.find_extent == NULL ||
+        memory->domain->ops.find_extent(&memory->md, address, &extent) != UCS_OK)
+        return false;
+    *id = extent.id;
+    return ucs_range_contains(extent.base, extent.length, (uintptr_t)address, length);
+}
+
+/*
+ * With relaxed ordering the adapter's writes may pass each other, but never its completions or
+ * reads. That is safe wherever a completion announces the data. A peer's writes have none here, so
+ * each must be read back, which those to a GPU are anyway.
+ */
+static bool is_relaxed(const ucs_settings_t *settings, const verbs_registration_t *registration)
+{
+    if (!(registration->access & IBV_ACCESS_REMOTE_WRITE) || settings->ib_relaxed_ordering == 0)
+        return settings->ib_relaxed_ordering != 0;
+    return (registration->access & IBV_ACCESS_REMOTE_READ) &&
+           (settings->ib_relaxed_ordering != UCS_NUMBER_AUTO ||
+            registration->memory.domain != NULL);
+}
+
+static struct ibv_mr *register_dmabuf(const verbs_registration_t *registration, struct ibv_pd *pd,
+                                      unsigned access)
 {
     const uct_memory_t *memory = &registration->memory;
     uint64_t address = (uintptr_t)registration->address;
@@ -63,8 +90,7 @@ static struct ibv_mr *register_dmabuf(const verbs_registration_t *registration, 
         return NULL;
     /* The kernel maps whole pages, so the two must lie alike within theirs. */
     if ((offset - address) % ucs_page_size() == 0)
-        mr = ibv_reg_dmabuf_mr(pd, offset, registration->length, address, fd,
-                               (int)registration->access);
+        mr = ibv_reg_dmabuf_mr(pd, offset, registration->length, address, fd, (int)access);
     close(fd);
     return mr;
 }
@@ -72,18 +98,24 @@ static struct ibv_mr *register_dmabuf(const verbs_registration_t *registration, 
 static struct ibv_mr *try_to_register(const verbs_registration_t *registration,
                                       const verbs_adapter_t *adapter)
 {
+    unsigned access = registration->access;
     struct ibv_mr *mr = NULL;
 
     if (registration->length > adapter->max_registration) {
         errno = EMSGSIZE;
         return NULL;
     }
+    /* A kernel or an adapter that lacks it ignores it. */
+    if (is_relaxed(adapter->transport->base.settings, registration))
+        access |= IBV_ACCESS_RELAXED_ORDERING;
+    /* On iWARP, the answer to a read arrives as a write. */
+    if (adapter->is_iwarp && (access & IBV_ACCESS_LOCAL_WRITE))
+        access |= IBV_ACCESS_REMOTE_WRITE;
     if (registration->memory.domain != NULL)
-        mr = register_dmabuf(registration, adapter->pd);
+        mr = register_dmabuf(registration, adapter->pd, access);
     /* With a peer-memory module in the kernel, this takes GPU addresses too. */
     if (mr == NULL)
-        mr = ibv_reg_mr(adapter->pd, registration->address, registration->length,
-                        registration->access);
+        mr = ibv_reg_mr(adapter->pd, registration->address, registration->length, access);
     return mr;
 }
 
@@ -107,27 +139,33 @@ static void report_refusal(const verbs_registration_t *registration, const verbs
                      registration->length, ucs_errno_text(error));
 }
 
-struct ibv_mr *verbs_registration_on(verbs_registration_t *registration,
-                                     const verbs_adapter_t *adapter, verbs_cache_t *cache)
+const verbs_keys_t *verbs_registration_on(verbs_registration_t *registration,
+                                          const verbs_adapter_t *adapter, verbs_cache_t *cache)
 {
-    struct ibv_mr **mr = &registration->mrs[adapter->index];
+    verbs_keys_t *keys = &registration->keys[adapter->index];
+    unsigned bit = (unsigned)UCS_BIT(adapter->index);
 
-    if (*mr != NULL || (registration->refused_by & UCS_BIT(adapter->index)))
-        return *mr;
-    *mr = try_to_register(registration, adapter);
+    if ((registration->keyed_by | registration->refused_by) & bit)
+        return registration->keyed_by & bit ? keys : NULL;
 
+    struct ibv_mr *mr = try_to_register(registration, adapter);
     int error = errno;
-    if (*mr == NULL && error == ENOMEM && cache != NULL && verbs_cache_shed(cache))
-        *mr = try_to_register(registration, adapter);
-    if (*mr == NULL && error != ENOMEM && registration->memory.domain != NULL)
-        registration->refused_by |= (unsigned)UCS_BIT(adapter->index);
-    if (*mr == NULL)
+    if (mr == NULL && error == ENOMEM && cache != NULL && verbs_cache_shed(cache))
+        mr = try_to_register(registration, adapter);
+    if (mr == NULL) {
+        if (error != ENOMEM && registration->memory.domain != NULL)
+            registration->refused_by |= bit;
         report_refusal(registration, adapter, error);
-    else if (cache != NULL)
+        return NULL;
+    }
+    if (cache != NULL)
         ucs_count(cache->counters, UCS_COUNTER_VERBS_REGISTRATIONS, 1);
     else
         ucs_count_shared(UCS_COUNTER_VERBS_REGISTRATIONS, 1);
-    return *mr;
+    registration->mrs[adapter->index] = mr;
+    registration->keyed_by |= bit;
+    *keys = (verbs_keys_t){mr->lkey, mr->rkey};
+    return keys;
 }
 
 unsigned verbs_rails_for(const verbs_transport_t *transport, size_t length)
@@ -138,81 +176,71 @@ unsigned verbs_rails_for(const verbs_transport_t *transport, size_t length)
     return (unsigned)ucs_size_clamp(length / VERBS_MIN_STRIPE, 1, allowed);
 }
 
-static size_t packed_size(unsigned rail_count)
+static uint8_t flags_of(const ucs_settings_t *settings, const verbs_registration_t *registration)
 {
-    return offsetof(verbs_key_t, rails) + rail_count * sizeof(verbs_key_rail_t);
+    bool is_unordered = registration->memory.domain != NULL || is_relaxed(settings, registration);
+
+    return (uint8_t)((registration->access & IBV_ACCESS_REMOTE_READ ? UCT_ACCESS_READ : 0) |
+                     (registration->access & IBV_ACCESS_REMOTE_WRITE ? UCT_ACCESS_WRITE : 0) |
+                     (is_unordered ? VERBS_KEY_UNORDERED : 0) |
+                     (registration->is_borrowed ? VERBS_KEY_BORROWED : 0));
 }
 
-ucs_status_t verbs_key_pack(const verbs_transport_t *transport, verbs_registration_t *registration,
-                            size_t length, verbs_cache_t *cache, uct_key_t *key)
+ucs_status_t verbs_key_make(const verbs_transport_t *transport, verbs_registration_t *registration,
+                            size_t length, const verbs_ranking_t *ranking, verbs_cache_t *cache,
+                            verbs_key_t *key)
 {
-    const verbs_ranking_t *ranking = &registration->ranking;
-    size_t wanted = ucs_size_min(verbs_rails_for(transport, length), ranking->count);
-    verbs_key_t open = {.address = (uintptr_t)registration->address,
-                        .length = length,
-                        .access =
-                            (registration->access & IBV_ACCESS_REMOTE_READ ? UCT_ACCESS_READ : 0) |
-                            (registration->access & IBV_ACCESS_REMOTE_WRITE ? UCT_ACCESS_WRITE : 0),
-                        .on_device = registration->memory.domain != NULL};
+    unsigned wanted = verbs_rails_for(transport, length);
+    const verbs_port_t *first = NULL;
 
-    for (; open.rail_count < wanted; open.rail_count++) {
-        const verbs_port_t *port = &transport->ports[ranking->ports[open.rail_count]];
-        if (!verbs_ports_are_equal(port, &transport->ports[ranking->ports[0]]))
-            break;
+    *key = (verbs_key_t){.address = (uintptr_t)registration->address,
+                         .length = length,
+                         .flags = flags_of(transport->base.settings, registration)};
+    for (unsigned i = 0; i < ranking->count && key->rail_count < wanted; i++) {
+        const verbs_port_t *port = &transport->ports[ranking->ports[i]];
 
-        struct ibv_mr *mr = verbs_registration_on(registration, port->adapter, cache);
-        if (mr == NULL)
+        if (!port->is_up || (first != NULL && !verbs_ports_are_equal(port, first)))
+            continue;
+
+        const verbs_keys_t *keys = verbs_registration_on(registration, port->adapter, cache);
+        if (keys == NULL)
             break;
-        open.rails[open.rail_count] = (verbs_key_rail_t){mr->rkey, port->fabric, port->index};
+        first = first != NULL ? first : port;
+        key->rails[key->rail_count++] = (verbs_key_rail_t){keys->rkey, *verbs_port_site(port)};
     }
-    if (open.rail_count == 0)
-        return UCS_ERR_UNSUPPORTED;
-    key->length = packed_size(open.rail_count);
-    memcpy(key->bytes, &open, key->length);
-    return UCS_OK;
+    return key->rail_count > 0 ? UCS_OK : UCS_ERR_UNSUPPORTED;
+}
+
+void verbs_key_pack(const verbs_key_t *key, uct_key_t *packed)
+{
+    packed->length = offsetof(verbs_key_t, rails);
+    memcpy(packed->bytes, key, packed->length);
+    for (const verbs_key_rail_t *rail = key->rails; rail < key->rails + key->rail_count; rail++) {
+        memcpy(packed->bytes + packed->length, &rail->rkey, sizeof(rail->rkey));
+        packed->length += sizeof(rail->rkey);
+        packed->length += verbs_site_pack(&rail->site, packed->bytes + packed->length);
+    }
 }
 
 bool verbs_key_unpack(const uct_key_t *packed, verbs_key_t *key)
 {
-    if (packed->length < packed_size(1) || packed->length > packed_size(VERBS_MAX_RAILS))
+    size_t used = offsetof(verbs_key_t, rails);
+
+    if (packed->length < used || packed->length > UCT_MAX_KEY)
         return false;
-    memcpy(key, packed->bytes, packed->length);
-    return packed->length == packed_size(key->rail_count);
-}
+    memcpy(key, packed->bytes, used);
+    if (key->rail_count == 0 || key->rail_count > VERBS_MAX_RAILS)
+        return false;
+    for (verbs_key_rail_t *rail = key->rails; rail < key->rails + key->rail_count; rail++) {
+        if (packed->length - used < sizeof(rail->rkey))
+            return false;
+        memcpy(&rail->rkey, packed->bytes + used, sizeof(rail->rkey));
+        used += sizeof(rail->rkey);
 
-ucs_status_t verbs_register_region(uct_transport_t *base, const uct_region_t *region,
-                                   uct_key_t *key, void **handle)
-{
-    const verbs_transport_t *transport = (verbs_transport_t *)base;
-    const void *address = (const void *)(uintptr_t)region->address;
-    unsigned access = 0;
-    uct_memory_t memory;
-
-    if (region->access & UCT_ACCESS_READ)
-        access |= IBV_ACCESS_REMOTE_READ;
-    if (region->access & UCT_ACCESS_WRITE)
-        access |= IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE;
-    /* Nothing is pinned that no RDMA would ever reach. */
-    if (access == 0 || region->length < base->sizes.bulk_rma ||
-        uct_memory_detect(address, (ucs_memory_type_t)region->memory_type, &memory) != UCS_OK ||
-        !verbs_may_register(base->settings, &memory))
-        return UCS_ERR_UNSUPPORTED;
-
-    verbs_registration_t *registration = verbs_registration_create(
-        transport, address, region->length, access, &memory, ucs_topology_current_node());
-    if (registration == NULL)
-        return UCS_ERR_NO_MEMORY;
-
-    ucs_status_t status = verbs_key_pack(transport, registration, region->length, NULL, key);
-    if (status == UCS_OK)
-        *handle = registration;
-    else
-        verbs_registration_destroy(registration);
-    return status;
-}
-
-void verbs_deregister_region(uct_transport_t *base, void *handle)
-{
-    verbs_registration_destroy(handle);
-    ((verbs_transport_t *)base)->regions_ended++;
+        size_t size = verbs_site_unpack(packed->bytes + used, packed->length - used, &rail->site);
+        if (size == 0)
+            return false;
+        used += size;
+    }
+    return used == packed->length;
 }

@@ -50,11 +50,7 @@ void verbs_neighbour_forget(verbs_link_t *link)
 
 static void mourn(verbs_link_t *link)
 {
-    verbs_lock(link->iface);
-    verbs_link_break(
-        link, link->state == VERBS_LINK_CONNECTING ? UCS_ERR_UNREACHABLE : UCS_ERR_CONNECTION_RESET,
-        "its process has ended");
-    verbs_unlock_async(link->iface);
+    verbs_link_fail(link, UCS_ERR_CONNECTION_RESET, "its process has ended");
 }
 
 static bool has_ended(const verbs_neighbour_t *neighbour)
@@ -105,13 +101,13 @@ static bool is_on_our_port(const verbs_transport_t *transport, const verbs_place
     return false;
 }
 
-void verbs_neighbour_watch(verbs_link_t *link)
+void verbs_neighbour_watch(verbs_link_t *link, const verbs_place_t *place)
 {
-    const verbs_address_t *ours = &link->iface->setup.address;
-    const verbs_address_t *theirs = &link->peer;
+    const verbs_process_t *ours = &link->iface->transport->process;
+    const verbs_process_t *theirs = &link->peer_process;
 
     if (theirs->pid_space == 0 || theirs->pid_space != ours->pid_space ||
-        theirs->pid == ours->pid || !is_on_our_port(link->iface->transport, &theirs->place))
+        theirs->pid == ours->pid || !is_on_our_port(link->iface->transport, place))
         return;
     link->neighbour = find_neighbour(theirs->pid);
     if (link->neighbour != NULL)

@@ -1,7 +1,8 @@
 /* Finds the usable ports, and chooses each one's GID, partition and MTU. */
-#include <uct/verbs/port.h>
+#include <uct/verbs/queue.h>
 
 #include <ucs/log/log.h>
+#include <ucs/sys/arith.h>
 #include <ucs/sys/fd.h>
 #include <ucs/sys/system.h>
 #include <ucs/sys/topology.h>
@@ -9,30 +10,25 @@
 #include <dirent.h>
 #include <endian.h>
 #include <errno.h>
+#include <ifaddrs.h>
 #include <limits.h>
+#include <net/if.h>
 #include <netinet/in.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define PKEY_NUMBER 0x7fffu
 #define PKEY_FULL_MEMBER 0x8000u
+#define EFA_VENDOR 0x1d0fu
 
-const char *verbs_network_name(unsigned network)
-{
-    static const char *const names[VERBS_NETWORK_KINDS] = {"InfiniBand", "RoCE v1",
-                                                           "RoCE v2 on link-local IPv6",
-                                                           "RoCE v2 on IPv6", "RoCE v2 on IPv4"};
-
-    return network < VERBS_NETWORK_KINDS ? names[network] : "an unknown network";
-}
-
-uint16_t verbs_fabric(const verbs_place_t *place)
-{
-    /* The first half of an InfiniBand GID is its subnet. RoCE may be routed. */
-    uint64_t subnet = place->network == VERBS_INFINIBAND ? ucs_checksum(place->gid, 8) : 0;
-
-    return (uint16_t)(subnet << 3 | place->network);
-}
+/* What a port's tables and interface say now. */
+typedef struct {
+    verbs_place_t place;
+    uint8_t gid_index;
+    uint16_t pkey_index;
+    unsigned ifindex;
+    unsigned prefix_bits;
+} reading_t;
 
 static verbs_network_t network_of(const struct ibv_gid_entry *entry, bool is_ethernet)
 {
@@ -48,8 +44,9 @@ static verbs_network_t network_of(const struct ibv_gid_entry *entry, bool is_eth
     return IN6_IS_ADDR_LINKLOCAL(&address) ? VERBS_ROCE_V2_LINK_LOCAL : VERBS_ROCE_V2_IPV6;
 }
 
-/* Left to itself, takes the first GID of the most routable kind. */
-static bool choose_gid(verbs_port_t *port, const struct ibv_port_attr *attributes, unsigned wanted)
+/* Left to itself, takes the first GID of the most routable kind. A port in use keeps its kind. */
+static bool choose_gid(const verbs_port_t *port, const struct ibv_port_attr *attributes,
+                       unsigned wanted, reading_t *reading)
 {
     bool found = false;
 
@@ -61,21 +58,67 @@ static bool choose_gid(verbs_port_t *port, const struct ibv_port_attr *attribute
             continue;
 
         verbs_network_t network =
-            network_of(&entry, attributes->link_layer == IBV_LINK_LAYER_ETHERNET);
-        if (found && network <= port->place.network)
+            port->adapter->is_iwarp
+                ? VERBS_IWARP
+                : network_of(&entry, attributes->link_layer == IBV_LINK_LAYER_ETHERNET);
+        if ((found && network <= reading->place.network) ||
+            (port->max_mtu != 0 && network != port->place.network))
             continue;
         found = true;
-        port->gid_index = (uint8_t)index;
-        port->place.network = (uint8_t)network;
-        memcpy(port->place.gid, entry.gid.raw, sizeof(port->place.gid));
+        reading->gid_index = (uint8_t)index;
+        reading->ifindex = entry.ndev_ifindex;
+        reading->place.network = (uint8_t)network;
+        memcpy(reading->place.gid, entry.gid.raw, sizeof(entry.gid.raw));
         if (network == VERBS_INFINIBAND || network == VERBS_ROCE_V2_IPV4)
             break;
     }
     return found;
 }
 
+/* Writes an address or a mask in the form of a GID, with `fill` before the marker of IPv4. */
+static bool as_gid(const struct sockaddr *address, uint8_t fill, uint8_t gid[16])
+{
+    if (address != NULL && address->sa_family == AF_INET6) {
+        memcpy(gid, &((const struct sockaddr_in6 *)address)->sin6_addr, 16);
+    } else if (address != NULL && address->sa_family == AF_INET) {
+        memset(gid, fill, 10);
+        memset(gid + 10, UINT8_MAX, 2);
+        memcpy(gid + 12, &((const struct sockaddr_in *)address)->sin_addr, 4);
+    } else {
+        return false;
+    }
+    return true;
+}
+
+/* Finds the subnet of a GID. An iWARP port's GID is no address, so it takes its interface's. */
+static bool find_subnet(reading_t *reading)
+{
+    struct ifaddrs *all;
+    bool found = false;
+
+    if (getifaddrs(&all) != 0)
+        return false;
+    for (const struct ifaddrs *each = all; each != NULL && !found; each = each->ifa_next) {
+        uint8_t address[16];
+        uint8_t mask[16];
+
+        if (!as_gid(each->ifa_addr, 0, address) || !as_gid(each->ifa_netmask, UINT8_MAX, mask))
+            continue;
+        found = reading->place.network == VERBS_IWARP
+                    ? if_nametoindex(each->ifa_name) == reading->ifindex
+                    : memcmp(address, reading->place.gid, sizeof(address)) == 0;
+        for (size_t i = 0; found && i < sizeof(mask); i++) {
+            reading->prefix_bits += (unsigned)__builtin_popcount(mask[i]);
+            reading->place.gid[i] = address[i];
+        }
+    }
+    freeifaddrs(all);
+    return found;
+}
+
 /* Two limited members of a partition cannot talk to each other, so only a full one will do. */
-static bool choose_pkey(verbs_port_t *port, const struct ibv_port_attr *attributes, unsigned wanted)
+static bool choose_pkey(const verbs_port_t *port, const struct ibv_port_attr *attributes,
+                        unsigned wanted, reading_t *reading)
 {
     for (int index = 0; index < attributes->pkey_tbl_len; index++) {
         __be16 raw;
@@ -86,16 +129,11 @@ static bool choose_pkey(verbs_port_t *port, const struct ibv_port_attr *attribut
         unsigned pkey = be16toh(raw);
         if ((pkey & PKEY_FULL_MEMBER) && (pkey & PKEY_NUMBER) != 0 &&
             (wanted == UCS_NUMBER_AUTO || (wanted & PKEY_NUMBER) == (pkey & PKEY_NUMBER))) {
-            port->pkey_index = (uint16_t)index;
+            reading->pkey_index = (uint16_t)index;
             return true;
         }
     }
     return false;
-}
-
-static unsigned mtu_bytes(enum ibv_mtu mtu)
-{
-    return 128u << mtu;
 }
 
 /* From sysfs, which knows of speeds that are newer than the headers. */
@@ -115,42 +153,94 @@ static unsigned read_megabits(const verbs_port_t *port)
     return gigabits > 0 ? gigabits * 1000 : 1000;
 }
 
-static bool set_up_port(verbs_port_t *port, const ucs_settings_t *settings, char why[UCT_MAX_WHY])
+/* A bond spreads queue pairs over its members, so it takes one for each. */
+static unsigned count_flows(const verbs_port_t *port)
 {
+    unsigned flows = verbs_port_settings(port)->ib_num_paths;
+    char name[IF_NAMESIZE];
+    char path[64];
+    FILE *members;
+
+    if (flows == UCS_NUMBER_AUTO) {
+        flows = 0;
+        snprintf(path, sizeof(path), "/sys/class/net/%s/bonding/slaves",
+                 if_indextoname(port->ifindex, name) != NULL ? name : "");
+        if ((members = fopen(path, "re")) != NULL) {
+            while (fscanf(members, "%15s", name) == 1)
+                flows++;
+            fclose(members);
+        }
+    }
+    return (unsigned)ucs_size_clamp(flows, 1, VERBS_MAX_FLOWS);
+}
+
+static bool read_port(const verbs_port_t *port, const struct ibv_port_attr *attributes,
+                      reading_t *reading, char why[UCT_MAX_WHY])
+{
+    const ucs_settings_t *settings = verbs_port_settings(port);
+    bool is_iwarp = port->adapter->is_iwarp;
+
+    if (attributes->state != IBV_PORT_ACTIVE)
+        snprintf(why, UCT_MAX_WHY,
+                 "%s is not active (%s); check its cable, and its subnet manager or interface",
+                 port->name, ibv_port_state_str(attributes->state));
+    else if (!choose_gid(port, attributes, is_iwarp ? 0 : settings->ib_gid_index, reading))
+        snprintf(why, UCT_MAX_WHY, "%s has no GID for UCX_IB_GID_INDEX=%s; see ibv_devinfo -v",
+                 port->name, ucs_settings_text(settings, "IB_GID_INDEX"));
+    else if (!is_iwarp && !choose_pkey(port, attributes, settings->ib_pkey, reading))
+        snprintf(why, UCT_MAX_WHY, "%s is a full member of no partition for UCX_IB_PKEY=%s",
+                 port->name, ucs_settings_text(settings, "IB_PKEY"));
+    else if (reading->place.network != VERBS_INFINIBAND && !find_subnet(reading) && is_iwarp)
+        snprintf(why, UCT_MAX_WHY, "%s is iWARP, and its interface needs an IP address",
+                 port->name);
+    else
+        return true;
+    return false;
+}
+
+bool verbs_port_refresh(verbs_port_t *port, char why[UCT_MAX_WHY])
+{
+    unsigned most = verbs_port_settings(port)->ib_path_mtu;
     struct ibv_port_attr attributes;
+    reading_t reading = {0};
     int error = ibv_query_port(port->adapter->context, port->number, &attributes);
 
     if (error != 0) {
         snprintf(why, UCT_MAX_WHY, "%s cannot be queried: %s", port->name, ucs_errno_text(error));
         return false;
     }
-    if (attributes.state != IBV_PORT_ACTIVE) {
-        snprintf(why, UCT_MAX_WHY,
-                 "%s is not active (%s); check its cable, and its subnet manager or interface",
-                 port->name, ibv_port_state_str(attributes.state));
+    if (!read_port(port, &attributes, &reading, why))
         return false;
-    }
-    if (!choose_gid(port, &attributes, settings->ib_gid_index)) {
-        snprintf(why, UCT_MAX_WHY, "%s has no GID for UCX_IB_GID_INDEX=%s; see ibv_devinfo -v",
-                 port->name, ucs_settings_text(settings, "IB_GID_INDEX"));
-        return false;
-    }
-    if (!choose_pkey(port, &attributes, settings->ib_pkey)) {
-        snprintf(why, UCT_MAX_WHY, "%s is a full member of no partition for UCX_IB_PKEY=%s",
-                 port->name, ucs_settings_text(settings, "IB_PKEY"));
-        return false;
-    }
 
-    port->mtu = attributes.active_mtu;
-    while (settings->ib_path_mtu != 0 && mtu_bytes(port->mtu) > settings->ib_path_mtu)
+    if (port->max_mtu == 0) {
+        port->max_mtu = attributes.active_mtu;
+        port->max_transfer = attributes.max_msg_sz;
+        port->place.network = reading.place.network;
+        port->place.needs_grh =
+            reading.place.network != VERBS_INFINIBAND || (attributes.flags & IBV_QPF_GRH_REQUIRED);
+    }
+    port->mtu = (enum ibv_mtu)ucs_size_min(attributes.active_mtu, port->max_mtu);
+    while (most != 0 && verbs_mtu_bytes(port->mtu) > most)
         port->mtu--;
-    port->place.lid = attributes.lid;
-    port->place.needs_grh =
-        port->place.network != VERBS_INFINIBAND || (attributes.flags & IBV_QPF_GRH_REQUIRED);
-    port->fabric = verbs_fabric(&port->place);
-    port->max_transfer = attributes.max_msg_sz;
-    port->megabits = read_megabits(port);
+    memcpy(port->place.gid, reading.place.gid, sizeof(port->place.gid));
+    port->place.lid = reading.place.network == VERBS_INFINIBAND ? attributes.lid : 0;
+    port->gid_index = reading.gid_index;
+    port->pkey_index = reading.pkey_index;
+    port->ifindex = reading.ifindex;
+    port->prefix_bits = reading.prefix_bits;
     return true;
+}
+
+void verbs_port_publish(verbs_port_t *port, uint32_t number)
+{
+    unsigned next = !port->current_site;
+
+    port->sites[next] = (verbs_site_t){.place = port->place,
+                                       .number = number,
+                                       .port = port->index,
+                                       .by_cm = port->by_cm,
+                                       .mtu = (uint8_t)port->mtu};
+    port->current_site = next;
 }
 
 static void close_adapter(verbs_adapter_t *adapter)
@@ -193,12 +283,22 @@ static unsigned open_adapter(verbs_adapter_t *adapter, struct ibv_device *found,
     if ((adapter->pd = ibv_alloc_pd(adapter->context)) == NULL ||
         (errno = ibv_query_device(adapter->context, &attributes)) != 0) {
         snprintf(why, UCT_MAX_WHY, "%s cannot be set up: %s", name, verbs_error_text(errno));
-    } else if (found->transport_type != IBV_TRANSPORT_IB || attributes.max_srq == 0 ||
+    } else if (attributes.vendor_id == EFA_VENDOR) {
+        snprintf(why, UCT_MAX_WHY, "%s is an EFA, which Laneway does not drive, so TCP is used",
+                 name);
+    } else if ((found->transport_type != IBV_TRANSPORT_IB &&
+                found->transport_type != IBV_TRANSPORT_IWARP) ||
                attributes.max_qp_rd_atom == 0 || attributes.phys_port_cnt == 0) {
-        snprintf(why, UCT_MAX_WHY, "%s is not InfiniBand or RoCE with shared receive queues", name);
+        snprintf(why, UCT_MAX_WHY, "%s is not InfiniBand, RoCE or iWARP, so TCP is used", name);
     } else {
+        adapter->is_iwarp = found->transport_type == IBV_TRANSPORT_IWARP;
         adapter->max_registration = attributes.max_mr_size;
-        adapter->max_queue_length = (unsigned)attributes.max_srq_wr;
+        adapter->max_queue_length = (unsigned)attributes.max_qp_wr;
+        adapter->max_cq_length = (unsigned)attributes.max_cqe;
+        /* iWARP ends a connection that finds no buffer, so each needs buffers of its own. */
+        if (attributes.max_srq > 0 && !adapter->is_iwarp &&
+            adapter->transport->base.settings->rc_srq)
+            adapter->max_srq_length = (unsigned)attributes.max_srq_wr;
         adapter->max_reads = (unsigned)(attributes.max_qp_rd_atom < attributes.max_qp_init_rd_atom
                                             ? attributes.max_qp_rd_atom
                                             : attributes.max_qp_init_rd_atom);
@@ -227,6 +327,25 @@ static bool may_be_allowed(const char *list, const char *adapter)
            (list[0] != '^' && strstr(list, adapter) != NULL);
 }
 
+static bool set_up_port(verbs_port_t *port, char why[UCT_MAX_WHY])
+{
+    bool may_connect = port->adapter->transport->process.modes & VERBS_MODE_CONNECTED;
+
+    if (port->adapter->is_iwarp && !may_connect) {
+        snprintf(why, UCT_MAX_WHY, "%s is iWARP, which has no datagrams; add rc to UCX_TLS",
+                 port->name);
+        return false;
+    }
+    if (!verbs_port_refresh(port, why))
+        return false;
+    port->by_cm =
+        port->adapter->is_iwarp || (verbs_port_settings(port)->ib_rdma_cm && may_connect &&
+                                    port->place.network >= VERBS_ROCE_V2_LINK_LOCAL);
+    port->megabits = read_megabits(port);
+    port->flows = count_flows(port);
+    return true;
+}
+
 static void add_port(verbs_transport_t *transport, verbs_adapter_t *adapter, unsigned number,
                      char why[UCT_MAX_WHY])
 {
@@ -240,13 +359,13 @@ static void add_port(verbs_transport_t *transport, verbs_adapter_t *adapter, uns
                            .name = listed->name,
                            .index = (uint8_t)index,
                            .number = (uint8_t)number};
-    if (!set_up_port(port, transport->base.settings, why)) {
+    if (!set_up_port(port, why)) {
         ucs_log(UCS_LOG_LEVEL_INFO, "rc_verbs: %s", why);
         return;
     }
-    snprintf(listed->detail, sizeof(listed->detail), "%s, %u Gb/s, GID index %u, MTU %u",
+    snprintf(listed->detail, sizeof(listed->detail), "%s, %u Gb/s, GID index %u, MTU %u%s",
              verbs_network_name(port->place.network), port->megabits / 1000, port->gid_index,
-             mtu_bytes(port->mtu));
+             verbs_mtu_bytes(port->mtu), port->by_cm ? ", RDMA CM" : "");
     transport->base.netdev_count++;
 }
 
@@ -261,7 +380,7 @@ static void add_adapter(verbs_transport_t *transport, struct ibv_device *found,
         return;
 
     verbs_adapter_t *adapter = &transport->adapters[transport->adapter_count];
-    *adapter = (verbs_adapter_t){.index = transport->adapter_count};
+    *adapter = (verbs_adapter_t){.transport = transport, .index = transport->adapter_count};
     unsigned port_count = open_adapter(adapter, found, why);
     for (unsigned number = 1; number <= port_count; number++) {
         if (is_allowed(list, name, number) && transport->base.netdev_count < VERBS_MAX_PORTS)
@@ -317,6 +436,7 @@ ucs_status_t verbs_ports_open(verbs_transport_t *transport, char why[UCT_MAX_WHY
     if (ibv_is_fork_initialized() == IBV_FORK_DISABLED && ibv_fork_init() != 0)
         ucs_log_once(UCS_LOG_LEVEL_DIAG, "rc_verbs: fork is unsafe on this kernel, since verbs "
                                          "were in use already; set RDMAV_FORK_SAFE=1");
+    verbs_watch_forks();
 
     snprintf(why, UCT_MAX_WHY,
              "libibverbs has no provider for %.64s, or /dev/infiniband is missing; install "

@@ -1,5 +1,5 @@
-/* Completion queues, pinned buffers and reliable queue pairs. */
-#include <uct/verbs/port.h>
+/* Makes completion queues, pinned buffers and queue pairs, and connects the reliable ones. */
+#include <uct/verbs/queue.h>
 
 #include <ucs/sys/arith.h>
 #include <ucs/sys/fd.h>
@@ -24,6 +24,9 @@ const char *verbs_error_text(int error)
     static _Thread_local char text[128];
     struct rlimit limit;
 
+    if (error == EUSERS)
+        return "without a shared receive queue, a worker has room for no more connected peers; add "
+               "ud to UCX_TLS";
     if ((error != ENOMEM && error != EPERM && error != EAGAIN) ||
         getrlimit(RLIMIT_MEMLOCK, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY)
         return ucs_errno_text(error);
@@ -34,7 +37,7 @@ const char *verbs_error_text(int error)
     return text;
 }
 
-bool verbs_queue_create(verbs_queue_t *queue, const verbs_adapter_t *adapter, int length,
+bool verbs_queue_create(verbs_queue_t *queue, const verbs_adapter_t *adapter, unsigned length,
                         bool with_channel)
 {
     if (with_channel) {
@@ -43,7 +46,15 @@ bool verbs_queue_create(verbs_queue_t *queue, const verbs_adapter_t *adapter, in
             return false;
         fcntl(ucs_fd_keep(queue->channel->fd), F_SETFL, O_NONBLOCK);
     }
-    queue->cq = ibv_create_cq(adapter->context, length, NULL, queue->channel, 0);
+
+    struct ibv_cq_init_attr_ex attributes = {.cqe = length,
+                                             .channel = queue->channel,
+                                             .wc_flags =
+                                                 IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_QP_NUM};
+    queue->extended = ibv_create_cq_ex(adapter->context, &attributes);
+    queue->cq = queue->extended != NULL
+                    ? ibv_cq_ex_to_cq(queue->extended)
+                    : ibv_create_cq(adapter->context, (int)length, NULL, queue->channel, 0);
     if (queue->cq == NULL)
         verbs_queue_destroy(queue);
     return queue->cq != NULL;
@@ -79,12 +90,18 @@ void verbs_queue_arm(const verbs_queue_t *queue, bool errors_only)
 bool verbs_buffer_create(verbs_buffer_t *buffer, const verbs_adapter_t *adapter, size_t size)
 {
     void *base = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    unsigned access = IBV_ACCESS_LOCAL_WRITE;
 
     if (base == MAP_FAILED)
         return false;
+    /* Nothing is read here before its completion, which the adapter keeps behind the data. */
+    if (adapter->transport->base.settings->ib_relaxed_ordering != 0)
+        access |= IBV_ACCESS_RELAXED_ORDERING;
+    /* On iWARP, the answer to a read arrives as a write. */
+    if (adapter->is_iwarp)
+        access |= IBV_ACCESS_REMOTE_WRITE;
     madvise(base, size, MADV_DONTFORK);
-    *buffer =
-        (verbs_buffer_t){base, size, ibv_reg_mr(adapter->pd, base, size, IBV_ACCESS_LOCAL_WRITE)};
+    *buffer = (verbs_buffer_t){base, size, ibv_reg_mr(adapter->pd, base, size, access)};
     if (buffer->mr == NULL)
         verbs_buffer_destroy(buffer);
     return buffer->mr != NULL;
@@ -102,50 +119,80 @@ void verbs_buffer_destroy(verbs_buffer_t *buffer)
     errno = error;
 }
 
-struct ibv_qp *verbs_qp_create(const verbs_port_t *port, struct ibv_qp_init_attr *attributes,
-                               unsigned access, verbs_end_t *end)
+static bool try_to_create(verbs_qp_t *qp, struct ibv_pd *pd, struct ibv_qp_init_attr plain)
+{
+    uint64_t rdma = IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_RDMA_WRITE;
+    struct ibv_qp_init_attr_ex extended = {
+        .qp_context = plain.qp_context,
+        .send_cq = plain.send_cq,
+        .recv_cq = plain.recv_cq,
+        .srq = plain.srq,
+        .cap = plain.cap,
+        .qp_type = plain.qp_type,
+        .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+        .pd = pd,
+        .send_ops_flags = IBV_QP_EX_WITH_SEND | (plain.qp_type == IBV_QPT_RC ? rdma : 0)};
+
+    /* A provider may grant more inline room than was asked for; a longer request gains nothing. */
+    *qp = (verbs_qp_t){.qp = ibv_create_qp_ex(pd->context, &extended),
+                       .max_inline = plain.cap.max_inline_data};
+    if (qp->qp != NULL)
+        qp->extended = ibv_qp_to_qp_ex(qp->qp);
+    else
+        qp->qp = ibv_create_qp(pd, &plain);
+    return qp->qp != NULL;
+}
+
+bool verbs_qp_create(verbs_qp_t *qp, const verbs_port_t *port, struct ibv_qp_init_attr attributes)
+{
+    /* No call tells how much an adapter can send inline. */
+    while (!try_to_create(qp, port->adapter->pd, attributes)) {
+        if (attributes.cap.max_inline_data == 0)
+            return false;
+        attributes.cap.max_inline_data /= 2;
+    }
+    return true;
+}
+
+void verbs_qp_destroy(verbs_qp_t *qp)
+{
+    int error = errno;
+
+    if (qp->qp != NULL)
+        ibv_destroy_qp(qp->qp);
+    *qp = (verbs_qp_t){0};
+    errno = error;
+}
+
+bool verbs_qp_prepare(const verbs_qp_t *qp, const verbs_port_t *port, unsigned access,
+                      verbs_end_t *end)
 {
     struct ibv_qp_attr initial = {.qp_state = IBV_QPS_INIT,
                                   .pkey_index = port->pkey_index,
                                   .port_num = port->number,
                                   .qp_access_flags = access};
-    struct ibv_qp *qp;
 
-    attributes->qp_type = IBV_QPT_RC;
-    /* No call tells how much an adapter can send inline. */
-    while ((qp = ibv_create_qp(port->adapter->pd, attributes)) == NULL) {
-        if (attributes->cap.max_inline_data == 0)
-            return NULL;
-        attributes->cap.max_inline_data /= 2;
-    }
-
-    int error = ibv_modify_qp(qp, &initial,
-                              IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
-    if (error != 0) {
-        ibv_destroy_qp(qp);
-        errno = error;
-        return NULL;
-    }
-    *end = (verbs_end_t){.place = port->place,
-                         .qp_number = qp->qp_num,
+    *end = (verbs_end_t){.qp_number = qp->qp->qp_num,
                          .first_psn = (uint32_t)ucs_random_id() & PSN_MASK,
                          .max_transfer = port->max_transfer,
-                         .mtu = (uint8_t)port->mtu,
-                         .max_reads = (uint8_t)ucs_size_min(port->adapter->max_reads, MAX_READS),
-                         .port = port->index};
-    return qp;
+                         .max_reads = (uint8_t)ucs_size_min(port->adapter->max_reads, MAX_READS)};
+    errno = ibv_modify_qp(qp->qp, &initial,
+                          IBV_QP_STATE | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS |
+                              (port->adapter->is_iwarp ? 0 : IBV_QP_PKEY_INDEX));
+    return errno == 0;
 }
 
-static uint8_t or_zero(unsigned setting)
+static void tune_route(const ucs_settings_t *settings, struct ibv_ah_attr *route)
 {
-    return setting == UCS_NUMBER_AUTO ? 0 : (uint8_t)setting;
+    if (settings->ib_service_level != UCS_NUMBER_AUTO)
+        route->sl = (uint8_t)settings->ib_service_level;
+    if (settings->ib_traffic_class != UCS_NUMBER_AUTO && route->is_global)
+        route->grh.traffic_class = (uint8_t)settings->ib_traffic_class;
 }
 
-struct ibv_ah_attr verbs_route(const verbs_port_t *port, const ucs_settings_t *settings,
-                               const verbs_place_t *to)
+struct ibv_ah_attr verbs_address_vector(const verbs_port_t *port, const verbs_place_t *to)
 {
     struct ibv_ah_attr route = {.dlid = to->lid,
-                                .sl = or_zero(settings->ib_service_level),
                                 .is_global = port->place.needs_grh || to->needs_grh,
                                 .port_num = port->number};
 
@@ -153,8 +200,8 @@ struct ibv_ah_attr verbs_route(const verbs_port_t *port, const ucs_settings_t *s
         memcpy(route.grh.dgid.raw, to->gid, sizeof(to->gid));
         route.grh.sgid_index = port->gid_index;
         route.grh.hop_limit = HOP_LIMIT;
-        route.grh.traffic_class = or_zero(settings->ib_traffic_class);
     }
+    tune_route(verbs_port_settings(port), &route);
     return route;
 }
 
@@ -170,31 +217,35 @@ static uint8_t timeout_code(uint64_t ns)
     return code;
 }
 
-bool verbs_qp_connect(struct ibv_qp *qp, const verbs_transport_t *transport,
-                      const verbs_end_t *local, const verbs_end_t *remote)
+void verbs_qp_tune(const ucs_settings_t *settings, struct ibv_qp_attr *attributes)
 {
-    const ucs_settings_t *settings = transport->base.settings;
-    struct ibv_qp_attr to_receive = {
-        .qp_state = IBV_QPS_RTR,
-        .path_mtu = (enum ibv_mtu)ucs_size_min(local->mtu, remote->mtu),
-        .dest_qp_num = remote->qp_number,
-        .rq_psn = remote->first_psn & PSN_MASK,
-        .max_dest_rd_atomic = local->max_reads,
-        .min_rnr_timer = RNR_TIMER_CODE,
-        .ah_attr = verbs_route(&transport->ports[local->port], settings, &remote->place)};
-    struct ibv_qp_attr to_send = {.qp_state = IBV_QPS_RTS,
-                                  .sq_psn = local->first_psn,
-                                  .timeout = timeout_code(settings->rc_timeout_ns),
-                                  .retry_cnt = (uint8_t)settings->rc_retry_count,
-                                  .rnr_retry = RNR_RETRY_FOREVER,
-                                  .max_rd_atomic =
-                                      (uint8_t)ucs_size_min(local->max_reads, remote->max_reads)};
+    tune_route(settings, &attributes->ah_attr);
+    attributes->min_rnr_timer = RNR_TIMER_CODE;
+    attributes->rnr_retry = RNR_RETRY_FOREVER;
+    attributes->timeout = timeout_code(settings->rc_timeout_ns);
+    attributes->retry_cnt = (uint8_t)settings->rc_retry_count;
+}
 
-    errno = ibv_modify_qp(qp, &to_receive,
+bool verbs_qp_connect(const verbs_qp_t *qp, const verbs_port_t *port, const verbs_place_t *to,
+                      enum ibv_mtu mtu, const verbs_end_t *local, const verbs_end_t *remote)
+{
+    struct ibv_qp_attr attributes = {.qp_state = IBV_QPS_RTR,
+                                     .path_mtu = mtu,
+                                     .dest_qp_num = remote->qp_number,
+                                     .rq_psn = remote->first_psn & PSN_MASK,
+                                     .sq_psn = local->first_psn,
+                                     .max_dest_rd_atomic = local->max_reads,
+                                     .max_rd_atomic =
+                                         (uint8_t)ucs_size_min(local->max_reads, remote->max_reads),
+                                     .ah_attr = verbs_address_vector(port, to)};
+
+    verbs_qp_tune(verbs_port_settings(port), &attributes);
+    errno = ibv_modify_qp(qp->qp, &attributes,
                           IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN |
                               IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+    attributes.qp_state = IBV_QPS_RTS;
     if (errno == 0)
-        errno = ibv_modify_qp(qp, &to_send,
+        errno = ibv_modify_qp(qp->qp, &attributes,
                               IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
                                   IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
     return errno == 0;

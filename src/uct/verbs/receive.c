@@ -1,43 +1,69 @@
-/* Receiving from the shared queue, and handing records to the protocols in their link's order. */
+/*
+ * Hands records to the protocols in their link's order: from its path, or from what packet.c has
+ * put together. The id of a receive is its buffer's index in its chunk.
+ */
 #include <uct/verbs/verbs.h>
 
 #include <ucs/log/log.h>
 #include <ucs/sys/arith.h>
 
+#include <errno.h>
+#include <stdlib.h>
+
 #define REPOST_BATCH 16
 
-void verbs_repost(verbs_iface_t *iface)
+void verbs_repost(verbs_hub_t *hub)
 {
     struct ibv_recv_wr requests[REPOST_BATCH];
     struct ibv_sge parts[REPOST_BATCH];
     struct ibv_recv_wr *bad;
 
-    while (iface->repost_count > 0) {
-        unsigned count = (unsigned)ucs_size_min(iface->repost_count, REPOST_BATCH);
+    while (hub->repost_count > 0) {
+        unsigned count = (unsigned)ucs_size_min(hub->repost_count, REPOST_BATCH);
 
         for (unsigned i = 0; i < count; i++) {
             verbs_bounce_t *bounce =
-                ucs_container_of(ucs_list_pop(&iface->to_repost), verbs_bounce_t, node);
+                ucs_container_of(ucs_list_pop(&hub->to_repost), verbs_bounce_t, node);
             parts[i] = (struct ibv_sge){(uintptr_t)bounce->data, VERBS_BOUNCE_SIZE, bounce->lkey};
-            requests[i] = (struct ibv_recv_wr){.wr_id = (uintptr_t)bounce,
-                                               .next = i + 1 < count ? &requests[i + 1] : NULL,
-                                               .sg_list = &parts[i],
-                                               .num_sge = 1};
+            requests[i] =
+                (struct ibv_recv_wr){.wr_id = (uint64_t)(bounce - hub->receive_chunk.bounces),
+                                     .next = i + 1 < count ? &requests[i + 1] : NULL,
+                                     .sg_list = &parts[i],
+                                     .num_sge = 1};
         }
-        iface->repost_count -= count;
+        hub->repost_count -= count;
 
-        int error = ibv_post_srq_recv(iface->srq, requests, &bad);
+        int error = ibv_post_srq_recv(hub->srq, requests, &bad);
         if (error != 0)
             ucs_log_once(UCS_LOG_LEVEL_ERROR, "rc_verbs: %s refused receive buffers: %s",
-                         iface->port->name, verbs_error_text(error));
+                         hub->port->name, verbs_error_text(error));
     }
 }
 
-static void release(verbs_iface_t *iface, verbs_bounce_t *bounce)
+bool verbs_path_post_receive(const verbs_path_t *path, const verbs_bounce_t *bounce)
 {
-    ucs_list_append(&iface->to_repost, &bounce->node);
-    if (++iface->repost_count >= REPOST_BATCH)
-        verbs_repost(iface);
+    struct ibv_sge part = {(uintptr_t)bounce->data, VERBS_BOUNCE_SIZE, bounce->lkey};
+    struct ibv_recv_wr request = {
+        .wr_id = (uint64_t)(bounce - path->receive_chunk.bounces), .sg_list = &part, .num_sge = 1};
+    struct ibv_recv_wr *bad;
+
+    return (errno = ibv_post_recv(path->qp.qp, &request, &bad)) == 0;
+}
+
+static void release_to_hub(verbs_hub_t *hub, verbs_bounce_t *bounce)
+{
+    ucs_list_append(&hub->to_repost, &bounce->node);
+    if (++hub->repost_count >= REPOST_BATCH)
+        verbs_repost(hub);
+}
+
+/* For a buffer from the link's path, which stays for as long as one is not yet released. */
+static void release(verbs_link_t *link, verbs_bounce_t *bounce)
+{
+    if (ucs_likely(link->hub->srq != NULL))
+        release_to_hub(link->hub, bounce);
+    else
+        verbs_path_post_receive(link->connected, bounce);
 }
 
 /* Nothing more from this peer is delivered. */
@@ -54,8 +80,6 @@ static void goodbye_handler(verbs_link_t *link)
     verbs_lock(link->iface);
     link->peer_left = true;
     verbs_link_break(link, UCS_ERR_CONNECTION_RESET, "the peer closed the connection");
-    /* A send that found the peer gone may have been noticed first. */
-    link->failure = UCS_ERR_CONNECTION_RESET;
     verbs_unlock(link->iface);
 }
 
@@ -66,6 +90,7 @@ static void owe_credit(verbs_link_t *link, verbs_bounce_t *bounce)
     if (link->is_closed || ((const verbs_record_t *)bounce->data)->type >= UCT_MESSAGE_TYPES)
         return;
     link->owed_credits++;
+    link->was_used = true;
     verbs_window_renew(link);
     if (verbs_credits_are_due(link))
         verbs_link_post_later(link);
@@ -89,14 +114,12 @@ static bool adopt(verbs_link_t *link)
 /* False if the rest of the bounce buffer must wait for a later poll. */
 static bool deliver(verbs_link_t *link, verbs_bounce_t *bounce)
 {
-    const uct_worker_t *worker = &link->iface->base.worker;
-
     if (ucs_unlikely(!link->has_owner) && !link->discards && !adopt(link))
         return false;
 
     while (bounce->offset < bounce->length) {
         const verbs_record_t *record = (const verbs_record_t *)(bounce->data + bounce->offset);
-        size_t left = bounce->length - bounce->offset;
+        size_t left = (size_t)bounce->length - bounce->offset;
 
         if (ucs_unlikely(left < sizeof(*record) || record->length > left - sizeof(*record) ||
                          record->type > VERBS_RECORD_GOODBYE)) {
@@ -110,95 +133,151 @@ static bool deliver(verbs_link_t *link, verbs_bounce_t *bounce)
                 return false;
             if (ucs_unlikely(status != UCS_OK))
                 distrust(link, status, "a message could not be delivered");
-            ucs_count(worker->counters, UCS_COUNTER_VERBS_RX_BYTES, record->length);
+            verbs_count(link->iface, UCS_COUNTER_VERBS_RX_BYTES, record->length);
+        } else if (record->type == VERBS_RECORD_SWITCH) {
+            link->switch_arrived = true;
         } else if (record->type == VERBS_RECORD_GOODBYE) {
             goodbye_handler(link);
         }
-        bounce->offset += (uint32_t)ucs_round_up(sizeof(*record) + record->length, 8);
+        bounce->offset += (uint16_t)ucs_round_up(sizeof(*record) + record->length, 8);
     }
     return true;
 }
 
-unsigned verbs_deliver_backlog(verbs_link_t *link)
+/* The next send to deliver, or NULL. */
+static verbs_bounce_t *next_in_order(verbs_link_t *link)
+{
+    verbs_lock(link->iface);
+    verbs_bounce_t *bounce = ucs_list_first(
+        link->receives_connected ? &link->backlog : &link->stream.arrived, verbs_bounce_t, node);
+    if (bounce != NULL && !bounce->is_counted)
+        owe_credit(link, bounce);
+    verbs_unlock(link->iface);
+    return bounce;
+}
+
+static void take_out(verbs_link_t *link, verbs_bounce_t *bounce)
+{
+    if (link->receives_connected) {
+        ucs_list_pop(&link->backlog);
+        release(link, bounce);
+        return;
+    }
+    verbs_lock(link->iface);
+    ucs_list_pop(&link->stream.arrived);
+    link->stream.arrived_count--;
+    verbs_unlock(link->iface);
+    free(bounce);
+}
+
+unsigned verbs_deliver_backlog(verbs_link_t *link, bool *is_stuck)
 {
     verbs_bounce_t *bounce;
     unsigned count = 0;
 
-    for (; (bounce = ucs_list_first(&link->backlog, verbs_bounce_t, node)) != NULL; count++) {
-        if (!bounce->is_counted) {
-            verbs_lock(link->iface);
-            owe_credit(link, bounce);
-            verbs_unlock(link->iface);
-        }
-        if (!deliver(link, bounce))
-            break;
-        ucs_list_remove(&bounce->node);
-        release(link->iface, bounce);
+    for (; (bounce = next_in_order(link)) != NULL && deliver(link, bounce); count++) {
+        take_out(link, bounce);
+        if (ucs_unlikely(link->switch_arrived))
+            verbs_link_follow_switch(link);
     }
+    *is_stuck = bounce != NULL;
     return count;
 }
 
-/* The iface's lock. Returns whether the bounce buffer is one to deliver. */
-static bool admit(verbs_link_t *link, verbs_bounce_t *bounce, const struct ibv_wc *completion)
+void verbs_discard_backlog(verbs_link_t *link)
+{
+    while (!ucs_list_is_empty(&link->backlog))
+        release(link, ucs_container_of(ucs_list_pop(&link->backlog), verbs_bounce_t, node));
+}
+
+bool verbs_admit(verbs_link_t *link, verbs_bounce_t *bounce)
 {
     const verbs_record_t *first = (const verbs_record_t *)bounce->data;
 
-    if (ucs_unlikely(completion->status != IBV_WC_SUCCESS)) {
-        verbs_link_break(link, UCS_ERR_CONNECTION_RESET, "the queue pair on %s failed: %s",
-                         link->base.netdev, ibv_wc_status_str(completion->status));
-        return false;
-    }
-    if (ucs_unlikely(completion->opcode != IBV_WC_RECV ||
-                     completion->byte_len < sizeof(verbs_record_t) ||
+    if (ucs_unlikely(link->is_damaged || bounce->length < sizeof(*first) ||
                      first->credits > link->unhandled || first->window < VERBS_MIN_WINDOW ||
                      first->window > VERBS_MAX_WINDOW)) {
-        link->discards = true;
+        link->is_damaged = true;
         verbs_link_break(link, UCS_ERR_IO_ERROR, "the peer sent a damaged message");
         return false;
     }
-    bounce->length = completion->byte_len;
     bounce->offset = 0;
     bounce->is_counted = false;
     link->unhandled -= first->credits;
     link->window = first->window;
     link->was_heard = true;
     link->quiet_until_ns = 0;
-    if (ucs_list_is_empty(&link->backlog))
-        owe_credit(link, bounce);
     return true;
 }
 
-static void handle(verbs_iface_t *iface, const struct ibv_wc *completion)
+/* The iface's lock. Returns whether the bounce buffer is one to deliver. */
+static bool admit_from_path(verbs_path_t *path, verbs_bounce_t *bounce,
+                            const struct ibv_wc *completion)
 {
-    verbs_bounce_t *bounce = (verbs_bounce_t *)(uintptr_t)completion->wr_id;
+    verbs_link_t *link = path->link;
 
-    verbs_lock(iface);
-    verbs_link_t *link = ucs_map_get(&iface->by_qp, 0, completion->qp_num);
-    bool is_admitted = link != NULL && admit(link, bounce, completion);
-    verbs_unlock(iface);
-
-    if (!is_admitted || (ucs_list_is_empty(&link->backlog) && deliver(link, bounce))) {
-        release(iface, bounce);
-        return;
+    if (ucs_unlikely(completion->status != IBV_WC_SUCCESS)) {
+        if (link->sends_connected || link->receives_connected)
+            verbs_link_break(link, UCS_ERR_IO_ERROR, "the queue pair on %s failed: %s",
+                             link->base.netdev, ibv_wc_status_str(completion->status));
+        return false;
     }
-    ucs_list_append(&link->backlog, &bounce->node);
-    verbs_lock(iface);
-    verbs_link_call_worker(link);
-    verbs_unlock(iface);
+
+    bool was_left = !link->sends_connected && !link->receives_connected && path->posted > 0;
+    bounce->length =
+        completion->opcode == IBV_WC_RECV && !was_left ? (uint16_t)completion->byte_len : 0;
+    if (!verbs_admit(link, bounce))
+        return false;
+    path->has_carried = true;
+    return true;
 }
 
-unsigned verbs_receive(verbs_iface_t *iface)
+static void handle(verbs_hub_t *hub, const struct ibv_wc *completion)
+{
+    verbs_iface_t *iface = hub->iface;
+
+    verbs_lock(iface);
+    verbs_path_t *path = ucs_map_get(&hub->by_qp, 0, completion->qp_num);
+    const verbs_chunk_t *chunk =
+        hub->srq != NULL || path == NULL ? &hub->receive_chunk : &path->receive_chunk;
+    verbs_bounce_t *bounce =
+        completion->wr_id < chunk->count ? &chunk->bounces[completion->wr_id] : NULL;
+    verbs_link_t *link = path != NULL && bounce != NULL && admit_from_path(path, bounce, completion)
+                             ? path->link
+                             : NULL;
+    bool is_next = link != NULL && link->receives_connected && ucs_list_is_empty(&link->backlog);
+    if (ucs_likely(is_next))
+        owe_credit(link, bounce);
+    verbs_count(iface, UCS_COUNTER_VERBS_COMPLETIONS, 1);
+    verbs_unlock(iface);
+
+    if (ucs_unlikely(link == NULL)) {
+        if (hub->srq != NULL && bounce != NULL)
+            release_to_hub(hub, bounce);
+    } else if (ucs_likely(is_next && deliver(link, bounce))) {
+        release(link, bounce);
+        if (ucs_unlikely(link->switch_arrived))
+            verbs_link_follow_switch(link);
+    } else {
+        ucs_list_append(&link->backlog, &bounce->node);
+        verbs_lock(iface);
+        verbs_link_call_worker(link);
+        verbs_unlock(iface);
+    }
+}
+
+unsigned verbs_receive(verbs_hub_t *hub)
 {
     struct ibv_wc completions[VERBS_POLL_BATCH];
-    int count = iface->early_count;
+    int count = hub->early_count;
 
     if (ucs_unlikely(count > 0)) {
-        completions[0] = iface->early;
-        iface->early_count = 0;
+        completions[0] = hub->early;
+        hub->early_count = 0;
     } else {
-        count = ibv_poll_cq(iface->receive_queue.cq, VERBS_POLL_BATCH, completions);
+        count = verbs_queue_poll(&hub->receive_queue, VERBS_POLL_BATCH, completions);
     }
     for (int i = 0; i < count; i++)
-        handle(iface, &completions[i]);
-    return count > 0 ? (unsigned)count : 0;
+        handle(hub, &completions[i]);
+    return (unsigned)count;
 }

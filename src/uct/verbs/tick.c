@@ -1,6 +1,7 @@
 /* What the async thread does for an iface's links, whether or not its worker polls. */
 #include <uct/verbs/verbs.h>
 
+#include <ucs/sys/arith.h>
 #include <ucs/sys/system.h>
 
 /* The longest that a gathered message waits for a worker that has stopped polling. */
@@ -10,11 +11,21 @@
 #define RETRY_NS (5 * UCS_NS_PER_MS)
 #define PROBES_PER_TICK 256
 
+#define MIN_LINGER_NS (100 * UCS_NS_PER_MS)
+#define MAX_LINGER_NS (3 * UCS_NS_PER_S)
+
+/* A worker with very many links probes each less often, and 200 in a second at most. */
 uint64_t verbs_probe_interval_ns(const verbs_iface_t *iface)
 {
-    uint64_t interval_ns = iface->transport->base.settings->keepalive_timeout_ns / 12;
+    return ucs_size_max(verbs_settings(iface)->keepalive_timeout_ns / 12,
+                        ucs_size_max(iface->by_token.count, 1) * RETRY_NS);
+}
 
-    return interval_ns > RETRY_NS ? interval_ns : RETRY_NS;
+uint64_t verbs_linger_ns(const verbs_iface_t *iface)
+{
+    uint64_t timeout_ns = ucs_size_min(verbs_settings(iface)->rc_timeout_ns, MAX_LINGER_NS);
+
+    return ucs_size_clamp(timeout_ns * 5 / 2, MIN_LINGER_NS, MAX_LINGER_NS);
 }
 
 static bool unlock_and_tell_if_due(verbs_iface_t *iface)
@@ -42,48 +53,56 @@ void verbs_unlock_async(verbs_iface_t *iface)
         ucs_timer_start(&iface->tick, SOON_NS);
 }
 
-static void probe_idle_links(verbs_iface_t *iface, uint64_t now)
+/* A completion that was taken on the async thread raises no event for a worker that sleeps. */
+void verbs_unlock_and_wake(verbs_iface_t *iface)
+{
+    bool needs_worker = iface->base.worker.may_sleep &&
+                        (verbs_wait_is_over(iface) || !ucs_list_is_empty(&iface->attention));
+
+    verbs_unlock_async(iface);
+    if (needs_worker)
+        verbs_wake(iface);
+}
+
+static void probe(verbs_link_t *link)
+{
+    if (!link->sends_connected) {
+        link->stream.is_probing = true;
+        verbs_resend_watch(link);
+    } else if (link->connected->last_signalled <= link->connected->completed) {
+        verbs_path_probe(link->connected);
+    }
+}
+
+/* Returns when the next is due. */
+static uint64_t probe_idle_links(verbs_iface_t *iface, uint64_t now)
 {
     for (int i = 0; i < PROBES_PER_TICK; i++) {
         verbs_link_t *link = ucs_list_first(&iface->links, verbs_link_t, links);
 
         if (link == NULL || link->due_ns > now)
-            break;
+            return link == NULL ? UINT64_MAX : ucs_size_max(link->due_ns, now + RETRY_NS);
         link->due_ns = now + verbs_probe_interval_ns(iface);
         ucs_list_remove(&link->links);
         ucs_list_append(&iface->links, &link->links);
-        if (!link->was_heard && link->last_signalled <= link->completed &&
-            link->quiet_until_ns <= now)
-            verbs_link_probe(link);
+        if (!link->was_heard && !link->is_lingering &&
+            (link->quiet_until_ns <= now || !link->sends_connected))
+            probe(link);
         link->was_heard = false;
     }
+    return now + RETRY_NS;
 }
 
-static bool hand_over_drained_links(verbs_iface_t *iface, uint64_t now)
+static void hand_over_drained_links(verbs_iface_t *iface, uint64_t now)
 {
     verbs_link_t *link;
-    bool any = false;
 
-    while ((link = ucs_list_first(&iface->draining, verbs_link_t, draining)) != NULL &&
+    while ((link = ucs_list_first(&iface->draining, verbs_link_t, links)) != NULL &&
            link->due_ns <= now) {
-        ucs_list_detach(&link->draining);
+        ucs_list_detach(&link->links);
         link->state = VERBS_LINK_DRAINED;
         verbs_link_call_worker(link);
-        any = true;
     }
-    return any;
-}
-
-/* 0 if there is nothing to wait for. */
-static uint64_t next_delay_ns(verbs_iface_t *iface, uint64_t now)
-{
-    const verbs_link_t *next = ucs_list_first(&iface->links, verbs_link_t, links);
-
-    if (!ucs_list_is_empty(&iface->unposted) || !ucs_list_is_empty(&iface->draining))
-        return RETRY_NS;
-    if (next == NULL)
-        return 0;
-    return next->due_ns > now + RETRY_NS ? next->due_ns - now : RETRY_NS;
 }
 
 void verbs_tick(ucs_timer_t *timer)
@@ -93,20 +112,19 @@ void verbs_tick(ucs_timer_t *timer)
 
     verbs_lock(iface);
     verbs_sends_reap(iface);
+
+    uint64_t next_ns = verbs_seats_review(iface, now);
     verbs_links_post(iface);
-    probe_idle_links(iface, now);
+    next_ns = ucs_size_min(next_ns, probe_idle_links(iface, now));
+    next_ns = ucs_size_min(next_ns, verbs_resend_tick(iface, now));
+    hand_over_drained_links(iface, now);
+    if (!ucs_list_is_empty(&iface->unposted) || !ucs_list_is_empty(&iface->draining) ||
+        iface->review_ns <= now)
+        next_ns = ucs_size_min(next_ns, now + RETRY_NS);
 
-    /* A completion that was taken here raises no event for a worker that sleeps on it. */
-    bool needs_worker = hand_over_drained_links(iface, now);
-    if (iface->base.worker.may_sleep && verbs_wait_is_over(iface))
-        needs_worker = true;
-
-    uint64_t delay_ns = next_delay_ns(iface, now);
     iface->needs_tick = false;
     iface->tick_is_soon = false;
-    pthread_mutex_unlock(&iface->lock);
-    if (delay_ns > 0)
-        ucs_timer_start(timer, delay_ns);
-    if (needs_worker)
-        verbs_wake(iface);
+    verbs_unlock_and_wake(iface);
+    if (next_ns != UINT64_MAX)
+        ucs_timer_start(timer, next_ns > now ? next_ns - now : 0);
 }

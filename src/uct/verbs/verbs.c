@@ -9,11 +9,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 /* The limit does not bind every process, so only trying tells. */
 static bool can_pin_a_worker(const verbs_transport_t *transport, char why[UCT_MAX_WHY])
 {
-    size_t size = verbs_iface_pinned_size(transport->base.settings);
+    size_t size = verbs_hub_pinned_size(&transport->ports[0]);
     verbs_buffer_t trial = {0};
     struct rlimit limit;
 
@@ -28,13 +29,77 @@ static bool can_pin_a_worker(const verbs_transport_t *transport, char why[UCT_MA
     return true;
 }
 
+/* Async lock. Makes the ports known to peers. A port that can have no mailbox stays down. */
+static bool start_answering(verbs_transport_t *transport, char why[UCT_MAX_WHY])
+{
+    uint16_t cm_port = 0;
+    bool any_is_up = false;
+
+    snprintf(why, UCT_MAX_WHY, "the async thread cannot serve it");
+    transport->holds_async = ucs_async_hold() == UCS_OK;
+    for (unsigned i = 0; i < transport->adapter_count; i++) {
+        if (!transport->holds_async || verbs_events_watch(&transport->adapters[i]) != UCS_OK)
+            return false;
+    }
+    if (!verbs_cm_open(transport, &cm_port)) {
+        snprintf(why, UCT_MAX_WHY,
+                 "RDMA CM cannot listen: %s; it needs the module rdma_ucm, and "
+                 "/dev/infiniband/rdma_cm",
+                 ucs_errno_text(errno));
+        return false;
+    }
+    for (unsigned i = 0; i < transport->base.netdev_count; i++) {
+        verbs_port_t *port = &transport->ports[i];
+
+        verbs_port_publish(port, cm_port);
+        if (!port->by_cm && !verbs_mailbox_open(port)) {
+            snprintf(why, UCT_MAX_WHY, "cannot make a queue pair on %s: %s", port->name,
+                     verbs_error_text(errno));
+            verbs_mailbox_close(port);
+            continue;
+        }
+        port->is_up = any_is_up = true;
+    }
+    return any_is_up;
+}
+
 static void verbs_close(uct_transport_t *base)
 {
+    verbs_transport_t *transport = (verbs_transport_t *)base;
+
     ucs_async_lock();
-    verbs_ifaces_forget((verbs_transport_t *)base, 0);
+    for (unsigned i = 0; i < transport->adapter_count; i++)
+        ucs_watch_stop(&transport->adapters[i].events);
+    verbs_cm_close(transport);
+    for (unsigned i = 0; i < base->netdev_count; i++)
+        verbs_mailbox_close(&transport->ports[i]);
+    if (transport->holds_async)
+        ucs_async_release();
     ucs_async_unlock();
-    verbs_ports_close((verbs_transport_t *)base);
+    verbs_ports_close(transport);
+    ucs_map_clear(&transport->ifaces);
+    pthread_rwlock_destroy(&transport->regions.lock);
+    free((void *)transport->regions.by_address);
     free(base);
+}
+
+/* Not tuned on an adapter: rendezvous starts where it takes fewer packets than fragments. */
+static void choose_sizes(verbs_transport_t *transport)
+{
+    const verbs_port_t *best = &transport->ports[verbs_rank_ports(transport, -1, NULL).ports[0]];
+    bool has_rdma = transport->process.modes & VERBS_MODE_CONNECTED;
+
+    /* Where all data goes in datagrams, a fragment fills whole ones at each MTU from 1024. */
+    size_t body =
+        has_rdma ? VERBS_MAX_BODY : 8 * (UCS_KIB - sizeof(verbs_packet_t)) - sizeof(verbs_record_t);
+    transport->base.sizes = (uct_sizes_t){.whole_message = body,
+                                          .min_fragment = body,
+                                          .max_fragment = body,
+                                          .rendezvous = 32 * UCS_KIB,
+                                          .bulk_rma = 8 * UCS_KIB,
+                                          .latency_s = 1.5e-6,
+                                          .bytes_per_s = best->megabits * 1e6 / 8};
+    transport->base.bulk_name = has_rdma ? "rdma" : NULL;
 }
 
 static ucs_status_t verbs_open(const ucs_settings_t *settings, uct_transport_t **result,
@@ -45,10 +110,21 @@ static ucs_status_t verbs_open(const ucs_settings_t *settings, uct_transport_t *
     if (transport == NULL)
         return ucs_report_errno("open rc_verbs");
     transport->base.settings = settings;
-    ucs_list_init(&transport->destroyed);
+    transport->process = (verbs_process_t){
+        .pid_space = verbs_pid_space(),
+        .pid = (uint32_t)getpid(),
+        .modes = (uint8_t)((settings->transports & UCS_TL_RC ? VERBS_MODE_CONNECTED : 0) |
+                           (settings->transports & UCS_TL_UD ? VERBS_MODE_DATAGRAMS : 0))};
+    pthread_rwlock_init(&transport->regions.lock, NULL);
 
     ucs_status_t status = verbs_ports_open(transport, why);
-    if (status != UCS_OK || !can_pin_a_worker(transport, why)) {
+    bool is_usable = status == UCS_OK && can_pin_a_worker(transport, why);
+    if (is_usable) {
+        ucs_async_lock();
+        is_usable = start_answering(transport, why);
+        ucs_async_unlock();
+    }
+    if (!is_usable) {
         /* Hardware that is there but cannot be used is worth a word. */
         if (status != UCS_ERR_NO_DEVICE)
             ucs_log_once(UCS_LOG_LEVEL_WARN, "rc_verbs is not used: %s (UCX_TLS=^ib hides this)",
@@ -56,45 +132,9 @@ static ucs_status_t verbs_open(const ucs_settings_t *settings, uct_transport_t *
         verbs_close(&transport->base);
         return UCS_ERR_NO_DEVICE;
     }
-
-    /* Not tuned on an adapter: rendezvous starts where it takes fewer packets than fragments. */
-    const verbs_port_t *best = &transport->ports[verbs_rank_ports(transport, -1, NULL).ports[0]];
-    transport->base.sizes = (uct_sizes_t){.whole_message = VERBS_MAX_BODY,
-                                          .min_fragment = VERBS_MAX_BODY,
-                                          .max_fragment = VERBS_MAX_BODY,
-                                          .rendezvous = 32 * UCS_KIB,
-                                          .bulk_rma = 8 * UCS_KIB,
-                                          .latency_s = 1.5e-6,
-                                          .bytes_per_s = best->megabits * 1e6 / 8};
-    transport->base.bulk_name = "rdma";
+    choose_sizes(transport);
     *result = &transport->base;
     return UCS_OK;
-}
-
-static bool verbs_reaches(uct_iface_t *base, const uct_peer_t *peer, char why[UCT_MAX_WHY])
-{
-    const verbs_port_t *port = ((verbs_iface_t *)base)->port;
-    verbs_address_t address;
-
-    if (peer->address_length < sizeof(address)) {
-        snprintf(why, UCT_MAX_WHY, "the peer's address has no usable RDMA port");
-        return false;
-    }
-    memcpy(&address, peer->address, sizeof(address));
-    if (address.place.network != port->place.network)
-        snprintf(why, UCT_MAX_WHY,
-                 "%s is on %s and the peer's port on %s; check UCX_NET_DEVICES and "
-                 "UCX_IB_GID_INDEX",
-                 port->name, verbs_network_name(port->place.network),
-                 verbs_network_name(address.place.network));
-    else if (verbs_fabric(&address.place) != port->fabric)
-        snprintf(why, UCT_MAX_WHY,
-                 "%s and the peer's port are in different InfiniBand subnets; check "
-                 "UCX_NET_DEVICES",
-                 port->name);
-    else
-        return true;
-    return false;
 }
 
 __attribute__((visibility("default"))) const uct_transport_ops_t uct_transport_module = {

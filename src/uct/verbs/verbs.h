@@ -1,81 +1,100 @@
 /*
  * The verbs transport. docs/verbs.md describes it from outside.
  *
- *   A link is one reliable queue pair for messages. All links of a worker receive into one shared
- *   queue, on one port.
+ *   A hub is what a worker has on one port for messages: a datagram queue pair, a shared receive
+ *   queue, and their buffers. Each half is made when a link first needs it.
  *
- *   A path is a further queue pair, from one port to one of the peer's, for the reads and writes of
- *   the end that opened it. A bad key or an abandoned transfer destroys a queue pair, so keeping
- *   them apart from the messages turns that into a refusal.
+ *   A link carries sends between two hubs. It starts on their datagram queue pairs, and moves to a
+ *   path of its own while it is busy.
  *
- * The async thread sets both up by datagrams, posts what the worker left unposted, and probes idle
- * links. Fields say whose they are: the worker's, or guarded by the async lock or the iface's. The
- * async lock is taken first.
+ *   A path is a reliable queue pair: for a link's messages, or from one port to one of the peer's
+ *   for the reads and writes of the end that asked for it. A bad key or an abandoned transfer
+ *   destroys a queue pair, so keeping those apart from the messages turns that into a refusal.
+ *
+ * The async thread sets these up (mailbox.h), posts what the worker left unposted, acknowledges
+ * datagrams while the worker is away, and probes idle links. Fields say whose they are: the
+ * worker's, or guarded by the async lock or the iface's. The async lock is taken first.
  */
 #ifndef UCT_VERBS_VERBS_H
 #define UCT_VERBS_VERBS_H
 
-#include <ucs/async/async.h>
+#include <ucs/container/slots.h>
+#include <uct/verbs/mailbox.h>
 #include <uct/verbs/memory.h>
 
-#include <pthread.h>
-
-#define VERBS_POLL_BATCH 16
 #define VERBS_SEND_CQ_LENGTH 4096
 #define VERBS_BULK_CQ_LENGTH 1024
 #define VERBS_LINK_DEPTH 64
 #define VERBS_PATH_DEPTH 32
 #define VERBS_MAX_INLINE 220
-#define VERBS_DATAGRAM_SLOTS 32
 
 /* Send buffers grow by chunks, so that peers which have stalled cannot hold them all. */
 #define VERBS_CHUNK_BOUNCES 32
 #define VERBS_MAX_CHUNKS 64
 
+/* Without a shared receive queue, a path has buffers for its window and for records of no credit.
+ */
+#define VERBS_OWN_WINDOW 12
+#define VERBS_OWN_BOUNCES 24
+
+typedef struct verbs_iface verbs_iface_t;
 typedef struct verbs_link verbs_link_t;
 typedef struct verbs_path verbs_path_t;
 typedef struct verbs_neighbour verbs_neighbour_t;
+typedef struct verbs_dial verbs_dial_t;
+typedef struct verbs_inquiry verbs_inquiry_t;
 
-/* A registered buffer that holds one send or receive: one or more records (wire.h). */
+/* Holds one send or receive: one or more records (wire.h). Those of datagrams are on the heap. */
 typedef struct {
     ucs_list_t node;
     char *data;
+    uint64_t sequence; /* on a path: it is free once this many requests are complete */
+    uint64_t missing;  /* received in datagrams: a bit for each segment that has yet to come */
     uint32_t lkey;
-    uint32_t length;
-    uint64_t sequence; /* sent: it is free once this many of the link's requests are complete */
-    uint32_t offset;   /* received: where the next record to deliver starts */
-    bool is_counted;   /* received: its credit is on the way back */
+    uint16_t length;
+    uint16_t offset; /* received: where the next record to deliver starts */
+    bool is_counted; /* received: its credit is on the way back */
+    bool was_resent; /* sent in datagrams: since the link's last probe */
 } verbs_bounce_t;
 
 /* Bounce buffers that share one registration. */
 typedef struct {
     verbs_buffer_t buffer;
     verbs_bounce_t *bounces;
+    unsigned count;
 } verbs_chunk_t;
 
-/* The request for a link or path, which is repeated until it is answered. Async lock. */
 typedef struct {
-    ucs_list_t node;
-    verbs_link_t *link;
-    verbs_path_t *path; /* NULL for the link itself */
-    uint64_t next_ns;
-    uint64_t interval_ns;
-    uint64_t deadline_ns;
-} verbs_handshake_t;
+    verbs_iface_t *iface;
+    verbs_port_t *port;
 
-/* A worker's datagram queue pair, over which links and paths are set up. Async lock. */
-typedef struct {
-    struct ibv_qp *qp;
-    verbs_queue_t queue;
-    verbs_buffer_t buffer;
-    struct ibv_ah *routes[VERBS_DATAGRAM_SLOTS]; /* NULL where a slot is not sending */
-    ucs_watch_t watch;
-    ucs_timer_t timer;
-    ucs_list_t handshakes;
-    ucs_map_t links; /* by token, and whether this end opened it */
-    verbs_address_t address;
-    bool is_closing;
-} verbs_setup_t;
+    /* For paths. Made before the hub is among the iface's `connected_hubs`. */
+    verbs_queue_t receive_queue;
+    verbs_queue_t send_queue;
+    struct ibv_srq *srq; /* NULL on an adapter that has none */
+    verbs_chunk_t receive_chunk;
+    unsigned receive_capacity; /* of receive_queue */
+
+    /* The worker's. */
+    verbs_bounce_t *reserved; /* between reserve and commit */
+    ucs_list_t to_repost;
+    unsigned repost_count;
+    int early_count; /* 1 if `early` holds a completion that arm() found */
+    struct ibv_wc early;
+
+    /* The iface's lock. */
+    ucs_map_t by_qp; /* the paths for messages */
+    unsigned posted;
+    ucs_list_t free_bounces;
+    unsigned chunk_count;
+    unsigned max_chunks;
+    verbs_chunk_t chunks[VERBS_MAX_CHUNKS];
+
+    /* For datagrams. Made before the hub is among `datagram_hubs`; then the iface's lock. */
+    verbs_queue_t packet_queue;
+    verbs_queue_t sent_queue;
+    verbs_ud_t ud;
+} verbs_hub_t;
 
 /* What a worker has on one adapter for its reads and writes. */
 typedef struct {
@@ -85,60 +104,55 @@ typedef struct {
     bool was_armed;      /* the worker's */
 } verbs_rail_t;
 
-typedef struct {
+struct verbs_iface {
     uct_iface_t base;
     verbs_transport_t *transport;
-    const verbs_port_t *port; /* for datagrams and messages */
+    verbs_ranking_t ranking;
 
-    /* Made with the first link, before the iface is active. */
-    verbs_queue_t receive_queue;
-    verbs_queue_t send_queue;
-    struct ibv_srq *srq;
-    verbs_chunk_t receive_chunk;
-    unsigned receive_count;
+    /* A bit for each port whose hub has that half. */
+    atomic_uint connected_hubs;
+    atomic_uint datagram_hubs;
+    atomic_uint failed_hubs; /* or of whose hub the adapter has given up a queue */
+    verbs_hub_t *hubs[VERBS_MAX_PORTS];
 
     /* The worker's. */
     uint64_t polls;
-    verbs_bounce_t *reserved; /* between reserve and commit */
-    ucs_list_t to_repost;
-    unsigned repost_count;
-    int early_count; /* 1 if `early` holds a completion that arm() found */
-    struct ibv_wc early;
+    char *scratch;         /* what reserve() gives on datagrams */
     ucs_list_t busy_paths; /* with stripes to post, or a failure to handle */
     ucs_list_t ended_transfers;
     unsigned bulk_posted;
-    uint32_t path_serial;
     verbs_cache_t cache;
 
     /* The iface's lock. The atomics let a poll skip it. */
     pthread_mutex_t lock;
     atomic_bool has_work;  /* unposted or attention may not be empty */
-    atomic_uint signalled; /* sends in flight that will give a completion */
-    unsigned posted;
-    ucs_map_t by_qp;
-    ucs_list_t links;     /* in the order that their probes are due */
-    ucs_list_t unposted;  /* links with something to post */
-    ucs_list_t waiting;   /* links that refused a message, or are being flushed */
-    ucs_list_t draining;  /* oldest first */
-    ucs_list_t attention; /* links that need the worker */
-    ucs_list_t arriving;  /* links that peers opened, until the worker has adopted them */
-    ucs_list_t senders;   /* links that share the lent windows, longest silent first */
+    atomic_uint signalled; /* paths with a send in flight that will give a completion */
+    ucs_slots_t by_number; /* the links on datagrams */
+    ucs_list_t links;      /* in the order that their probes are due */
+    ucs_list_t draining;   /* oldest first */
+    ucs_list_t unposted;   /* links with something to post */
+    ucs_list_t waiting;    /* links that refused a message, or are being flushed */
+    ucs_list_t attention;  /* links that need the worker */
+    ucs_list_t arriving;   /* links that peers opened, until the worker has adopted them */
+    ucs_list_t resending;  /* links that await a receipt, or did a moment ago */
+    ucs_list_t senders;    /* links that share the lent windows, longest silent first */
     unsigned sender_count;
     unsigned lent;     /* the sum of the windows that senders have beyond their least */
     uint64_t renewals; /* counts them, to tell which sender has been silent longest */
-    ucs_list_t free_bounces;
-    unsigned chunk_count;
-    unsigned max_chunks;
-    verbs_chunk_t chunks[VERBS_MAX_CHUNKS];
-    bool needs_tick; /* the async thread should look soon (tick.c) */
+    ucs_list_t seated; /* links that may have paths, within the budget (promote.c) */
+    size_t seat_count;
+    bool wants_seat;    /* one was refused since the last review */
+    uint64_t review_ns; /* when the seats are next looked at */
+    bool needs_tick;    /* the async thread should look soon (tick.c) */
     bool tick_is_soon;
 
     /* Async lock. */
     ucs_timer_t tick;
-    ucs_list_t in_destroyed; /* on its transport's list, once its worker is gone */
-    verbs_setup_t setup;
+    ucs_map_t by_token;   /* the links, also by whether this end opened them */
+    uint8_t last_dialled; /* the port on which a peer last answered */
+    bool is_closing;
     verbs_rail_t rails[VERBS_MAX_PORTS]; /* by adapter */
-} verbs_iface_t;
+};
 
 typedef enum {
     VERBS_LINK_CONNECTING,
@@ -148,102 +162,190 @@ typedef enum {
     VERBS_LINK_DEAD /* it has no queue pair, and waits to be closed */
 } verbs_link_state_t;
 
+/* A link's sends and receives on datagrams. The iface's lock. */
+typedef struct {
+    ucs_list_t to_post;
+    ucs_list_t unacknowledged;
+    ucs_list_t assembling; /* by sequence: those that lack a segment, or follow one that does */
+    ucs_list_t arrived;    /* whole and in order */
+    uint32_t number;       /* in the iface's by_number */
+    uint32_t peer_number;
+    uint32_t peer_qp;
+    uint32_t next_sequence;
+    uint32_t acknowledged; /* all sends before this one are */
+    uint32_t expected;     /* all before this one have arrived */
+    uint32_t probed;       /* next_sequence, at the last probe */
+    uint16_t arrived_count;
+    uint8_t unanswered; /* probes in a row */
+    uint8_t fruitless;  /* receipts in a row that acknowledged nothing new */
+    bool has_asked;     /* for a receipt of all that was sent */
+    bool is_hurried;    /* somebody waits for that */
+    bool is_probing;    /* it wants a receipt even if nothing is unacknowledged */
+    uint64_t probe_ns;  /* when the next probe is due; 0 until the tick has seen the link */
+    uint64_t stuck_since_ns;
+} verbs_stream_t;
+
 struct verbs_link {
     uct_link_t base;
     verbs_iface_t *iface;
     uint64_t peer_id;
-    uint64_t peer_secret;
-    uint64_t token;
-    verbs_address_t peer;
     bool is_opener;
 
     /* Async lock, until it is ready. */
-    struct ibv_qp *qp;
-    verbs_end_t end;
-    uint32_t max_inline;
-    uint8_t peer_port;
-    verbs_handshake_t handshake;
+    uint8_t modes; /* that both ends allow */
+    uint8_t mtu;
+    uint8_t first_window; /* that this end granted when it was opened */
+    bool took_detour;     /* its hub is not on the worker's best port */
+    verbs_site_t peer;
+    verbs_process_t peer_process;
+    uint64_t token;
+    verbs_hub_t *hub;
+    verbs_route_t *route; /* NULL without a mailbox */
 
-    /* Async lock. The worker alone changes `paths`, and reads it without. */
-    ucs_list_t paths;
-    ucs_list_t served_paths;
-    verbs_neighbour_t *neighbour; /* or NULL */
+    /* Async lock. The worker alone changes `paths` and `epoch`, and reads them without. */
+    ucs_list_t paths;        /* for its own transfers */
+    ucs_list_t served_paths; /* all others */
+    verbs_dial_t *dial;      /* until it is ready, at the end that opened it */
+    verbs_inquiry_t *inquiry;
+    verbs_neighbour_t *neighbour;
     ucs_list_t in_neighbour;
+    uint16_t last_serial;
+    uint16_t epoch;
+    uint8_t pongs; /* counts them, and wraps */
+    bool is_ending;
 
     /* The worker's. */
     bool has_owner;
     bool discards; /* it was closed, or its peer sent nonsense */
     bool refuses_transfers;
-    ucs_list_t backlog; /* received bounce buffers that wait to be delivered */
+    bool switch_arrived;
+    atomic_uint transfers; /* under way */
+    ucs_list_t backlog;    /* bounce buffers from its path that wait to be delivered */
 
     /* The iface's lock. Each node is on the iface's list of that name, or detached. */
-    verbs_link_state_t state;
-    ucs_list_t links;
+    _Atomic verbs_link_state_t state;
+    ucs_status_t failure;
+    char *why;
+    ucs_list_t links; /* or `draining` */
     ucs_list_t unposted;
     ucs_list_t waiting;
-    ucs_list_t draining;
     ucs_list_t attention;
     ucs_list_t arriving;
+    ucs_list_t resending;
     ucs_list_t senders;
-    ucs_list_t to_post; /* bounce buffers */
-    ucs_list_t in_flight;
+    ucs_list_t seated;
+    verbs_stream_t stream;
+    verbs_path_t *connected;   /* its path for messages; changed under both locks */
     verbs_bounce_t *gathering; /* the last to post, while records may join it */
-    uint64_t posted;           /* work requests so far; the next two count likewise */
-    uint64_t last_signalled;
-    uint64_t completed;
     uint64_t burst_poll;
-    unsigned burst;
-    unsigned unhandled; /* bounce buffers for which the peer has returned no credit */
-    unsigned window;    /* how many of those the peer allows */
-    unsigned granted;   /* the window that this end allows the peer */
-    unsigned told;      /* the window that the peer was last told */
     uint64_t renewed_at;
+    uint64_t due_ns;         /* of its next probe, or of the end of its draining */
+    uint64_t quiet_until_ns; /* the opener may not be ready for a probe before then */
+    uint64_t traffic_since_ns;
+    uint64_t promotable_ns;
+    uint64_t idle_since_ns;
+    unsigned burst;
+    unsigned unhandled;    /* bounce buffers for which the peer has returned no credit */
     unsigned owed_credits; /* bounce buffers handled here, of which the peer was not yet told */
-    unsigned owed_control; /* a record type, or 0 */
+    uint16_t traffic;      /* datagrams, both ways */
+    uint8_t window;        /* how many unhandled ones the peer allows */
+    uint8_t granted;       /* the window that this end allows the peer */
+    uint8_t told;          /* the window that the peer was last told */
+    uint8_t owed_control;  /* a record type, or 0 */
+    bool sends_connected;  /* the worker alone changes these two, once it is ready */
+    bool receives_connected;
+    bool wants_promotion;
+    bool wants_switch;
+    bool wants_demotion;
+    bool has_failed_path;
     bool wants_room;
     bool wants_flush;
     bool is_closed;
+    bool serves_transfers; /* as it was when it was closed */
+    bool is_lingering;
+    bool is_damaged; /* a send was dropped, so no later one may be delivered */
     bool peer_left;
-    bool was_heard;          /* something has arrived since its last probe was due */
-    uint64_t due_ns;         /* of its next probe, or of the end of its draining */
-    uint64_t quiet_until_ns; /* the opener may not be ready for a probe before then */
-    ucs_status_t failure;
-    char why[UCT_MAX_WHY];
+    bool was_heard; /* something has arrived since its last probe was due */
+    bool was_used;  /* by a message or a transfer, since the seats were last reviewed */
 };
 
 typedef enum {
     VERBS_PATH_CONNECTING,
     VERBS_PATH_READY,
+    VERBS_PATH_RELEASING,  /* this end is done with it */
     VERBS_PATH_FAILED,     /* the next transfer opens another */
     VERBS_PATH_UNREACHABLE /* transfers avoid it for a while */
 } verbs_path_state_t;
 
+/* When to repeat a control message that has had no answer. */
+typedef struct {
+    ucs_timer_t timer;
+    uint64_t deadline_ns;
+    unsigned round;
+} verbs_retry_t;
+
 struct verbs_path {
     ucs_list_t node;
     verbs_link_t *link;
-    const verbs_port_t *port;
-    uint8_t peer_port;
-    uint32_t serial;
+    verbs_port_t *port;
+    verbs_site_t peer;
+    uint16_t serial;
+    uint8_t purpose; /* a flow, or VERBS_FOR_MESSAGES */
     _Atomic verbs_path_state_t state;
 
     /* Async lock, until it is ready. */
-    struct ibv_qp *qp;
+    verbs_qp_t qp;
     verbs_end_t end;
+    uint8_t mtu;
+    uint8_t pongs;  /* the link's, when the path was asked for */
+    uint16_t epoch; /* of the keys that it takes */
     uint32_t max_transfer;
-    verbs_handshake_t handshake;
+    verbs_retry_t retry;
+    verbs_cm_t cm;
+    uint64_t avoid_until_ns;
+
+    /* For messages: bounce buffers, under the iface's lock. For RDMA: stripes, the worker's. */
+    ucs_list_t to_post;
+    ucs_list_t in_flight;
+    uint64_t posted; /* for RDMA, the requests in flight; else all so far, as the next two count */
+    uint64_t last_signalled;
+    uint64_t completed;
+    bool has_carried;            /* something has arrived on it */
+    verbs_chunk_t receive_chunk; /* without a shared receive queue */
 
     /* The worker's. */
     ucs_list_t busy;
-    ucs_list_t to_post; /* stripes */
-    ucs_list_t in_flight;
-    unsigned posted;
-    uint64_t avoid_until_ns;
+    int needed_epoch; /* of the borrowed keys that it was given, or -1 */
 };
 
-/* ---- iface.c ---- */
+static inline const ucs_settings_t *verbs_settings(const verbs_iface_t *iface)
+{
+    return iface->transport->base.settings;
+}
 
-/* The locked memory that a worker needs once it has a link. */
-size_t verbs_iface_pinned_size(const ucs_settings_t *settings);
+/* Puts a node on a list, unless it is there. */
+static inline void verbs_enlist(ucs_list_t *list, ucs_list_t *node)
+{
+    if (ucs_list_is_empty(node))
+        ucs_list_append(list, node);
+}
+
+/* Takes the lowest bit out of a set of hubs, and returns its hub. */
+static inline verbs_hub_t *verbs_next_hub(const verbs_iface_t *iface, unsigned *hubs)
+{
+    verbs_hub_t *hub = iface->hubs[__builtin_ctz(*hubs)];
+
+    *hubs &= *hubs - 1;
+    return hub;
+}
+
+/* The iface's lock, or the worker for a counter that only it changes. */
+static inline void verbs_count(const verbs_iface_t *iface, ucs_counter_t counter, uint64_t amount)
+{
+    ucs_count(iface->base.worker.counters, counter, amount);
+}
+
+/* ---- iface.c ---- */
 
 ucs_status_t verbs_iface_create(uct_transport_t *base, const uct_worker_t *worker,
                                 uct_iface_t **result);
@@ -251,23 +353,41 @@ void verbs_iface_destroy(uct_iface_t *base);
 unsigned verbs_iface_poll(uct_iface_t *base);
 ucs_status_t verbs_iface_arm(uct_iface_t *base);
 
-/* Async lock. Frees the oldest ifaces of destroyed workers, until no more than `kept` remain. */
-void verbs_ifaces_forget(verbs_transport_t *transport, unsigned kept);
+/* Async lock. Visits an iface's links, of which the visitor may destroy none. */
+void verbs_links_visit(verbs_iface_t *iface, void (*visit)(verbs_link_t *link, const void *arg),
+                       const void *arg);
 
-/*
- * Async lock. These make the queues for messages, or for one adapter's transfers, unless they
- * exist. A failure leaves the cause in errno.
- */
-bool verbs_iface_prepare(verbs_iface_t *iface);
-bool verbs_iface_prepare_rail(verbs_iface_t *iface, const verbs_adapter_t *adapter);
+/* ---- hub.c: async lock. A failure leaves the cause in errno ---- */
 
+/* The locked memory that a worker needs for its first link. */
+size_t verbs_hub_pinned_size(const verbs_port_t *port);
+
+/* How many bounce buffers a worker's receive queue has. */
+unsigned verbs_receive_count(const ucs_settings_t *settings);
+
+/* A port's hub, with the half for one mode made if need be; or NULL. */
+verbs_hub_t *verbs_hub_prepare(verbs_iface_t *iface, verbs_port_t *port, unsigned mode);
+void verbs_hub_destroy(verbs_hub_t *hub);
+
+/* Makes the queue for one adapter's transfers, unless it exists. */
+bool verbs_rail_prepare(verbs_iface_t *iface, const verbs_adapter_t *adapter);
+
+/* Appends the chunk's buffers to a list, unless that is NULL. These two need no lock. */
 bool verbs_chunk_create(verbs_chunk_t *chunk, const verbs_adapter_t *adapter, unsigned count,
                         ucs_list_t *bounces);
+void verbs_chunk_destroy(verbs_chunk_t *chunk);
+
+/* ---- events.c: async lock ---- */
+
+ucs_status_t verbs_events_watch(verbs_adapter_t *adapter);
 
 /* ---- tick.c ---- */
 
 void verbs_tick(ucs_timer_t *timer);
 uint64_t verbs_probe_interval_ns(const verbs_iface_t *iface);
+
+/* Long enough for an adapter to send something again twice. */
+uint64_t verbs_linger_ns(const verbs_iface_t *iface);
 
 static inline void verbs_lock(verbs_iface_t *iface)
 {
@@ -278,63 +398,113 @@ static inline void verbs_lock(verbs_iface_t *iface)
 void verbs_unlock(verbs_iface_t *iface);
 void verbs_unlock_async(verbs_iface_t *iface);
 
+/* The second again, which also wakes a worker that has something to do now. */
+void verbs_unlock_and_wake(verbs_iface_t *iface);
+
 static inline void verbs_wake(const verbs_iface_t *iface)
 {
     uct_iface_wake(&iface->base);
 }
 
-/* Puts a node on a list, unless it is there. */
-static inline void verbs_enlist(ucs_list_t *list, ucs_list_t *node)
-{
-    if (ucs_list_is_empty(node))
-        ucs_list_append(list, node);
-}
+/* ---- control.c: async lock ---- */
 
-/* ---- datagram.c: async lock ---- */
+/* A message to the other end of a link, and the answer to a message. */
+verbs_control_t verbs_control_for(const verbs_link_t *link, verbs_control_kind_t kind);
+verbs_control_t verbs_control_answering(const verbs_control_t *message, verbs_control_kind_t kind);
 
-bool verbs_datagrams_open(verbs_iface_t *iface);
-void verbs_datagrams_close(verbs_iface_t *iface);
+/* Sends by the link's own route, if it has one. */
+void verbs_control_send(const verbs_link_t *link, const verbs_control_t *message);
 
-/* Fills in the hello and reply_to, and sends. Fails with EAGAIN while all slots are in use. */
-bool verbs_datagram_send(verbs_iface_t *iface, const verbs_address_t *to,
-                         verbs_datagram_t *datagram);
+/* Through RDMA CM, this rejects the request. */
+void verbs_control_answer(verbs_caller_t *caller, const verbs_control_t *message,
+                          const verbs_control_t *answer);
+
+/* Sends a message at its MTU and, past the first rounds, at each smaller one that is usual. */
+void verbs_control_try_mtus(verbs_port_t *port, const verbs_site_t *to, verbs_control_t message,
+                            unsigned round);
+
+/* Starts the timer for round 0, and for each next one. False once the deadline has passed. */
+void verbs_retry_start(verbs_retry_t *retry, const verbs_iface_t *iface,
+                       void (*expired)(ucs_timer_t *timer));
+bool verbs_retry_again(verbs_retry_t *retry, uint64_t salt);
+
+/* The rounds that take three quarters of a second. */
+#define VERBS_QUICK_ROUNDS 4
+
+/* ---- dial.c ---- */
+
+bool verbs_reaches(uct_iface_t *base, const uct_peer_t *peer, char why[UCT_MAX_WHY]);
+ucs_status_t verbs_connect(uct_iface_t *base, const uct_peer_t *peer, uct_link_t **result,
+                           char why[UCT_MAX_WHY]);
+
+/* Async lock. Each is for a link that has a `dial`. */
+void verbs_dial_take_pong(verbs_link_t *link, const verbs_port_t *port,
+                          const verbs_control_t *pong);
+void verbs_dial_take_verdict(verbs_link_t *link, bool is_alive);
+void verbs_dial_try_next(verbs_link_t *link, const char *why);
+uint64_t verbs_dial_secret(const verbs_link_t *link);
+void verbs_dial_end(verbs_link_t *link);
 
 /* ---- setup.c: async lock ---- */
 
-void verbs_handshake_start(verbs_handshake_t *handshake, verbs_link_t *link, verbs_path_t *path);
-void verbs_handshakes_repeat(ucs_timer_t *timer);
+/* Sends the link's OPEN on datagrams. */
+void verbs_setup_open(verbs_link_t *link);
 
-/* Tells the peer that this end of a link has failed, which spares it its retries. */
-void verbs_setup_reset(const verbs_link_t *link);
+/* Asks the peer for a path until it answers, or tells it that this end is done with one. */
+void verbs_setup_request(verbs_path_t *path);
+void verbs_setup_release(verbs_path_t *path);
 
-/* Handles a datagram that is for this worker. */
-void verbs_setup_receive(verbs_iface_t *iface, const verbs_datagram_t *datagram);
+void verbs_setup_accept_link(verbs_iface_t *iface, verbs_caller_t *caller,
+                             const verbs_control_t *open);
+
+/* Handles the kinds from VERBS_OPEN to VERBS_RELEASED, for a link that exists. */
+void verbs_setup_receive(verbs_link_t *link, verbs_caller_t *caller,
+                         const verbs_control_t *message);
+
+/* ---- witness.c: async lock ---- */
+
+bool verbs_has_witness(const verbs_link_t *link, const verbs_port_t *port);
+
+/* Asks the peer's kernel whether its process exists, unless that was asked a moment ago. */
+void verbs_witness_ask(verbs_link_t *link, const verbs_port_t *port, const verbs_place_t *to);
+void verbs_witness_dismiss(verbs_link_t *link);
 
 /* ---- link.c ---- */
 
-/* Async lock. */
+/* Async lock. Settling chooses the ports and the mode, and leaves a failure's cause in errno. */
 verbs_link_t *verbs_link_create(verbs_iface_t *iface, uint64_t token, bool is_opener);
-bool verbs_link_create_qp(verbs_link_t *link);
-void verbs_link_start(verbs_link_t *link, const verbs_end_t *remote);
+bool verbs_link_settle(verbs_link_t *link, verbs_port_t *port, const verbs_site_t *peer,
+                       unsigned mtu);
+void verbs_link_start(verbs_link_t *link, const verbs_control_t *from_peer);
 void verbs_link_destroy(verbs_link_t *link);
 
 /* The iface's lock. Fails a link, which then drains. Only the first cause is reported. */
 void verbs_link_break(verbs_link_t *link, ucs_status_t status, const char *format, ...)
     UCS_F_PRINTF(3, 4);
 
+/* The same for a holder of the async lock alone. */
+void verbs_link_fail(verbs_link_t *link, ucs_status_t status, const char *format, ...)
+    UCS_F_PRINTF(3, 4);
+
 /* The iface's lock. Has the worker's next poll attend to a link. */
 void verbs_link_call_worker(verbs_link_t *link);
 
-/* The iface's lock. Closes a link behind what it has sent. */
+/* Both locks. Closes a link behind what it has sent. */
 void verbs_link_say_goodbye(verbs_link_t *link);
+
+/* The iface's lock. Ends a closed link if it has no more to do. */
+void verbs_link_review_close(verbs_link_t *link);
 
 /* Delivers what had to wait, and ends the links that have drained. */
 unsigned verbs_links_attend(verbs_iface_t *iface);
 
-ucs_status_t verbs_connect(uct_iface_t *base, const uct_peer_t *peer, uct_link_t **result,
-                           char why[UCT_MAX_WHY]);
 bool verbs_is_accepting(uct_iface_t *base, uint64_t peer_id);
 void verbs_close_link(uct_link_t *base);
+
+static inline bool verbs_link_has_datagrams(const verbs_link_t *link)
+{
+    return link->modes & VERBS_MODE_DATAGRAMS;
+}
 
 /* ---- neighbour.c ---- */
 
@@ -342,7 +512,7 @@ void verbs_close_link(uct_link_t *base);
 uint32_t verbs_pid_space(void);
 
 /* Async lock. If the peer is a process of this machine, its end breaks the link. */
-void verbs_neighbour_watch(verbs_link_t *link);
+void verbs_neighbour_watch(verbs_link_t *link, const verbs_place_t *place);
 void verbs_neighbour_forget(verbs_link_t *link);
 
 /* ---- window.c: the iface's lock ---- */
@@ -358,7 +528,20 @@ static inline bool verbs_window_is_open(const verbs_link_t *link)
 
 static inline bool verbs_credits_are_due(const verbs_link_t *link)
 {
-    return link->owed_credits >= link->told / 2 && !link->is_closed;
+    return link->owed_credits >= link->told / 2u && !link->is_closed;
+}
+
+/* Puts the credits and the window in a send that is about to leave. */
+static inline void verbs_window_tell(verbs_link_t *link, verbs_bounce_t *bounce)
+{
+    verbs_record_t *first = (verbs_record_t *)bounce->data;
+
+    first->credits = (uint8_t)(link->owed_credits < UINT8_MAX ? link->owed_credits : UINT8_MAX);
+    first->window = link->granted;
+    link->owed_credits -= first->credits;
+    link->told = link->granted;
+    if (bounce == link->gathering)
+        link->gathering = NULL;
 }
 
 /* ---- send.c ---- */
@@ -373,32 +556,124 @@ void verbs_link_post(verbs_link_t *link);
 void verbs_link_post_later(verbs_link_t *link);
 void verbs_links_post(verbs_iface_t *iface);
 void verbs_link_await_room(verbs_link_t *link);
-void verbs_link_probe(verbs_link_t *link);
-void verbs_link_release_sends(verbs_link_t *link);
-unsigned verbs_sends_reap(verbs_iface_t *iface);
+
+/* The iface's lock. Queues a record of no credit behind all else. False for want of a buffer. */
+bool verbs_link_queue_control(verbs_link_t *link, unsigned type);
+
+/* The iface's lock. Whether the peer's adapter or async thread has all that the link has taken. */
+bool verbs_link_is_delivered(const verbs_link_t *link);
 
 /* The iface's lock. Whether a link that the worker waits for can go on. */
 bool verbs_wait_is_over(verbs_iface_t *iface);
 
+/* ---- connected.c: the iface's lock ---- */
+
+verbs_bounce_t *verbs_hub_take_bounce(verbs_hub_t *hub);
+void verbs_path_post(verbs_path_t *path);
+void verbs_path_probe(verbs_path_t *path);
+void verbs_path_release_sends(verbs_path_t *path);
+unsigned verbs_hub_reap(verbs_hub_t *hub);
+unsigned verbs_sends_reap(verbs_iface_t *iface);
+
+static inline bool verbs_path_is_delivered(const verbs_path_t *path)
+{
+    return path == NULL || (path->completed == path->posted && ucs_list_is_empty(&path->to_post));
+}
+
+/* ---- packet.c: the iface's lock ---- */
+
+verbs_bounce_t *verbs_bounce_allocate(size_t capacity);
+
+bool verbs_stream_open(verbs_link_t *link);
+void verbs_stream_close(verbs_link_t *link);
+void verbs_stream_post(verbs_link_t *link);
+
+/* Sends the link's receipt on its own, and perhaps asks for the peer's. */
+void verbs_stream_send_receipt(verbs_link_t *link, bool wants_receipt);
+verbs_receipt_t verbs_stream_receipt(const verbs_link_t *link);
+
+/* Frees the sends that a receipt covers, and repeats those before `until` that it lacks. */
+void verbs_stream_take_receipt(verbs_link_t *link, const verbs_receipt_t *receipt, uint32_t until);
+
+/* Takes all of a hub's datagrams, for their links to deliver. */
+void verbs_packets_drain(verbs_hub_t *hub);
+
+/* The same for one batch, by the worker and without the lock. Returns how many. */
+unsigned verbs_packets_poll(verbs_hub_t *hub);
+
+/* ---- resend.c ---- */
+
+/* The iface's lock. Has the tick look after a link until its peer has given a receipt. */
+void verbs_resend_watch(verbs_link_t *link);
+void verbs_resend_hurry(verbs_link_t *link);
+
+/* Both locks. Probes the links that are due, and returns when to come again. */
+uint64_t verbs_resend_tick(verbs_iface_t *iface, uint64_t now);
+
+/* Async lock. Handles a PROBE or a RECEIPT, and what the witness has said. */
+void verbs_resend_receive(verbs_link_t *link, const verbs_control_t *message);
+void verbs_resend_take_verdict(verbs_link_t *link, bool is_alive);
+
+/* ---- promote.c ---- */
+
+/* The iface's lock. Whether the link may have paths. */
+bool verbs_seat_take(verbs_link_t *link);
+void verbs_seat_leave(verbs_link_t *link);
+
+/* The iface's lock. Counts datagrams, which may earn the link a path. */
+void verbs_link_note_traffic(verbs_link_t *link, unsigned packets);
+
+/* Both locks, of which it lets go of the iface's at times. Returns when to come again. */
+uint64_t verbs_seats_review(verbs_iface_t *iface, uint64_t now);
+
+/* The worker. Follows a SWITCH that was delivered; and starts a change that is wanted. */
+void verbs_link_follow_switch(verbs_link_t *link);
+void verbs_link_change_over(verbs_link_t *link);
+
 /* ---- receive.c ---- */
 
-/* Handles one batch of receive completions, and returns how many. */
-unsigned verbs_receive(verbs_iface_t *iface);
-unsigned verbs_deliver_backlog(verbs_link_t *link);
-void verbs_repost(verbs_iface_t *iface);
+/* Handles one batch of a hub's receive completions, and returns how many. */
+unsigned verbs_receive(verbs_hub_t *hub);
+
+/* Returns how many sends it delivered, and says whether one has to wait for a later poll. */
+unsigned verbs_deliver_backlog(verbs_link_t *link, bool *is_stuck);
+void verbs_discard_backlog(verbs_link_t *link);
+
+/* The iface's lock. Checks the head of a send that has arrived, and takes its credits. */
+bool verbs_admit(verbs_link_t *link, verbs_bounce_t *bounce);
+
+void verbs_repost(verbs_hub_t *hub);
+bool verbs_path_post_receive(const verbs_path_t *path, const verbs_bounce_t *bounce);
 
 /* ---- path.c ---- */
 
-/* The link's path between two ports, opened if need be. NULL if it is to be avoided. */
-verbs_path_t *verbs_path_find(verbs_link_t *link, const verbs_port_t *port, uint8_t peer_port);
+/* The link's path for one flow between two ports, asked for if need be. NULL if to be avoided. */
+verbs_path_t *verbs_path_find(verbs_link_t *link, verbs_port_t *port, const verbs_site_t *peer,
+                              unsigned flow);
 
-/* Async lock. */
-verbs_path_t *verbs_path_create(verbs_link_t *link, ucs_list_t *list, const verbs_port_t *port,
-                                uint8_t peer_port, uint32_t serial);
-bool verbs_path_create_qp(verbs_path_t *path, bool is_served);
+/* Async lock. With a serial of 0, this end is the one to ask. */
+verbs_path_t *verbs_path_create(verbs_link_t *link, verbs_port_t *port, const verbs_site_t *peer,
+                                unsigned purpose, uint16_t serial);
+bool verbs_path_create_qp(verbs_path_t *path);
 void verbs_path_stop(verbs_path_t *path);
 void verbs_path_destroy(verbs_path_t *path);
-void verbs_path_give_up(verbs_path_t *path, const char *why);
+
+/* Async lock. Ends a path, or has the worker end it. False if messages still need it. */
+bool verbs_path_retire(verbs_path_t *path);
+
+/* Async lock. The same for one that has failed: then its link fails too. */
+void verbs_path_fail(verbs_path_t *path, const char *why);
+
+/* Makes transfers avoid a path: for long if it is unreachable, and else for a moment. */
+void verbs_path_avoid(verbs_path_t *path, bool is_unreachable, const char *why);
+
+/* Async lock. Refuses the peer's reads with borrowed keys, those under way too. */
+void verbs_paths_revoke(verbs_link_t *link);
+
+static inline bool verbs_path_is_ours(const verbs_path_t *path)
+{
+    return path->serial % 2 == path->link->is_opener;
+}
 
 /* ---- bulk.c ---- */
 
@@ -420,7 +695,10 @@ bool verbs_bulk_is_due(const verbs_iface_t *iface);
 /* Runs the completions of the transfers that ended: one link's, or with NULL all. */
 unsigned verbs_bulk_complete(verbs_iface_t *iface, const verbs_link_t *link);
 
-/* Ends the link's transfers, completions included, and destroys the paths that it opened. */
+/* Ends the stripes of the link's paths that have failed. */
+void verbs_bulk_review(verbs_link_t *link);
+
+/* Ends the link's transfers, completions included, and destroys the paths that it asked for. */
 void verbs_bulk_cancel(verbs_link_t *link, ucs_status_t status);
 
 #endif

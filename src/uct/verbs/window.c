@@ -5,7 +5,8 @@
  * the queue.
  *
  * A smaller window takes effect when the peer hears of it. Should the queue run dry meanwhile, or
- * under more senders than it has small windows for, their adapters retry.
+ * under more senders than it has small windows for, their adapters retry, or they
+ * send their datagrams again.
  */
 #include <uct/verbs/verbs.h>
 
@@ -17,7 +18,7 @@
 static void grant(verbs_link_t *link, unsigned window)
 {
     link->iface->lent += window - link->granted;
-    link->granted = window;
+    link->granted = (uint8_t)window;
 }
 
 void verbs_window_release(verbs_link_t *link)
@@ -41,7 +42,12 @@ static void recall(verbs_link_t *link)
 void verbs_window_renew(verbs_link_t *link)
 {
     verbs_iface_t *iface = link->iface;
-    unsigned budget = iface->receive_count / 2;
+    unsigned receive_count = verbs_receive_count(verbs_settings(iface));
+    unsigned budget = receive_count / 2;
+    unsigned most =
+        link->hub->port->adapter->max_srq_length == 0 && (link->modes & VERBS_MODE_CONNECTED)
+            ? VERBS_OWN_WINDOW
+            : VERBS_MAX_WINDOW;
 
     iface->sender_count += ucs_list_is_empty(&link->senders);
     ucs_list_remove(&link->senders);
@@ -49,9 +55,9 @@ void verbs_window_renew(verbs_link_t *link)
     link->renewed_at = ++iface->renewals;
 
     verbs_link_t *oldest = ucs_list_first(&iface->senders, verbs_link_t, senders);
-    if (iface->renewals - oldest->renewed_at > (uint64_t)IDLE_LAPS * iface->receive_count)
+    if (iface->renewals - oldest->renewed_at > (uint64_t)IDLE_LAPS * receive_count)
         recall(oldest);
 
-    size_t fair = ucs_size_min(VERBS_MIN_WINDOW + budget / iface->sender_count, VERBS_MAX_WINDOW);
+    size_t fair = ucs_size_min(VERBS_MIN_WINDOW + budget / iface->sender_count, most);
     grant(link, (unsigned)ucs_size_min(fair, link->granted + (budget - iface->lent)));
 }

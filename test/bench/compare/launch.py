@@ -127,7 +127,7 @@ class Launcher:
         if run.encrypted:
             settings["UCX_ENCRYPT"] = "y"
         if run.verbs:
-            settings["UCX_TLS"] = "rc"
+            settings["UCX_TLS"] = run.verbs
         if run.library == "laneway":
             settings |= self.laneway_settings
             settings |= {"UCX_SHM_SCHEME": run.scheme} if run.scheme else {}

@@ -21,7 +21,7 @@ class Run:
     library: Library
     arguments: str
     tcp: bool = False
-    verbs: bool = False
+    verbs: str = ""  # UCX_TLS
     encrypted: bool = False
     scheme: str = ""  # UCX_SHM_SCHEME
 
@@ -345,8 +345,8 @@ def own_transport_rows() -> Iterator[Row]:
             yield Row(row.name, row.title, row.subject, own, 1, row.unit, size)
 
 
-def over_verbs(row: Row) -> Row:
-    subject = replace(row.subject, verbs=True)
+def over_verbs(row: Row, mode: str = "rc") -> Row:
+    subject = replace(row.subject, verbs=mode)
     return replace(row, subject=subject, reference=replace(subject, library="ucx"))
 
 
@@ -365,10 +365,11 @@ def packet_rows() -> Iterator[Row]:
         ("rate", 8, 4000),
         ("stream", MIB, 8),
     ]
-    for kind, size, count in cases:
-        options = f"--packets --iterations {count}"
-        row = transfer(kind, size, 0.995, prefix="packets-", options=options)
-        yield over_verbs(replace(row, unit="packets"))
+    for mode, prefix in ("rc", "packets-"), ("ud", "packets-ud-"):
+        for kind, size, count in cases:
+            options = f"--packets --iterations {count}"
+            row = transfer(kind, size, 0.995, prefix=prefix, options=options)
+            yield over_verbs(replace(row, unit="packets"), mode)
 
 
 TABLE = [

@@ -33,7 +33,7 @@ Transport transport_named(const std::string &name)
         return encrypted_tcp();
     }
     const char *devices = getenv("UCX_NET_DEVICES");
-    bool is_verbs = name == "ib" || name.rfind("rc", 0) == 0;
+    bool is_verbs = name == "ib" || name.rfind("rc", 0) == 0 || name.rfind("ud", 0) == 0;
     return {
         name,
         {{"UCX_TLS", name + ",self"}, {"UCX_NET_DEVICES", devices != nullptr ? devices : "all"}},

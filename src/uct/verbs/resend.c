@@ -1,0 +1,208 @@
+/*
+ * Looks after links whose datagrams have had no receipt, on the async threads of both ends.
+ *
+ *   PROBE (its receipt), until answered  ->    takes in what its worker has not polled
+ *   sends again what is missing          <-    RECEIPT
+ *
+ * So a worker that computes holds up no flush, and nothing is sent twice merely because it is slow.
+ *
+ * A process that is stopped answers nothing. Before a silent link is given up, the peer's kernel is
+ * therefore asked whether the process still exists (witness.c).
+ */
+#include <uct/verbs/verbs.h>
+
+#include <ucs/sys/arith.h>
+#include <ucs/sys/system.h>
+
+/* The wait before a first probe: for a receipt that traffic may bring, or one that is overdue. */
+#define PATIENT_NS (20 * UCS_NS_PER_MS)
+#define HURRIED_NS (2 * UCS_NS_PER_MS)
+
+#define LONGEST_PAUSE_NS (250 * UCS_NS_PER_MS)
+#define MIN_SILENCE_NS UCS_NS_PER_S
+#define PROBES_PER_TICK 64
+
+/* After this many probes without an answer the witness is asked, and the link may be given up. */
+#define SUSPICIOUS 3
+#define HOPELESS 8
+
+/* Receipts come, and what is sent again never does. */
+#define MAX_FRUITLESS 32
+
+void verbs_resend_watch(verbs_link_t *link)
+{
+    if (!ucs_list_is_empty(&link->resending))
+        return;
+    link->stream.probe_ns = 0;
+    ucs_list_append(&link->iface->resending, &link->resending);
+    link->iface->needs_tick = true;
+}
+
+void verbs_resend_hurry(verbs_link_t *link)
+{
+    verbs_stream_t *stream = &link->stream;
+
+    if (ucs_list_is_empty(&stream->unacknowledged) || link->state != VERBS_LINK_READY)
+        return;
+    if (!stream->has_asked)
+        verbs_stream_send_receipt(link, true);
+    stream->has_asked = true;
+    if (!stream->is_hurried) {
+        stream->is_hurried = true;
+        stream->probe_ns = 0;
+        link->iface->needs_tick = true;
+    }
+}
+
+/* As long as an adapter would try. Where a stop cannot be told from that, as long as is allowed. */
+static uint64_t tolerated_silence_ns(const verbs_link_t *link)
+{
+    const ucs_settings_t *settings = verbs_settings(link->iface);
+
+    if (!verbs_has_witness(link, link->hub->port) && link->stream.unanswered > 0)
+        return link->neighbour != NULL ? UINT64_MAX : settings->keepalive_timeout_ns;
+    return settings->rc_timeout_ns == UCS_TIME_INF
+               ? UINT64_MAX
+               : ucs_size_max(settings->rc_timeout_ns * (settings->rc_retry_count + 1),
+                              MIN_SILENCE_NS);
+}
+
+static uint64_t pause_after(unsigned attempts)
+{
+    return ucs_size_min(HURRIED_NS << ucs_size_min(attempts, 8), LONGEST_PAUSE_NS);
+}
+
+static void probe(verbs_link_t *link, uint64_t now)
+{
+    verbs_stream_t *stream = &link->stream;
+    verbs_control_t message = verbs_control_for(link, VERBS_PROBE);
+
+    /* The worker may be away, with the receipt in its queue. */
+    verbs_packets_drain(link->hub);
+    if (link->state != VERBS_LINK_READY || stream->probe_ns == 0)
+        return;
+    /* The time for which this process was itself stopped is not held against the peer. */
+    if ((stream->unanswered == 0 && stream->fruitless == 0) ||
+        now - stream->probe_ns > MIN_SILENCE_NS)
+        stream->stuck_since_ns = now;
+    if ((stream->unanswered >= HOPELESS || stream->fruitless >= MAX_FRUITLESS) &&
+        now - stream->stuck_since_ns > tolerated_silence_ns(link)) {
+        verbs_link_break(link, UCS_ERR_ENDPOINT_TIMEOUT,
+                         "the peer does not answer on %s: it has ended, or the network is down",
+                         link->base.netdev);
+        return;
+    }
+    if (stream->unanswered >= SUSPICIOUS)
+        verbs_witness_ask(link, link->hub->port, &link->peer.place);
+
+    ucs_list_for_each (bounce, &stream->unacknowledged, verbs_bounce_t, node)
+        bounce->was_resent = false;
+    message.receipt = verbs_stream_receipt(link);
+    verbs_control_send(link, &message);
+    stream->probed = stream->next_sequence;
+    stream->probe_ns = now + pause_after(stream->unanswered + 3u);
+    stream->unanswered += stream->unanswered < UINT8_MAX;
+}
+
+/* A closed link that served RDMA waits until the peer needs no more acknowledgements (link.c). */
+static void linger(verbs_link_t *link, uint64_t now)
+{
+    verbs_stream_t *stream = &link->stream;
+    verbs_control_t leave = verbs_control_for(link, VERBS_LEAVE);
+
+    if (now - stream->stuck_since_ns > verbs_linger_ns(link->iface)) {
+        verbs_link_break(link, UCS_ERR_CANCELED, "closed");
+        return;
+    }
+    verbs_control_send(link, &leave);
+    stream->probe_ns = now + PATIENT_NS;
+}
+
+static bool awaits_receipt(const verbs_link_t *link)
+{
+    return !ucs_list_is_empty(&link->stream.unacknowledged) || link->stream.is_probing;
+}
+
+static uint64_t first_pause_ns(const verbs_stream_t *stream)
+{
+    if (stream->fruitless > 0)
+        return pause_after(stream->fruitless / 4u);
+    return stream->is_hurried ? HURRIED_NS : PATIENT_NS;
+}
+
+uint64_t verbs_resend_tick(verbs_iface_t *iface, uint64_t now)
+{
+    uint64_t next_ns = UINT64_MAX;
+    unsigned probes = 0;
+    ucs_list_t turn;
+
+    /* Taking in packets can end any link's wait, and take it off its list. */
+    ucs_list_init(&turn);
+    iface->needs_tick = false;
+    ucs_list_move_all(&turn, &iface->resending);
+    while (!ucs_list_is_empty(&turn)) {
+        verbs_link_t *link = ucs_container_of(ucs_list_pop(&turn), verbs_link_t, resending);
+        verbs_stream_t *stream = &link->stream;
+
+        if (!link->is_lingering && !awaits_receipt(link)) {
+            stream->unanswered = 0;
+            verbs_witness_dismiss(link);
+            continue;
+        }
+        ucs_list_append(&iface->resending, &link->resending);
+        if (link->is_lingering && stream->probe_ns <= now)
+            linger(link, now);
+        else if (stream->probe_ns != 0 && stream->probe_ns <= now && probes++ < PROBES_PER_TICK)
+            probe(link, now);
+        if (stream->probe_ns == 0) {
+            stream->unanswered = 0;
+            stream->probe_ns = now + first_pause_ns(stream);
+        }
+        next_ns = ucs_size_min(next_ns, stream->probe_ns);
+    }
+    /* Taking in packets may also have put a link on the list, which has yet to be seen. */
+    return iface->needs_tick ? now + HURRIED_NS : ucs_size_max(next_ns, now + HURRIED_NS);
+}
+
+static void take_answer(verbs_link_t *link, const verbs_receipt_t *receipt)
+{
+    verbs_stream_t *stream = &link->stream;
+    bool was_asked = stream->unanswered > 0;
+
+    stream->unanswered = 0;
+    stream->is_probing = false;
+    if (was_asked && stream->fruitless < UINT8_MAX && !ucs_list_is_empty(&stream->unacknowledged))
+        stream->fruitless++;
+    stream->probe_ns = 0;
+    verbs_stream_take_receipt(link, receipt, was_asked ? stream->probed : receipt->next);
+    link->iface->needs_tick |= awaits_receipt(link) || link->inquiry != NULL;
+}
+
+void verbs_resend_receive(verbs_link_t *link, const verbs_control_t *message)
+{
+    verbs_control_t answer = verbs_control_for(link, VERBS_RECEIPT);
+
+    verbs_lock(link->iface);
+    if (link->state != VERBS_LINK_CONNECTING && verbs_link_has_datagrams(link)) {
+        link->was_heard = true;
+        if (message->kind == VERBS_RECEIPT) {
+            take_answer(link, &message->receipt);
+        } else {
+            verbs_packets_drain(link->hub);
+            verbs_stream_take_receipt(link, &message->receipt, message->receipt.next);
+            answer.receipt = verbs_stream_receipt(link);
+            verbs_control_send(link, &answer);
+        }
+    }
+    verbs_unlock_and_wake(link->iface);
+}
+
+void verbs_resend_take_verdict(verbs_link_t *link, bool is_alive)
+{
+    verbs_lock(link->iface);
+    if (!is_alive)
+        verbs_link_break(link, UCS_ERR_CONNECTION_RESET, "its process has ended");
+    else if (!link->is_lingering)
+        link->stream.stuck_since_ns = ucs_now_ns();
+    verbs_unlock_async(link->iface);
+}
