@@ -14,17 +14,20 @@ import org.apache.spark.SparkEnv;
 import org.apache.spark.TaskContext;
 import org.apache.spark.network.buffer.ManagedBuffer;
 import org.apache.spark.network.shuffle.BlockFetchingListener;
+import org.apache.spark.network.shuffle.BlockStoreClient;
 import org.apache.spark.util.CollectionAccumulator;
 import scala.Tuple2;
 
 /**
- * Times a job that repartitions 1 GiB of random rows, and the fetching of its blocks alone, on a
- * new cluster for each of Netty, shared memory and TCP. Prints "result NAME JOB FETCH", in seconds.
+ * Times a job that repartitions random rows, or the fetching of its blocks alone, on a new cluster.
+ * Prints "result" and the median seconds: of the job, or of Netty's fetch and then of Laneway's.
  */
 public final class ShuffleBenchmark {
     private static final int MAPS = 16;
     private static final int REDUCERS = 64;
     private static final int ROW_BYTES = 4096;
+    private static final int WARM_UP_JOBS = 1;
+    private static final int WARM_UP_FETCHES = 3;
     /** Spark's defaults make requests of about 10 MiB, and keep five in flight. */
     private static final int BLOCKS_IN_REQUEST = 10;
     private static final int REQUESTS_IN_FLIGHT = 5;
@@ -34,48 +37,54 @@ public final class ShuffleBenchmark {
 
     private ShuffleBenchmark() {}
 
-    /** Takes the size in MiB, the numbers of timed jobs and of timed fetches, and the names. */
+    /** Takes job or fetch, the size in MiB, the number of timed rounds, and netty, shm or tcp. */
     public static void main(String[] arguments) throws Exception {
-        long bytes = Long.parseLong(arguments[0]) << 20;
-        int jobs = Integer.parseInt(arguments[1]);
-        int fetches = Integer.parseInt(arguments[2]);
-        for (String name : Arrays.copyOfRange(arguments, 3, arguments.length)) {
-            SparkConf conf = Cluster.conf(name)
-                .set("spark.serializer", "org.apache.spark.serializer.KryoSerializer")
-                .set("spark.cleaner.referenceTracking", "false");
+        long bytes = Long.parseLong(arguments[1]) << 20;
+        int rounds = Integer.parseInt(arguments[2]);
+        String name = arguments[3];
+        SparkConf conf = Cluster.conf(name)
+            .set("spark.serializer", "org.apache.spark.serializer.KryoSerializer")
+            .set("spark.cleaner.referenceTracking", "false");
+        if (!name.equals("netty")) {
+            Cluster.withLaneway(conf, name, true);
+        }
+        try (Cluster cluster = new Cluster(conf)) {
+            cluster.onEach(() -> 0);
+            System.out.println("result " + (arguments[0].equals("job")
+                ? timeJobs(cluster, bytes, rounds) : timeFetches(cluster, bytes, rounds)));
             if (!name.equals("netty")) {
-                Cluster.withLaneway(conf, name, true);
-            }
-            try (Cluster cluster = new Cluster(conf)) {
-                cluster.onEach(() -> 0);
-                // The first of each kind warms up.
-                double[] jobSeconds = new double[1 + jobs];
-                List<MapOutput> outputs = null;
-                for (int shuffle = 0; shuffle <= jobs; shuffle++) {
-                    if (shuffle > 0) {
-                        cluster.removeShuffle(shuffle - 1);
-                    }
-                    long start = System.nanoTime();
-                    outputs = job(cluster, bytes);
-                    jobSeconds[shuffle] = (System.nanoTime() - start) / 1e9;
-                }
-                double[] fetchSeconds = new double[1 + fetches];
-                for (int round = 0; round <= fetches; round++) {
-                    fetchSeconds[round] = fetchAll(cluster, jobs, outputs, bytes);
-                }
-                if (!name.equals("netty")) {
-                    cluster.checkCarried(name, bytes * (1 + fetches));
-                }
-                System.out.println("samples " + name + " " + Arrays.toString(jobSeconds) + " "
-                    + Arrays.toString(fetchSeconds));
-                System.out.println("result " + name + " " + warmMedian(jobSeconds) + " "
-                    + warmMedian(fetchSeconds));
+                System.out.println(cluster.checkCarried(name, bytes * rounds / 3));
             }
         }
     }
 
-    private static double warmMedian(double[] seconds) {
-        return Arrays.stream(seconds).skip(1).sorted().toArray()[(seconds.length - 1) / 2];
+    private static String timeJobs(Cluster cluster, long bytes, int rounds) {
+        double[] seconds = new double[WARM_UP_JOBS + rounds];
+        for (int shuffle = 0; shuffle < seconds.length; shuffle++) {
+            long start = System.nanoTime();
+            job(cluster, bytes);
+            seconds[shuffle] = (System.nanoTime() - start) / 1e9;
+            cluster.removeShuffle(shuffle);
+        }
+        return warmMedian(seconds, WARM_UP_JOBS);
+    }
+
+    /** The two take turns, on the same executors and files. */
+    private static String timeFetches(Cluster cluster, long bytes, int rounds) throws Exception {
+        List<MapOutput> outputs = job(cluster, bytes);
+        double[] netty = new double[WARM_UP_FETCHES + rounds];
+        double[] laneway = new double[netty.length];
+        for (int round = 0; round < netty.length; round++) {
+            netty[round] = fetchAll(cluster, true, outputs, bytes);
+            laneway[round] = fetchAll(cluster, false, outputs, bytes);
+        }
+        return warmMedian(netty, WARM_UP_FETCHES) + " " + warmMedian(laneway, WARM_UP_FETCHES);
+    }
+
+    private static String warmMedian(double[] seconds, int warmUps) {
+        System.out.println("samples " + Arrays.toString(seconds));
+        double[] warm = Arrays.stream(seconds).skip(warmUps).sorted().toArray();
+        return String.valueOf(warm[warm.length / 2]);
     }
 
     private static List<MapOutput> job(Cluster cluster, long bytes) {
@@ -100,9 +109,9 @@ public final class ShuffleBenchmark {
     }
 
     /** Each executor fetches all that the other wrote, both at once, as in a real shuffle. */
-    private static double fetchAll(Cluster cluster, int shuffle, List<MapOutput> outputs,
+    private static double fetchAll(Cluster cluster, boolean byNetty, List<MapOutput> outputs,
                                    long bytes) throws Exception {
-        List<long[]> spans = cluster.onEach(() -> fetchRemote(shuffle, outputs));
+        List<long[]> spans = cluster.onEach(() -> fetchRemote(byNetty, outputs));
         long[] a = spans.get(0);
         long[] b = spans.get(1);
         Cluster.check(a[2] + b[2] >= bytes, "every block was fetched");
@@ -111,14 +120,16 @@ public final class ShuffleBenchmark {
     }
 
     /** Returns the start, the end and the bytes: an array, since Kryo cannot write a record. */
-    private static long[] fetchRemote(int shuffle, List<MapOutput> outputs) throws Exception {
+    private static long[] fetchRemote(boolean byNetty, List<MapOutput> outputs) throws Exception {
         SparkEnv env = SparkEnv.get();
+        BlockStoreClient client = byNetty ? env.blockManager().blockTransferService()
+            : env.blockManager().blockStoreClient();
         List<MapOutput> remote =
             outputs.stream().filter(output -> !output.executor().equals(env.executorId())).toList();
         List<String> names = new ArrayList<>();
         for (int reducer = 0; reducer < REDUCERS; reducer++) {
             for (MapOutput output : remote) {
-                names.add("shuffle_" + shuffle + "_" + output.id() + "_" + reducer);
+                names.add("shuffle_0_" + output.id() + "_" + reducer);
             }
         }
         BlockingQueue<Object> results = new LinkedBlockingQueue<>();
@@ -141,9 +152,8 @@ public final class ShuffleBenchmark {
                    && asked - got <= BLOCKS_IN_REQUEST * (REQUESTS_IN_FLIGHT - 1)) {
                 int end = Math.min(names.size(), asked + BLOCKS_IN_REQUEST);
                 MapOutput peer = remote.get(0);
-                env.blockManager().blockStoreClient().fetchBlocks(peer.host(), peer.port(),
-                    peer.executor(), names.subList(asked, end).toArray(new String[0]), listener,
-                    null);
+                client.fetchBlocks(peer.host(), peer.port(), peer.executor(),
+                    names.subList(asked, end).toArray(new String[0]), listener, null);
                 asked = end;
             }
             Object result = results.take();
