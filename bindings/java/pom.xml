@@ -52,7 +52,7 @@
             <proc>none</proc>
             <showWarnings>true</showWarnings>
             <compilerArgs>
-              <!-- Spark's jars name files that they do not ship. Java 21 calls release 8 obsolete. -->
+              <!-- Spark's jars name files that they do not ship. Java 21 warns of release 8. -->
               <arg>-Xlint:all,-path,-options</arg>
               <arg>-Werror</arg>
             </compilerArgs>

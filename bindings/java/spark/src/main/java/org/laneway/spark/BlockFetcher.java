@@ -136,8 +136,8 @@ final class BlockFetcher {
     void tick() {
         for (Peer peer : new ArrayList<>(peers.values())) {
             if (peer.fetches > 0 && peer.silentMillis >= silenceMillis) {
-                endFetches(peer, new UnreachableException(
-                    "nothing came for " + silenceMillis + " ms (" + Settings.SILENCE_TIMEOUT + ")"));
+                endFetches(peer, new UnreachableException("nothing came for " + silenceMillis
+                    + " ms (" + Settings.SILENCE_TIMEOUT + ")"));
             }
             peer.silentMillis += EventLoop.TICK_MILLIS;
         }

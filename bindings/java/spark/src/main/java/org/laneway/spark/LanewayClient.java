@@ -55,9 +55,9 @@ final class LanewayClient extends BlockStoreClient {
             for (int start = 0; start < blockIds.length; start += Wire.MAX_BLOCKS) {
                 String[] part = Arrays.copyOfRange(
                     blockIds, start, Math.min(blockIds.length, start + Wire.MAX_BLOCKS));
-                route.fetch(new BlockAssembler(part, listener, files,
-                                               transport.settings.transportConf,
-                                               (missing, cause) -> onFailure(route, missing, cause)));
+                route.fetch(new BlockAssembler(
+                    part, listener, files, transport.settings.transportConf,
+                    (missing, cause) -> onFailure(route, missing, cause)));
             }
         }
 

@@ -37,7 +37,8 @@ final class Cluster implements AutoCloseable {
     static SparkConf conf(String name) {
         SparkConf conf = new SparkConf().setAppName(name);
         if (!conf.get("spark.master").startsWith("spark://")) {
-            conf.setMaster("local-cluster[2,1,1024]").set("spark.executorEnv.UCX_NET_DEVICES", "lo");
+            conf.setMaster("local-cluster[2,1,1024]")
+                .set("spark.executorEnv.UCX_NET_DEVICES", "lo");
         }
         // A busy machine may take longer than the default to start a JVM's first connection.
         return conf.setIfMissing(Settings.CONNECT_WAIT, "100s")

@@ -24,8 +24,8 @@ public final class MergingService {
 
     public static void main(String[] unused) throws Exception {
         TransportConf conf = new TransportConf("shuffle", new MapConfigProvider(Map.of()));
-        try (TransportContext context = new TransportContext(
-                 conf, new ExternalBlockHandler(conf, null, new RemoteBlockPushResolver(conf, null)))) {
+        var handler = new ExternalBlockHandler(conf, null, new RemoteBlockPushResolver(conf, null));
+        try (TransportContext context = new TransportContext(conf, handler)) {
             context.createServer(PORT, List.of());
             Thread.currentThread().join();
         }

@@ -36,6 +36,7 @@ import scala.collection.Seq;
  */
 public final class StandaloneJob {
     private static final String LANEWAY_PORTS = "40000-40099";
+    private static final String QUEUE = " burst 64kb latency 50ms";
 
     private final Cluster cluster;
     private final TaskTotals totals = new TaskTotals();
@@ -222,7 +223,7 @@ public final class StandaloneJob {
 
     /** The near executor writes all rows. Of the two far ones, one stops amid its fetches. */
     private String readerStopped() throws Exception {
-        onBothHosts("tc qdisc add dev eth0 root tbf rate 160mbit burst 64kb latency 50ms");
+        onBothHosts("tc qdisc add dev eth0 root tbf rate 160mbit" + QUEUE);
         long victim = Collections.max(
             cluster.onEach(() -> isNear() ? 0 : ProcessHandle.current().pid()));
         String written = Files.createTempDirectory("written").toString();
@@ -262,7 +263,7 @@ public final class StandaloneJob {
     /** Laneway has eth1 and eth2, and Spark's own messages keep to eth0. */
     private String railLost() throws Exception {
         for (String rail : List.of("eth1", "eth2")) {
-            onBothHosts("tc qdisc add dev " + rail + " root tbf rate 40mbit burst 64kb latency 50ms");
+            onBothHosts("tc qdisc add dev " + rail + " root tbf rate 40mbit" + QUEUE);
         }
         CompletableFuture<Void> job = CompletableFuture.runAsync(() -> shuffle(128));
         await("both rails carry the shuffle",
