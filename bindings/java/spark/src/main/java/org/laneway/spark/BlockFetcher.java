@@ -130,8 +130,8 @@ final class BlockFetcher {
     }
 
     /**
-     * A peer that is frozen or cut off gives no error, only silence. Its endpoint stays open, since
-     * the answers to its own fetches may go through the same one.
+     * A peer that is frozen or cut off gives no error, only silence. Its endpoint stays open, so
+     * that a ping finds out when it is back.
      */
     void tick() {
         for (Peer peer : new ArrayList<>(peers.values())) {

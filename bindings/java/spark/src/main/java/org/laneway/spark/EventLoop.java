@@ -12,8 +12,8 @@ import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * A worker and the thread that owns it, with a server and a fetcher. The thread sleeps when there
- * is nothing to do, and leaves all that may wait for a disk to the disk threads.
+ * A worker and the thread that owns it, which can serve or fetch. The thread sleeps when there is
+ * nothing to do, and leaves all that may wait for a disk to the disk threads.
  */
 final class EventLoop {
     /** Work on files. */

@@ -12,7 +12,7 @@ import java.util.List;
 
 /** How to reach an executor. It holds the workers' secrets, so it must never be logged. */
 final class ExecutorAddress {
-    /** The packed address of each event loop's worker. */
+    /** The packed address of each serving loop's worker. */
     final List<byte[]> workers;
     private final String pidNamespace;
     private final String pid;

@@ -82,7 +82,8 @@ final class Installation {
         AddressBook addresses = new AddressBook(env);
         client.set(blocks, new LanewayClient(started, addresses::find, blocks.blockStoreClient()));
         LOG.info("Laneway carries the shuffle of executor {}, on {} threads{}", env.executorId(),
-                 settings.threads, settings.library.containsKey("ENCRYPT") ? ", encrypted" : "");
+                 2 * settings.threads,
+                 settings.library.containsKey("ENCRYPT") ? ", encrypted" : "");
 
         Thread publisher = Threads.daemons("laneway-publish")
             .newThread(() -> addresses.publish(started.address, () -> transport == started));

@@ -3,7 +3,7 @@ package org.laneway.spark;
 import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.atomic.AtomicInteger;
 
-/** The connections to one executor, each between an event loop here and one there. */
+/** The connections to one executor, each between a fetching loop here and a serving one there. */
 final class Route {
     /** With few peers, only several connections to each keep all loops busy. */
     private static final int CONNECTIONS_PER_LOOP = 4;
@@ -15,14 +15,14 @@ final class Route {
 
     /** {@code peers} is how many executors this one fetches from so far. */
     Route(Transport transport, String executorId, ExecutorAddress address, int peers) {
-        int most = Math.max(transport.loops.size(), address.workers.size());
+        int most = Math.max(transport.fetching.size(), address.workers.size());
         int count = Math.max(1, Math.min(most, CONNECTIONS_PER_LOOP * most / peers));
         loops = new EventLoop[count];
         workers = new byte[count][];
         // Executors are numbered in sequence, so their ids spread them evenly over the loops.
         for (int i = 0; i < count; i++) {
-            loops[i] = transport.loops.get(
-                Math.floorMod(executorId.hashCode() + i, transport.loops.size()));
+            loops[i] = transport.fetching.get(
+                Math.floorMod(executorId.hashCode() + i, transport.fetching.size()));
             workers[i] = address.workers.get(Math.floorMod(
                 transport.settings.executorId.hashCode() + i, address.workers.size()));
         }

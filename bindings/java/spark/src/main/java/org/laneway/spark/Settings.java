@@ -24,6 +24,7 @@ final class Settings {
 
     final String executorId;
     final TransportConf transportConf;
+    /** For serving, and as many again for fetching. */
     final int threads;
     final long connectWaitMillis;
     final long silenceMillis;

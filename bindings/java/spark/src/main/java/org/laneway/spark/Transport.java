@@ -12,7 +12,11 @@ import org.openucx.jucx.ucp.UcpContext;
 import org.openucx.jucx.ucp.UcpParams;
 import org.openucx.jucx.ucp.UcpWorkerParams;
 
-/** An executor's event loops, and what they share: the buffers and the disk threads. */
+/**
+ * An executor's event loops, and what they share: the buffers and the disk threads. Half of the
+ * loops serve and half fetch, so each direction of a shuffle has its own connections. On a shared
+ * one, requests would queue behind the blocks that go their way, and the directions take turns.
+ */
 final class Transport implements AutoCloseable {
     private static final int MIN_DISK_THREADS = 8;
     private static final int DISK_THREADS_PER_LOOP = 2;
@@ -21,15 +25,17 @@ final class Transport implements AutoCloseable {
     final Settings settings;
     final BufferPool pool;
     final Executor disk;
-    final List<EventLoop> loops = new ArrayList<>();
+    final List<EventLoop> serving;
+    final List<EventLoop> fetching;
     final ExecutorAddress address;
 
+    private final List<EventLoop> loops = new ArrayList<>();
     private final AtomicInteger runningLoops;
 
     /** {@code blocks} finds local blocks. */
     Transport(Settings settings, Function<String, ManagedBuffer> blocks) {
         this.settings = settings;
-        runningLoops = new AtomicInteger(settings.threads);
+        runningLoops = new AtomicInteger(2 * settings.threads);
         disk = Threads.pool("laneway-disk",
                             Math.max(MIN_DISK_THREADS, DISK_THREADS_PER_LOOP * settings.threads));
         UcpParams params = new UcpParams().requestAmFeature().requestWakeupFeature();
@@ -37,11 +43,13 @@ final class Transport implements AutoCloseable {
         UcpContext context = new UcpContext(params);
         try {
             pool = new BufferPool(context);
-            while (loops.size() < settings.threads) {
+            while (loops.size() < 2 * settings.threads) {
                 loops.add(new EventLoop(this, context.newWorker(new UcpWorkerParams()), blocks));
             }
+            serving = loops.subList(0, settings.threads);
+            fetching = loops.subList(settings.threads, loops.size());
             address = ExecutorAddress.ofThisProcess(
-                loops.stream().map(EventLoop::address).collect(Collectors.toList()));
+                serving.stream().map(EventLoop::address).collect(Collectors.toList()));
         } catch (RuntimeException e) {
             context.close();
             throw e;

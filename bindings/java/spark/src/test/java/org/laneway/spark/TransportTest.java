@@ -232,6 +232,15 @@ class TransportTest extends TransportFixture {
     }
 
     @Test
+    void eachDirectionHasItsOwnConnection() throws Exception {
+        start("tcp");
+        long before = Counters.read("links.opened");
+        new Route(fetcher, "1", server.address, 1).connect().get();
+        new Route(server, "0", fetcher.address, 1).connect().get();
+        assertEquals(4, Counters.read("links.opened") - before);
+    }
+
+    @Test
     void aTruncatedAddressIsRefused() throws Exception {
         start("shm");
         byte[] whole = server.address.encode();
@@ -245,7 +254,7 @@ class TransportTest extends TransportFixture {
     @ValueSource(ints = {0, 3, 8})
     void aMalformedReplyIsLeftToSpark(int length) throws Exception {
         start("shm");
-        EventLoop loop = server.loops.get(0);
+        EventLoop loop = server.serving.get(0);
         loop.worker.setAmRecvHandler(Wire.FETCH_WITH_FILES, (header, size, data, reply) -> {
             loop.wire.send(reply, Wire.CHUNK, Wire.fetchNumber(header, size),
                            server.pool.copyOf(ByteBuffer.allocate(8).putLong(-5).array()), length,
@@ -270,7 +279,7 @@ class TransportTest extends TransportFixture {
         }
         assertEquals(0, ShuffleStatistics.BUFFER_BYTES.get());
         List<Thread> threads = eventLoops();
-        assertEquals(2, threads.size());
+        assertEquals(4, threads.size());
         // A loop that spins never has such a pause, and the test runs out of time.
         long before;
         do {
