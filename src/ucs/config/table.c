@@ -104,7 +104,7 @@ const ucs_setting_t ucs_setting_table[] = {
      "After how long without traffic such a peer gives its queue pairs back."},
     {"RC_SRQ", "try", &ucs_kind_bool_or_try, FIELD(rc_srq),
      "Receive into one shared queue, where the adapter has them. Without it, each connected peer "
-     "pins 195 KiB."},
+     "pins 325 KiB."},
     {"RCACHE_ENABLE", "try", &ucs_kind_bool_or_try, FIELD(rcache_enable),
      "Keep buffers registered with the adapters between transfers, where that is safe."},
     {"RCACHE_MAX_REGIONS", "1024", &ucs_kind_cache_count, FIELD(rcache_max_regions),

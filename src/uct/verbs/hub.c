@@ -14,7 +14,7 @@
 #define MIN_RECEIVE_COUNT 32
 #define SEND_SLOTS 128
 
-/* Without a shared receive queue, this bounds a hub's paths for messages, to 1,365. */
+/* Without a shared receive queue, this bounds a hub's paths for messages, to 819. */
 #define OWN_RECEIVES_CQ_LENGTH 32768
 
 unsigned verbs_receive_count(const ucs_settings_t *settings)

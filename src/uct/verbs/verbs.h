@@ -34,8 +34,8 @@
 
 /* Without a shared receive queue, a path has buffers for its window and for records of no credit.
  */
-#define VERBS_OWN_WINDOW 12
-#define VERBS_OWN_BOUNCES 24
+#define VERBS_OWN_WINDOW 24
+#define VERBS_OWN_BOUNCES 40
 
 typedef struct verbs_iface verbs_iface_t;
 typedef struct verbs_link verbs_link_t;

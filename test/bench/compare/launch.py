@@ -128,6 +128,9 @@ class Launcher:
             settings["UCX_ENCRYPT"] = "y"
         if run.verbs:
             settings["UCX_TLS"] = run.verbs
+        if run.verbs == "ud":
+            # With two Soft-RoCE devices that do not reach each other, UCX's ud does not finish.
+            settings["UCX_NET_DEVICES"] = "rxe0:1"
         if run.library == "laneway":
             settings |= self.laneway_settings
             settings |= {"UCX_SHM_SCHEME": run.scheme} if run.scheme else {}
