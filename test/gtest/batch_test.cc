@@ -125,7 +125,7 @@ TEST_P(Batch, NeighboursAreOneRunAndManyRunsOneOperation)
         EXPECT_EQ(ucs_counter_read("batch.operations"), 2U);
         EXPECT_EQ(ucs_counter_read("batch.runs"), 2 * count / 8);
         EXPECT_TRUE(has_pattern(side.local.local + 8 * block, 8 * block, 5, 9 * block));
-        if (rank.job.transport.lane == "rc_verbs") {
+        if (rank.job.transport.lane == "rc_verbs" && rank.job.transport.name.rfind("ud", 0) != 0) {
             EXPECT_GE(ucs_counter_read("rdma.bytes"), 2 * count * block);
         }
     });

@@ -128,9 +128,11 @@ TEST_P(Mapping, FixedReplacesAReservationAndTouchesNoPage)
 
             std::vector<uint8_t> resident(size / getpagesize());
             ASSERT_EQ(mincore(address, size, resident.data()), 0);
-            /* An adapter needs every page pinned. */
+            /* An adapter needs every page pinned, unless all goes in datagrams. */
+            bool has_rdma = rank.job.transport.lane == "rc_verbs" &&
+                            rank.job.transport.name.rfind("ud", 0) != 0;
             EXPECT_EQ(std::count(resident.begin(), resident.end(), 1),
-                      rank.job.transport.lane == "rc_verbs" ? std::ptrdiff_t(resident.size()) : 0);
+                      has_rdma ? std::ptrdiff_t(resident.size()) : 0);
             rank.barrier();
 
             ucp_mem_advise_params_t advice = {UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS |
