@@ -242,8 +242,10 @@ TEST_F(Network, ConnectionGoesOnByTcpAndComesBack)
         tap.carries_the_traffic();
         conversation.go_on_until([&] { return tap.carries_the_traffic(); });
         uint64_t by_rdma = ucs_counter_read("rdma.bytes");
-        pass(rank, 64 * KiB);
-        EXPECT_EQ(ucs_counter_read("rdma.bytes") - by_rdma, rank.id == 1 ? 64 * KiB : 0);
+        /* The two ends move back one after the other, and until then data goes by message. */
+        do {
+            pass(rank, 64 * KiB);
+        } while (rank.gather(ucs_counter_read("rdma.bytes") - by_rdma)[1] == 0);
         std::vector<std::string> outputs = rank.gather(rank.take_output());
         EXPECT_TRUE(contains(outputs[0] + outputs[1], "went on by lo"));
     });
