@@ -88,6 +88,9 @@ typedef struct {
 void uct_peer_guard_add(uct_peer_guard_t *guard, const _Atomic uint64_t *id);
 void uct_peer_guard_remove(uct_peer_guard_t *guard);
 
+/* Adds the guards of links that peers have opened, and that the async thread has yet to see. */
+void shm_add_pending_guards(void);
+
 /* The id of the allocated region that holds a range, or 0. Takes no lock. */
 uint64_t uct_region_holding(const void *address, size_t length);
 

@@ -181,6 +181,7 @@ static void await_peer_guards(uint64_t id)
 {
     uint64_t deadline_ns = ucs_now_ns() + PEER_PATIENCE_NS;
 
+    shm_add_pending_guards();
     pthread_mutex_lock(&peer_guards_lock);
     ucs_list_for_each (guard, &peer_guards, uct_peer_guard_t, link) {
         for (unsigned round = 0; *guard->id == id && ucs_now_ns() < deadline_ns; round++)

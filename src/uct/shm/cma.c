@@ -213,6 +213,9 @@ static ucs_status_t copy_part(shm_link_t *link, uint64_t region, const part_t *p
 {
     const uint64_t *live = uct_region_table_live(link->process->heap.table, region);
 
+    /* A target that unmaps would not find this link, and so not wait for it. */
+    if (!link->introduced)
+        return UCS_ERR_BUSY;
     link->out->accessed = region;
     ssize_t moved =
         __atomic_load_n(live, __ATOMIC_SEQ_CST) == region

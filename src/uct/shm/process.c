@@ -277,6 +277,14 @@ bool shm_service_catch_up(void)
     return has_caught_up;
 }
 
+void shm_add_pending_guards(void)
+{
+    ucs_async_lock();
+    if (service.holders > 0)
+        shm_service_catch_up();
+    ucs_async_unlock();
+}
+
 /* ---- Connecting ---- */
 
 /* Memory is shared only with the same user. False, with errno, for any other. */
