@@ -7,6 +7,7 @@ laneway_faults_LDFLAGS = $(AM_LDFLAGS) -no-install -export-dynamic
 laneway_faults_SOURCES = \
     test/faults/faults.h \
     test/faults/faults.cc \
+    test/faults/hosts.h \
     test/faults/mix.h \
     test/faults/relay.h \
     test/faults/relay.cc \
@@ -15,6 +16,7 @@ laneway_faults_SOURCES = \
     test/faults/container_test.cc \
     test/faults/death_test.cc \
     test/faults/encryption_test.cc \
+    test/faults/failover_test.cc \
     test/faults/heap_test.cc \
     test/faults/load_test.cc \
     test/faults/mix_test.cc \

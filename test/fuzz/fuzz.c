@@ -10,7 +10,8 @@ static const struct {
     void (*run)(input_t *input);
 } targets[] = {{"address", fuzz_address},   {"key", fuzz_key},         {"hello", fuzz_hello},
                {"settings", fuzz_settings}, {"message", fuzz_message}, {"ring", fuzz_ring},
-               {"key-file", fuzz_key_file}, {"tls", fuzz_tls},         {"tcp", fuzz_tcp}};
+               {"key-file", fuzz_key_file}, {"tls", fuzz_tls},         {"tcp", fuzz_tcp},
+               {"resume", fuzz_resume}};
 
 static void (*chosen)(input_t *input);
 static ucp_context_h context;

@@ -48,5 +48,6 @@ void fuzz_tls(input_t *input);
 void fuzz_message(input_t *input);
 void fuzz_ring(input_t *input);
 void fuzz_tcp(input_t *input);
+void fuzz_resume(input_t *input);
 
 #endif

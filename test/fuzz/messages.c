@@ -4,6 +4,7 @@
  */
 #include "fuzz.h"
 
+#include <ucp/conn/multilink.h>
 #include <uct/shm/shm.h>
 #include <uct/tcp/tcp.h>
 
@@ -166,10 +167,60 @@ void fuzz_ring(input_t *input)
     finish(&busy);
 }
 
+/* A long run must neither wait for acknowledgements nor use up the ports. */
+static void abandon_links(const scene_t *scene)
+{
+    const struct linger reset = {.l_onoff = 1};
+
+    ucs_list_for_each (conn, &ucp_conns(scene->worker)->all, ucp_conn_t, in_worker) {
+        tcp_link_t *link = (tcp_link_t *)conn->link;
+        if (link != NULL) {
+            link->has_failed = true;
+            setsockopt(link->fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
+        }
+    }
+}
+
+/* The notices of a multilink, with positions near the true ones, among data and broken links. */
+void fuzz_resume(input_t *input)
+{
+    busy_t busy;
+
+    start(&busy, "tcp");
+    while (input->left > 0) {
+        uint8_t choice = take_byte(input);
+        ucs_list_t *conns = &ucp_conns(busy.scene.worker)->all;
+        ucp_conn_t *conn = ucs_list_item(conns, choice & 0x40 ? conns->next : conns->previous,
+                                         offsetof(ucp_conn_t, in_worker));
+        if (conn == NULL || conn->multilink == NULL)
+            break;
+
+        const ucp_multilink_t *multi = conn->multilink;
+        const uint64_t near[] = {0, multi->received, multi->replay.sent, multi->id ^ 1};
+        const unsigned others[] = {UCP_WIRE_DATA, UCP_WIRE_TAG, UCP_WIRE_ADDRESS};
+        unsigned kind = choice % 12;
+        uint64_t word = near[choice >> 4 & 3] + take_word(input, &busy.scene) - 16;
+        size_t length = take_byte(input) % 32;
+        uint32_t body[8];
+
+        for (size_t i = 0; i < ucs_static_array_size(body); i++)
+            body[i] = i * sizeof(body[0]) < length ? take_byte(input) : 0;
+        if (kind == 11)
+            shutdown(((tcp_link_t *)conn->link)->fd, SHUT_RDWR);
+        else
+            tcp_send(conn->link, kind < 8 ? UCP_WIRE_FIRST_NOTICE + kind : others[kind - 8], word,
+                     body, length);
+        if (choice & 0x80)
+            progress(&busy.scene);
+    }
+    receive_leftovers(&busy);
+    abandon_links(&busy.scene);
+    finish(&busy);
+}
+
 /* The input becomes frames, which reach the socket in pieces. */
 void fuzz_tcp(input_t *input)
 {
-    const struct linger reset = {.l_onoff = 1};
     size_t piece = (size_t)take_byte(input) + 1;
     uint64_t words[128];
     size_t count = 0;
@@ -188,13 +239,6 @@ void fuzz_tcp(input_t *input)
         ucp_worker_progress(busy.scene.worker);
     }
     receive_leftovers(&busy);
-    /* A long run must neither wait for acknowledgements nor use up the ports. */
-    ucs_list_for_each (conn, &ucp_conns(busy.scene.worker)->all, ucp_conn_t, in_worker) {
-        tcp_link_t *link = (tcp_link_t *)conn->link;
-        if (link != NULL) {
-            link->has_failed = true;
-            setsockopt(link->fd, SOL_SOCKET, SO_LINGER, &reset, sizeof(reset));
-        }
-    }
+    abandon_links(&busy.scene);
     finish(&busy);
 }

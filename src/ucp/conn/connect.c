@@ -185,6 +185,8 @@ ucp_conn_t *ucp_conn_adopt(ucp_worker_t *worker, uct_link_t *link, uint64_t peer
 
 void *ucp_conn_accept(void *worker, uct_link_t *link, uint64_t peer_id)
 {
+    /* The peer has seen in our address which features the settings leave off. */
+    link->wire.features &= link->iface->worker.features;
     return ucp_link_is_resumable(link) ? ucp_multilink_accept(worker, link, peer_id)
                                        : ucp_conn_adopt(worker, link, peer_id);
 }

@@ -4,10 +4,10 @@
  * When the primary fails or falls silent, each end that notices dials every rail of every network
  * lane. It takes the first link that connects, says USE on it, and sends again what was not
  * acknowledged. If both ends do so at once, each has a working link, and the epochs then settle on
- * one. Only the end that opened the connection moves back, and closes links that are left over.
+ * one. Only the end that opened the connection moves back.
  *
  * A rail that refuses shows that the peer has gone. One whose host takes the connection shows that
- * it lives, however long it is stopped. test/models/resume.pml is a model of this.
+ * it lives, however long it is stopped. test/model/resume.pml is a model of this.
  */
 #include <ucp/conn/multilink_state.h>
 
@@ -28,6 +28,9 @@
 
 /* A link that is left over stays until the peer has had time to follow to the new one. */
 #define PRUNE_NS (100 * UCS_NS_PER_MS)
+
+/* The other end closes those of whose closing a silent rail has not let it hear. */
+#define LATE_PRUNE_NS UCS_NS_PER_S
 
 #define MIN_PROBE_NS UCS_NS_PER_S
 #define MAX_PROBE_NS (8 * UCS_NS_PER_S)
@@ -330,19 +333,19 @@ static void drop_failed(ucp_multilink_t *multi)
 /* For a sound primary. Attempts that are still under way may yet prove better. */
 static void drop_left_over(ucp_multilink_t *multi, uint64_t now)
 {
+    uint64_t delay_ns = multi->is_opener ? PRUNE_NS : LATE_PRUNE_NS;
+
     ucs_list_for_each_safe (flow, &multi->flows, ucp_flow_t, in_owner) {
         if (flow == multi->primary || flow->is_stripe)
             continue;
         if (!flow->link->is_connected && multi->is_opener &&
             !is_home(multi->failover, multi->primary))
             continue;
-        if (!flow->has_joined)
+        if (!flow->has_joined ||
+            now >= ucs_size_max(multi->failover->switched_ns, flow->began_ns) + delay_ns)
             ucp_flow_drop(flow);
-        else if (multi->is_opener &&
-                 now >= ucs_size_max(multi->failover->switched_ns, flow->began_ns) + PRUNE_NS)
-            ucp_flow_drop(flow);
-        else if (multi->is_opener)
-            ucp_multilink_wake_in(multi, PRUNE_NS);
+        else
+            ucp_multilink_wake_in(multi, delay_ns);
     }
 }
 

@@ -1,0 +1,240 @@
+/* Connections whose links fail, and long transfers over several rails. */
+#include "hosts.h"
+
+#include <csignal>
+#include <netinet/in.h>
+
+using namespace harness;
+
+namespace
+{
+
+/* Time bounds hold only on a machine that is not shared, so the short form widens them. */
+double bound(double seconds)
+{
+    return short_or_full(20, 1) * seconds;
+}
+
+std::vector<int> connected_sockets()
+{
+    std::vector<int> found;
+    for (int fd : open_descriptors()) {
+        sockaddr_in peer = {};
+        socklen_t length = sizeof(peer);
+        if (getpeername(fd, (sockaddr *)&peer, &length) == 0 && peer.sin_family == AF_INET) {
+            found.push_back(fd);
+        }
+    }
+    return found;
+}
+
+/* Also discards what the kernel has acknowledged and this process has not read. */
+void reset_sockets()
+{
+    const sockaddr nowhere = {AF_UNSPEC, {}};
+    for (int fd : connected_sockets()) {
+        EXPECT_EQ(connect(fd, &nowhere, sizeof(nowhere)), 0) << strerror(errno);
+    }
+}
+
+std::string device_of(ucp_ep_h ep)
+{
+    ucp_transport_entry_t entry = {};
+    ucp_ep_attr_t attr = {};
+    attr.field_mask = UCP_EP_ATTR_FIELD_TRANSPORTS;
+    attr.transports = {&entry, 1, sizeof(entry)};
+    EXPECT_OK(ucp_ep_query(ep, &attr));
+    return entry.device_name;
+}
+
+void pass(Rank &rank, size_t size, uint64_t seed)
+{
+    Buffer buffer = rank.id == 0 ? Buffer::patterned(size, seed) : Buffer(size);
+    EXPECT_OK(rank.wait(rank.id == 0 ? rank.send(buffer, seed) : rank.receive(buffer, seed)));
+    EXPECT_TRUE(buffer.holds(seed));
+    rank.barrier();
+}
+
+class Failover : public testing::Test
+{
+  protected:
+    /* Two hosts with a rail for each rate, in Mbit/s or 0 for no limit, and one connection. */
+    void run_on(const std::vector<int> &rates, const Body &body)
+    {
+        job.start = Start::process;
+        job.settings["UCX_TLS"] = "tcp";
+        job.ep_params = failures.params();
+        run(job, [&](Rank &rank) {
+            become_host();
+            for (size_t i = 0; i < rates.size(); i++) {
+                std::string name = "rail" + std::to_string(i);
+                std::string shape = "PATH=$PATH:/usr/sbin:/sbin tc qdisc add dev " + name +
+                                    " root tbf burst 256k latency 20ms rate " +
+                                    std::to_string(rates[i]) + "mbit";
+                add_wire(rank, name, "10.7." + std::to_string(i));
+                if (rates[i] > 0 && system(shape.c_str()) != 0) {
+                    GTEST_SKIP() << "cannot shape a rail: " << shape;
+                }
+                ip("link show dev " + name + " >/dev/null"); /* which updates its carrier */
+            }
+            rank.barrier();
+            rank.open();
+            rank.exchange_addresses();
+            for (int opener = 0; opener < 2; opener++) {
+                if (rank.id == opener) {
+                    rank.eps[rank.next] = rank.create_ep(rank.addresses[rank.next]);
+                }
+                pass(rank, 8, 1);
+            }
+            body(rank);
+            rank.barrier();
+        });
+    }
+
+    Job job;
+    Failures failures;
+};
+
+TEST_F(Failover, ResetLosesNothingAndIsOneLineAndOneCount)
+{
+    run_on({0}, [&](Rank &rank) {
+        uint64_t resets = 0;
+        for (size_t size : {size_t{8}, 20 * KiB, 200 * KiB, 2 * MiB}) {
+            for (int victim = 0; victim < 2; victim++, resets++) {
+                Buffer buffer = rank.id == 0 ? Buffer::patterned(size, resets) : Buffer(size);
+                rank.barrier_without_progress();
+                void *request = rank.id == 0 ? rank.send(buffer, 2) : rank.receive(buffer, 2);
+                rank.barrier_without_progress();
+                if (rank.id == victim) {
+                    reset_sockets();
+                }
+                rank.barrier_without_progress();
+
+                double start = now();
+                EXPECT_OK(rank.wait(request));
+                rank.progress_until([&] { return ucs_counter_read("failovers") > resets; });
+                EXPECT_LT(now() - start, bound(0.1));
+                EXPECT_TRUE(buffer.holds(resets));
+                rank.barrier();
+                rank.progress_until([] { return connected_sockets().size() == 1; });
+                rank.barrier();
+            }
+        }
+        EXPECT_EQ(failures.calls, 0);
+        EXPECT_GE(ucs_counter_read("failovers"), resets);
+        EXPECT_EQ(occurrences(rank.take_output(), "went on by rail0"),
+                  ucs_counter_read("failovers"));
+    });
+}
+
+TEST_F(Failover, CanBeTurnedOffByEitherEnd)
+{
+    for (int without = 0; without < 2; without++) {
+        job.settings["UCX_LOG_LEVEL"] = "fatal";
+        job.start = Start::process;
+        job.settings["UCX_TLS"] = "tcp";
+        job.ep_params = failures.params();
+        run(job, [&](Rank &rank) {
+            become_host();
+            add_wire(rank, "wire", "10.7.0");
+            setenv("UCX_FAILOVER", rank.id == without ? "n" : "y", 1);
+            rank.open();
+            rank.connect();
+            rank.expect_traffic();
+            rank.barrier();
+            rank.barrier_without_progress();
+            reset_sockets();
+            rank.progress_until([&] { return failures.calls > 0; });
+            EXPECT_EQ(ucs_counter_read("failovers"), 0u);
+            rank.barrier();
+        });
+    }
+}
+
+TEST_F(Failover, SilentRailIsLeftAndTakenAgainWhenItReturns)
+{
+    run_on({0, 0}, [&](Rank &rank) {
+        std::string home = device_of(rank.ep());
+        std::string subnet = "10.7." + home.substr(4);
+        cut_wire(rank, home, subnet);
+        rank.barrier();
+
+        double start = now();
+        pass(rank, 100, 2);
+        EXPECT_LT(now() - start, bound(3));
+        EXPECT_NE(device_of(rank.ep()), home);
+        ip("neighbour delete " + subnet + "." + std::to_string(2 - rank.id) + " dev " + home);
+        while (rank.gather(device_of(rank.ep()) == home) != std::vector<uint64_t>{1, 1}) {
+            pass(rank, 100, 3);
+            usleep(20000);
+        }
+        rank.progress_until([] { return connected_sockets().size() == 1; });
+        EXPECT_EQ(failures.calls, 0);
+        EXPECT_EQ(occurrences(rank.take_output(), "went on by"), ucs_counter_read("failovers"));
+        EXPECT_GE(ucs_counter_read("failovers"), rank.id == 0 ? 1u : 0u);
+    });
+}
+
+TEST_F(Failover, StoppedPeerOutlastsTheTimeout)
+{
+    job.settings["UCX_KEEPALIVE_TIMEOUT"] = "1s";
+    job.settings["UCX_TCP_CONNECT_TIMEOUT"] = "1s";
+    job.settings["UCX_LOG_LEVEL"] = "error";
+    run_on({0}, [&](Rank &rank) {
+        if (rank.id == 0) {
+            stop(rank.pid_of(1));
+            reset_sockets();
+            for (double end = now() + 3.5; now() < end; usleep(1000)) {
+                ucp_worker_progress(rank.worker);
+            }
+            kill(rank.pid_of(1), SIGCONT);
+        }
+        pass(rank, 100 * KiB, 2);
+        EXPECT_EQ(failures.calls, 0);
+    });
+}
+
+TEST_F(Failover, KeptDataIsBoundedAndGoesWhenTheConnectionIsQuiet)
+{
+    job.settings["UCX_FAILOVER_WINDOW"] = "4m";
+    run_on({0}, [&](Rank &rank) {
+        Buffer buffer(4 * KiB);
+        size_t before = heap_bytes(), most = before;
+        for (int i = 0; i < 8000; i++) {
+            EXPECT_OK(rank.wait(rank.id == 0 ? rank.send(buffer, 2) : rank.receive(buffer, 2)));
+            most = i % 100 == 0 ? std::max(most, heap_bytes()) : most;
+        }
+        if (rank.id == 0) {
+            EXPECT_LT(most - before, 9 * MiB);
+            rank.progress_until([&] { return heap_bytes() < before + 128 * KiB; });
+        }
+    });
+}
+
+TEST_F(Failover, LongTransfersUseEveryRailAndThenOneSocketIsLeft)
+{
+    run_on({400, 400, 400}, [&](Rank &rank) {
+        for (int i = 0; i < 1000 && rank.gather(ucs_counter_read("striped.bytes"))[0] < 8 * MiB;
+             i++) {
+            pass(rank, 4 * MiB, 2);
+        }
+        EXPECT_GE(rank.gather(ucs_counter_read("striped.bytes"))[0], 8 * MiB);
+        rank.progress_until([] { return connected_sockets().size() == 1; });
+        EXPECT_EQ(rank.take_output(), "");
+    });
+}
+
+TEST_F(Failover, SettingsKeepATransferOnOneSocket)
+{
+    job.settings["UCX_MAX_RNDV_RAILS"] = "1";
+    job.settings["UCX_TCP_MAX_FLOWS"] = "1";
+    run_on({400, 400}, [&](Rank &rank) {
+        for (int i = 0; i < 3; i++) {
+            pass(rank, 4 * MiB, 2);
+        }
+        EXPECT_EQ(ucs_counter_read("striped.bytes"), 0u);
+        EXPECT_EQ(connected_sockets().size(), 1u);
+    });
+}
+
+} // namespace
