@@ -224,6 +224,26 @@ TEST_F(Failover, LongTransfersUseEveryRailAndThenOneSocketIsLeft)
     });
 }
 
+/* Entries this short are packed, as GPU memory and generic datatypes are. */
+TEST_F(Failover, PackedDataIsStripedToo)
+{
+    run_on({400, 400}, [&](Rank &rank) {
+        const ucp_request_param_t param = with_datatype(ucp_dt_make_iov());
+        for (int i = 0; i < 1000 && rank.gather(ucs_counter_read("striped.bytes"))[0] < MiB; i++) {
+            Buffer buffer = rank.id == 0 ? Buffer::patterned(4 * MiB, i) : Buffer(4 * MiB);
+            std::vector<ucp_dt_iov_t> entries;
+            for (size_t at = 0; at < buffer.size(); at += 64) {
+                entries.push_back({buffer.data() + at, 64});
+            }
+            EXPECT_OK(rank.wait(rank.id == 0 ? ucp_tag_send_nbx(rank.ep(), entries.data(),
+                                                                entries.size(), 2, &param)
+                                             : rank.receive(buffer, 2)));
+            EXPECT_TRUE(buffer.holds(i));
+        }
+        EXPECT_GE(rank.gather(ucs_counter_read("striped.bytes"))[0], MiB);
+    });
+}
+
 TEST_F(Failover, SettingsKeepATransferOnOneSocket)
 {
     job.settings["UCX_MAX_RNDV_RAILS"] = "1";

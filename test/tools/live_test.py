@@ -60,6 +60,9 @@ class Live(Case):
                 [(p["id"], p["lane"]) for p in sender["peers"]], [(receiver["id"], lane)]
             )
 
+            links = [(k["peer"], k["role"], k["state"], k["sent_per_s"]) for k in sender["links"]]
+            self.assertEqual(links, [(receiver["id"], "primary", "up", 0)] * (lane == "tcp"))
+
             (send,) = sender["sends"]
             self.assertGreaterEqual(send.pop("age_s"), 2)
             expected = {"operation": "tag", "tag": "0xa2", "bytes": 2**20, "peer": receiver["id"]}
@@ -77,6 +80,20 @@ class Live(Case):
             text = subprocess.check_output([UCX_INFO, "--pid", str(process.pid)], text=True)
             self.assertRegex(text, r"\n  send +operation=tag tag=0xa2 bytes=1048576 ")
             self.assert_ends_well(process)
+
+    def test_shows_the_rate_of_a_link(self) -> None:
+        stream = [UCX_INFO.with_name("ucx_perftest"), "-l", "-t", "tag_bw", "-n", "1000000000"]
+        process = subprocess.Popen(
+            stream, env=os.environ | {"UCX_TLS": "tcp"}, stdout=subprocess.DEVNULL
+        )
+        self.enterContext(process)
+        self.addCleanup(process.kill)
+        deadline = time.monotonic() + 60
+        text = ""
+        while not re.search(r"\n  link .* device=lo .* sent_per_s=[1-9]", text):
+            self.assertLess(time.monotonic(), deadline, text)
+            command = [UCX_INFO, "--pid", str(process.pid)]
+            text = subprocess.run(command, capture_output=True, text=True, check=False).stdout
 
     def test_shows_a_fallback(self) -> None:
         process = self.start("stalled", os.environ["DENY_ATTACH"], UCX_TLS="shm")

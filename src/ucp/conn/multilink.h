@@ -93,7 +93,8 @@ struct ucp_multilink {
     uint64_t told;     /* the peer, by ACK */
     uint64_t told_across; /* by an ACK on another connection */
     ucp_replay_t replay;
-    void *reserved;    /* by the primary's link, until the commit */
+    void *reserved; /* this and the next: until the commit */
+    ucp_flow_t *reserved_on;
     uint64_t departed; /* sends up to here are complete */
     uint64_t counted;  /* the `departed` of the primary's link, when that was worked out */
     uint64_t asked;    /* in our last ASK */
@@ -173,10 +174,13 @@ bool ucp_multilink_send(uct_link_t *link, unsigned type, uint64_t word, const vo
 void *ucp_multilink_reserve(uct_link_t *link, size_t *length);
 void ucp_multilink_commit(uct_link_t *link, unsigned type, uint64_t word, size_t length);
 
+/* As reserve(), on a lane that gathers, for a piece of a transfer of `total` bytes. */
+void *ucp_multilink_reserve_piece(ucp_multilink_t *multi, unsigned type, size_t *length,
+                                  size_t total);
+
 /*
  * Sends a body from where it lies, and borrows it; or returns false: not now. Needs a lane that
- * gathers. It may lower the length of a DATA, of which the transfer has `total` bytes in all. A
- * body with neither an owner nor a region is copied.
+ * gathers. It may lower the length of a DATA, of which the transfer has `total` bytes in all.
  */
 bool ucp_multilink_send_body(ucp_multilink_t *multi, unsigned type, uint64_t word, ucp_body_t *body,
                              size_t total);

@@ -4,6 +4,9 @@
 /* From this length a transfer is spread over several flows. */
 #define MIN_STRIPED (256 * UCS_KIB)
 
+/* A link has no more room for what is packed into it. */
+#define MAX_PACKED_PIECE (64 * UCS_KIB)
+
 /* An ACK costs the peer a system call, about as much as receiving a fiftieth of this does. */
 #define ASK_FOR_AWAITED UCS_MIB
 
@@ -344,16 +347,61 @@ void *ucp_multilink_reserve(uct_link_t *link, size_t *length)
     ucp_multilink_t *multi = flow->multi;
 
     *length = ucs_size_min(*length, flow->lane->iface->transport->sizes.max_fragment);
+    multi->reserved_on = multi->primary;
     multi->reserved = is_ready(multi, *length) ? flow->lane->ops->reserve(link, length) : NULL;
+    return multi->reserved;
+}
+
+/* The flow for a message, ready to take it; or NULL: not now. It may lower *length. */
+static ucp_flow_t *choose_flow(ucp_multilink_t *multi, bool stripes, size_t *length)
+{
+    ucp_flow_t *flow = stripes ? ucp_stripes_choose(multi, length) : multi->primary;
+
+    multi->limit = 0;
+    multi->was_refused = flow == NULL || !ucp_flow_say_join(flow) ||
+                         !seek(flow, multi->replay.sent) ||
+                         (flow == multi->primary && !say_acks(multi));
+    return multi->was_refused ? NULL : flow;
+}
+
+static bool is_striped(const ucp_multilink_t *multi, unsigned type, size_t total)
+{
+    return type == UCP_WIRE_DATA && total >= MIN_STRIPED && !multi->is_one_path;
+}
+
+static void count_striped(const ucp_flow_t *flow, size_t length)
+{
+    if (flow != flow->multi->primary)
+        ucs_count(&flow->multi->conn->worker->counters, UCS_COUNTER_STRIPED_BYTES, length);
+}
+
+void *ucp_multilink_reserve_piece(ucp_multilink_t *multi, unsigned type, size_t *length,
+                                  size_t total)
+{
+    if (!is_striped(multi, type, total))
+        return ucp_multilink_reserve(multi->primary->link, length);
+    *length = ucs_size_min(*length, MAX_PACKED_PIECE);
+
+    ucp_flow_t *flow = prepare(multi, *length) ? choose_flow(multi, true, length) : NULL;
+    multi->reserved_on = flow;
+    multi->reserved = flow != NULL ? flow->lane->ops->reserve(flow->link, length) : NULL;
+    multi->was_refused = multi->reserved == NULL;
+    if (multi->reserved != NULL)
+        ucp_conn_mark_busy(multi->conn);
     return multi->reserved;
 }
 
 void ucp_multilink_commit(uct_link_t *link, unsigned type, uint64_t word, size_t length)
 {
-    ucp_flow_t *flow = link->owner;
+    ucp_multilink_t *multi = ((ucp_flow_t *)link->owner)->multi;
+    ucp_flow_t *flow = multi->reserved_on;
 
-    keep(flow, type, word, flow->multi->reserved, length);
-    flow->lane->ops->commit(link, type, word, length);
+    keep(flow, type, word, multi->reserved, length);
+    flow->lane->ops->commit(flow->link, type, word, length);
+    if (ucs_unlikely(flow != multi->primary)) {
+        multi->counted = UINT64_MAX;
+        count_striped(flow, length);
+    }
 }
 
 /* Borrowed bodies */
@@ -393,15 +441,13 @@ bool ucp_multilink_send_body(ucp_multilink_t *multi, unsigned type, uint64_t wor
     if (!prepare(multi, ucp_borrowed_size(body->count)))
         return false;
 
-    bool stripes = type == UCP_WIRE_DATA && total >= MIN_STRIPED && !multi->is_one_path;
-    ucp_flow_t *flow = stripes ? ucp_stripes_choose(multi, &sent.length) : multi->primary;
+    bool stripes = is_striped(multi, type, total);
+    ucp_flow_t *flow = choose_flow(multi, stripes, &sent.length);
 
-    multi->limit = 0;
-    multi->was_refused = flow == NULL || !ucp_flow_say_join(flow) || !seek(flow, replay->sent) ||
-                         (flow == multi->primary && !say_acks(multi)) ||
-                         !transmit(flow, type, word, &sent, parts);
-    if (flow == NULL || multi->was_refused)
+    if (flow == NULL || !transmit(flow, type, word, &sent, parts)) {
+        multi->was_refused = true;
         return false;
+    }
 
     ucp_borrowed_t *borrowed = ucp_replay_borrow(replay, type, word, &sent);
     flow->carried = flow->next_out = replay->sent;
@@ -409,12 +455,8 @@ bool ucp_multilink_send_body(ucp_multilink_t *multi, unsigned type, uint64_t wor
     if (stripes) {
         borrowed->flow = flow;
         borrowed->taken = flow->link->taken;
-        ucs_count(&multi->conn->worker->counters, UCS_COUNTER_STRIPED_BYTES,
-                  flow == multi->primary ? 0 : sent.length);
+        count_striped(flow, sent.length);
     }
-    if (body->owner == NULL && body->region == 0)
-        fail_unless_copied(multi,
-                           ucp_replay_copy(replay, ucp_spares_of(multi), borrowed, SIZE_MAX));
     multi->counted = UINT64_MAX;
     look_again_when_quiet(multi);
     if (body->is_awaited || stripes)

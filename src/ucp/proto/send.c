@@ -198,7 +198,9 @@ ucs_status_t ucp_send_fragment(ucp_send_t *send, ucp_wire_type_t type, uint64_t 
     }
 
     size_t room = wanted;
-    char *to = conn->reserve(conn->link, &room);
+    char *to = can_lend_body(conn)
+                   ? ucp_multilink_reserve_piece(conn->multilink, type, &room, buffer->length)
+                   : conn->reserve(conn->link, &room);
     if (to == NULL)
         return UCS_ERR_NO_RESOURCE;
 
