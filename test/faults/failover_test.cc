@@ -127,6 +127,50 @@ TEST_F(Failover, ResetLosesNothingAndIsOneLineAndOneCount)
     });
 }
 
+TEST_F(Failover, FlushWaitsForWhatAFailedLinkHadTaken)
+{
+    job.settings["UCX_LOG_LEVEL"] = "error";
+    run_on({0}, [&](Rank &rank) {
+        Buffer buffer = rank.id == 0 ? Buffer::patterned(100, 2) : Buffer(100);
+        if (rank.id == 0) {
+            cut_wire(rank, "rail0", "10.7.0");
+            EXPECT_OK(rank.wait(rank.send(buffer, 2)));
+            reset_sockets();
+            for (double end = now() + 0.1; now() < end;) {
+                ucp_worker_progress(rank.worker);
+            }
+            void *flush = ucp_ep_flush_nbx(rank.ep(), &NO_PARAM);
+            EXPECT_TRUE(is_pending(flush));
+            ip("neighbour delete 10.7.0.2 dev rail0");
+            EXPECT_OK(rank.wait(flush));
+        } else {
+            EXPECT_OK(rank.wait(rank.receive(buffer, 2)));
+        }
+        EXPECT_TRUE(buffer.holds(2));
+    });
+}
+
+/* As a firewall would for a management port, or another host that has the same address. */
+TEST_F(Failover, RefusalOnAnotherRailIsNotThePeersEnd)
+{
+    job.settings["UCX_LOG_LEVEL"] = "error";
+    run_on({0, 0}, [&](Rank &rank) {
+        std::string home = device_of(rank.ep());
+        std::string other = home == "rail0" ? "1" : "0";
+        std::string peer = "." + std::to_string(2 - rank.id);
+        ip("address add 10.7." + other + peer + "/32 dev lo");
+        cut_wire(rank, home, "10.7." + home.substr(4));
+        rank.barrier();
+        reset_sockets();
+        for (double end = now() + 2.5; now() < end; usleep(1000)) {
+            ucp_worker_progress(rank.worker);
+        }
+        ip("neighbour delete 10.7." + home.substr(4) + peer + " dev " + home);
+        pass(rank, 100, 2);
+        EXPECT_EQ(failures.calls, 0);
+    });
+}
+
 TEST_F(Failover, CanBeTurnedOffByEitherEnd)
 {
     for (int without = 0; without < 2; without++) {

@@ -259,6 +259,9 @@ ucp_conn_t *ucp_conn_adopt(ucp_worker_t *worker, uct_link_t *link, uint64_t peer
 /* Finds an owner for a link that a peer has opened. A transport's event. */
 void *ucp_conn_accept(void *worker, uct_link_t *link, uint64_t peer_id);
 
+/* Whether a connection's peer has opened a link that is yet part of none. Not for an event. */
+bool ucp_peer_has_arriving_link(const ucp_conn_t *conn);
+
 /* Ends a connection at the next progress, so it is safe anywhere. Also a transport's event. */
 void ucp_conn_fail(void *conn, ucs_status_t status, const char *why);
 

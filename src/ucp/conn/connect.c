@@ -424,24 +424,29 @@ static bool may_fall_back(const ucp_conn_t *conn)
            conn->status != UCS_ERR_CONNECTION_RESET;
 }
 
+bool ucp_peer_has_arriving_link(const ucp_conn_t *conn)
+{
+    const ucp_lanes_t *lanes = lanes_of(conn->worker);
+
+    for (unsigned i = 0; i < lanes->iface_count; i++) {
+        if (lanes->ifaces[i]->transport->ops.is_accepting(lanes->ifaces[i], conn->peer->id))
+            return true;
+    }
+    return ucp_multilink_is_accepting(conn->worker, conn->peer->id);
+}
+
 /* For a failed connection: whether more from the same peer may still come on another. */
 static bool awaits_other_conns(ucp_conn_t *conn)
 {
-    ucp_worker_t *worker = conn->worker;
     ucp_peer_t *peer = conn->peer;
     bool has_to_wait = false;
 
     if (peer == NULL || (ucs_list_is_empty(&conn->eps) && ucs_list_is_empty(&conn->ops)) ||
         conn->status == UCS_ERR_INVALID_PARAM || conn->status == UCS_ERR_NO_MEMORY)
         return false;
-    for (unsigned i = 0; i < lanes_of(worker)->iface_count; i++) {
-        uct_iface_t *iface = lanes_of(worker)->ifaces[i];
-
-        if (iface->transport->ops.is_accepting(iface, peer->id) ||
-            ucp_multilink_is_accepting(worker, peer->id)) {
-            ucp_conn_mark_busy(conn);
-            return true;
-        }
+    if (ucp_peer_has_arriving_link(conn)) {
+        ucp_conn_mark_busy(conn);
+        return true;
     }
     ucs_list_for_each (other, &peer->conns, ucp_conn_t, in_peer) {
         if (other->status != UCS_OK || other->ponged == peer->failures)

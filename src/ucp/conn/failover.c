@@ -43,12 +43,14 @@ typedef struct ucp_failover {
     uint64_t probe_interval_ns;
     uint64_t traffic; /* the sum of both directions' positions, at the last probe */
     uint64_t switched_ns;
+    bool awaits_peer; /* which has yet to follow, and may still be sending by the former primary */
 
     /* While the primary is not sound */
     uint64_t since_ns; /* 0 otherwise */
     uint64_t round_ns; /* of the last dialling */
     uint64_t refused_ns;
-    bool was_refused; /* by any rail; `refused_ns` is for the one that was in use */
+    bool was_refused;    /* by any rail; `refused_ns` is for the one that was in use */
+    bool was_unanswered; /* some rail has failed otherwise, and the peer may live behind it */
 
     /* From the first failure until the peer answers on a new link */
     uint64_t began_ns; /* 0 otherwise */
@@ -101,6 +103,9 @@ void ucp_failover_note_answer(ucp_multilink_t *multi)
 {
     failover_t *state = multi->failover;
 
+    if (state->awaits_peer)
+        ucp_multilink_review_soon(multi);
+    state->awaits_peer = false;
     if (state->began_ns == 0 || !state->has_switched)
         return;
     ucs_log(UCS_LOG_LEVEL_WARN,
@@ -173,7 +178,7 @@ static void switch_to(ucp_multilink_t *multi, ucp_flow_t *flow)
     multi->owes_ack = true;
     multi->owes_ask = multi->is_asking;
     state->switched_ns = now;
-    state->has_switched = true;
+    state->has_switched = state->awaits_peer = true;
     state->since_ns = 0;
     state->probe_interval_ns = MIN_PROBE_NS;
     state->probe_ns = now + MIN_PROBE_NS;
@@ -223,6 +228,8 @@ static void dial_lane(ucp_multilink_t *multi, ucp_lane_t *lane, const uct_peer_t
             flow->rail_netdev = rails[i].netdev;
         else if (status == UCS_ERR_CONNECTION_RESET)
             note_refusal(multi, lane, rails[i].netdev);
+        else
+            multi->failover->was_unanswered = true;
     }
 }
 
@@ -265,8 +272,13 @@ static uint64_t patience_ns(const ucp_multilink_t *multi)
 static void give_up(ucp_multilink_t *multi, ucs_status_t status)
 {
     /* A peer that has gone sends no late JOIN. */
-    multi->may_reopen &= !multi->failover->was_refused;
+    multi->may_reopen &= multi->failover->refused_ns == 0;
     ucp_conn_fail(multi->conn, status, multi->failover->why);
+}
+
+static bool seems_gone(const failover_t *state)
+{
+    return state->refused_ns != 0 || (state->was_refused && !state->was_unanswered);
 }
 
 /* For a primary that is not sound, and has no candidate to take its place. */
@@ -278,14 +290,14 @@ static void seek_link(ucp_multilink_t *multi, uint64_t now)
     bool is_out_of_time = has_failed && state->round_ns >= state->since_ns &&
                           state->round_ns - state->since_ns >= patience_ns(multi);
 
-    if (!is_out_of_time && !(has_failed && state->was_refused) &&
+    if (!is_out_of_time && !(has_failed && seems_gone(state)) &&
         now - state->round_ns >= ROUND_NS) {
         state->round_ns = now;
         state->refused_ns = 0;
-        state->was_refused = false;
+        state->was_refused = state->was_unanswered = false;
         dial(multi, false);
     }
-    if (has_failed && state->was_refused &&
+    if (has_failed && seems_gone(state) &&
         (!has_hope(multi) ||
          (state->refused_ns != 0 && ucs_now_ns() - state->refused_ns >= REFUSAL_GRACE_NS)))
         give_up(multi, UCS_ERR_CONNECTION_RESET);
@@ -325,6 +337,8 @@ static void drop_failed(ucp_multilink_t *multi)
                 state->round_ns = 0;
             else if (flow->status == UCS_ERR_CONNECTION_RESET && flow->began_ns >= state->since_ns)
                 note_refusal(multi, flow->lane, flow->rail_netdev);
+            else
+                state->was_unanswered = true;
         }
         ucp_flow_drop(flow);
     }
@@ -336,7 +350,8 @@ static void drop_left_over(ucp_multilink_t *multi, uint64_t now)
     uint64_t delay_ns = multi->is_opener ? PRUNE_NS : LATE_PRUNE_NS;
 
     ucs_list_for_each_safe (flow, &multi->flows, ucp_flow_t, in_owner) {
-        if (flow == multi->primary || flow->is_stripe)
+        if (flow == multi->primary || flow->is_stripe ||
+            (flow->has_joined && multi->failover->awaits_peer))
             continue;
         if (!flow->link->is_connected && multi->is_opener &&
             !is_home(multi->failover, multi->primary))
@@ -352,6 +367,10 @@ static void drop_left_over(ucp_multilink_t *multi, uint64_t now)
 /* The peer closes its links behind its last data, and nothing that they lose can be had again. */
 static void end_with_peer(ucp_multilink_t *multi)
 {
+    if (multi->received < multi->end_at && ucp_peer_has_arriving_link(multi->conn)) {
+        ucp_multilink_wake_in(multi, LOOK_NS);
+        return;
+    }
     ucs_list_for_each (flow, &multi->flows, ucp_flow_t, in_owner) {
         if (multi->received < multi->end_at && flow->has_joined && ucp_flow_is_sound(flow))
             return;
@@ -389,7 +408,7 @@ static void note_trouble(ucp_multilink_t *multi, uint64_t now)
             ucp_failover_note_failure(multi, UCS_ERR_ENDPOINT_TIMEOUT, "its host does not answer");
         state->since_ns = now;
         state->round_ns = state->refused_ns = 0;
-        state->was_refused = false;
+        state->was_refused = state->was_unanswered = false;
     }
 }
 

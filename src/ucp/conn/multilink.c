@@ -282,7 +282,7 @@ void ucp_multilink_close(ucp_multilink_t *multi)
     ucs_list_for_each_safe (flow, &multi->flows, ucp_flow_t, in_owner) {
         if (flow->has_joined && flow->status == UCS_OK && !multi->peer_ended)
             flow->lane->ops->send(flow->link, UCP_WIRE_END, multi->replay.sent, NULL, 0);
-        flow->link->is_abandoned = flow->link->is_stalled;
+        flow->link->is_abandoned = flow->link->is_stalled && flow->carried <= multi->replay.acked;
         close_flow(flow);
     }
     ucs_list_for_each_safe (block, &multi->early, ucp_block_t, link)
@@ -308,7 +308,7 @@ unsigned ucp_multilink_progress(ucp_multilink_t *multi)
     multi->is_due = multi->stays_busy = multi->polls = false;
     if (!ucs_list_is_empty(&multi->early) && !ucp_multilink_take_early(multi))
         multi->stays_busy = multi->polls = true;
-    if (multi->needs_review || (is_due && multi->failover != NULL))
+    if (multi->needs_review || (is_due && (multi->failover != NULL || multi->peer_ended)))
         ucp_failover_review(multi);
     if (multi->stripes != NULL && multi->conn->status == UCS_OK)
         ucp_stripes_progress(multi);

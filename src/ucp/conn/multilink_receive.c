@@ -63,7 +63,7 @@ static void note_advance(ucp_multilink_t *multi)
         multi->owes_ack = true;
         ucp_multilink_attend(multi);
     }
-    if (multi->peer_ended)
+    if (multi->peer_ended && multi->received >= multi->end_at)
         ucp_multilink_review_soon(multi);
 }
 
@@ -246,6 +246,7 @@ static ucs_status_t take_any(ucp_flow_t *flow, unsigned type, uint64_t word, con
     case UCP_WIRE_END:
         multi->end_at = multi->peer_ended ? ucs_size_min(multi->end_at, word) : word;
         multi->peer_ended = true;
+        ucp_multilink_review_soon(multi);
         return UCS_OK;
     default:
         return type >= UCP_WIRE_FIRST_NOTICE ? UCS_ERR_INVALID_PARAM

@@ -517,7 +517,9 @@ void ucp_multilink_count_departures(ucp_multilink_t *multi)
 
 bool ucp_multilink_flush(ucp_multilink_t *multi)
 {
-    bool is_flushed = true;
+    /* What a link in trouble has taken may have to be sent again. */
+    bool is_flushed = multi->primary->status == UCS_OK && !multi->primary->link->is_stalled &&
+                      multi->resend_by == NULL;
 
     ucs_list_for_each (flow, &multi->flows, ucp_flow_t, in_owner) {
         if (flow->has_joined && flow->status == UCS_OK)
