@@ -205,8 +205,8 @@ static void note_refusal(ucp_multilink_t *multi, const ucp_lane_t *lane, const c
     failover_t *state = multi->failover;
 
     state->was_refused = true;
-    if (state->refused_ns == 0 &&
-        (lane != multi->primary->lane || netdev == NULL || netdev == netdev_of(multi->primary)))
+    if (state->refused_ns == 0 && (lane != multi->primary->lane || lane->ops->rails == NULL ||
+                                   netdev == netdev_of(multi->primary)))
         state->refused_ns = ucs_now_ns();
 }
 
