@@ -287,7 +287,7 @@ void ucp_multilink_close(ucp_multilink_t *multi)
     }
     ucs_list_for_each_safe (block, &multi->early, ucp_block_t, link)
         free(block);
-    ucp_replay_acknowledge(&multi->replay, &all->spares, multi->replay.sent);
+    ucp_replay_cleanup(&multi->replay, &all->spares);
     /* The id stays taken, or a late JOIN would have the peer's messages handled a second time. */
     if (multi->may_reopen && !multi->is_opener)
         ucs_map_put(&all->by_id, multi->peer_id, multi->id, all);

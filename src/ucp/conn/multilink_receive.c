@@ -229,7 +229,7 @@ static ucs_status_t take_any(ucp_flow_t *flow, unsigned type, uint64_t word, con
 
     switch (type) {
     case UCP_WIRE_ACK:
-        return length == 0 ? take_ack(flow, word) : take_ack_of_other(multi, word, body, length);
+        return take_ack_of_other(multi, word, body, length);
     case UCP_WIRE_ASK:
         multi->wanted = word;
         return UCS_OK;
@@ -284,6 +284,8 @@ static ucs_status_t receive(void *owner, unsigned type, uint64_t word, const voi
                    flow->landing == NULL)) {
         status = hand_on(multi, type, word, body, length);
         flow->next_in = multi->received;
+    } else if (type == UCP_WIRE_ACK && length == 0) {
+        status = take_ack(flow, word);
     } else {
         status = take_any(flow, type, word, body, length);
     }

@@ -96,6 +96,7 @@ static inline size_t ucp_borrowed_size(size_t count)
 }
 
 void ucp_replay_init(ucp_replay_t *replay);
+void ucp_replay_cleanup(ucp_replay_t *replay, ucp_spares_t *spares);
 
 static inline bool ucp_replay_has_room(const ucp_replay_t *replay, size_t length)
 {

@@ -35,7 +35,7 @@
 #define LOOK_NS (500 * UCS_NS_PER_US)
 #define WAKE_NS (4 * UCS_NS_PER_MS)
 
-/* A piece is sent again if that would bring it this much sooner. */
+/* A flow that is about to run dry sends a piece again if that would bring it this much sooner. */
 #define RESCUE_FACTOR 1.5
 #define RESCUE_MARGIN_S 0.004
 
@@ -233,6 +233,7 @@ static void rescue(ucp_multilink_t *multi, uint64_t now)
         double due = (double)(piece->taken - slow->gauge.delivered) / rate_of(slow, now);
         ucs_list_for_each (flow, &multi->flows, ucp_flow_t, in_owner) {
             if (flow == slow || !takes_pieces(multi, flow) ||
+                (double)backlog_of(flow) > RESCUE_MARGIN_S * rate_of(flow, now) ||
                 due < RESCUE_MARGIN_S + RESCUE_FACTOR *
                                             (double)(backlog_of(flow) + piece->body.length) /
                                             rate_of(flow, now))
