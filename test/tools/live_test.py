@@ -82,7 +82,8 @@ class Live(Case):
             self.assert_ends_well(process)
 
     def test_shows_the_rate_of_a_link(self) -> None:
-        stream = [UCX_INFO.with_name("ucx_perftest"), "-l", "-t", "tag_bw", "-n", "1000000000"]
+        perftest = str(UCX_INFO.with_name("ucx_perftest"))
+        stream = [perftest, "-l", "-t", "tag_bw", "-n", "1000000000"]
         process = subprocess.Popen(
             stream, env=os.environ | {"UCX_TLS": "tcp"}, stdout=subprocess.DEVNULL
         )
@@ -92,7 +93,7 @@ class Live(Case):
         text = ""
         while not re.search(r"\n  link .* device=lo .* sent_per_s=[1-9]", text):
             self.assertLess(time.monotonic(), deadline, text)
-            command = [UCX_INFO, "--pid", str(process.pid)]
+            command = [str(UCX_INFO), "--pid", str(process.pid)]
             text = subprocess.run(command, capture_output=True, text=True, check=False).stdout
 
     def test_shows_a_fallback(self) -> None:
