@@ -180,7 +180,7 @@ class Settings(Case):
             "info: UCX_MEMTYPE_CACHE has no effect",
             "info: UCX_DC_MLX5_NUM_DCI has no effect",
             "info: UCX_HOME is not a setting",
-            "no transport dc_x; rc stands in",
+            "no transport dc_x; rc and ud stand in",
             "no transport knem; shm stands in",
             "no transport gdr_copy; ignored",
         ]:
@@ -251,7 +251,10 @@ class StockFiles(Case):
             if not ours.startswith(("UCX_IB_", "UCX_RC_")):
                 continue
             transports = "IB|RC|DC|UD" if ours.startswith("UCX_IB_") else "RC|DC"
-            value = {"UCX_IB_PATH_MTU": "512", "UCX_IB_GPU_DIRECT_RDMA": "n"}.get(ours, "3")
+            if ours == "UCX_RC_MAX_NUM_EPS":
+                transports = "RC"  # DC's endpoints take no queue pair
+            is_switch = ours in ("UCX_IB_GPU_DIRECT_RDMA", "UCX_IB_PCI_RELAXED_ORDERING")
+            value = "n" if is_switch else "512" if ours == "UCX_IB_PATH_MTU" else "3"
             for name in names:
                 if re.fullmatch(f"({transports})(_VERBS|_MLX5)?_{ours[len('UCX_IB_') :]}", name):
                     self.assertEqual(self.values(**{f"UCX_{name}": value})[ours], value, name)

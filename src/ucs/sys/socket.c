@@ -8,7 +8,7 @@
 #include <errno.h>
 #include <linux/sock_diag.h>
 #include <linux/sockios.h>
-#include <netinet/tcp.h>
+#include <linux/tcp.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
@@ -126,12 +126,13 @@ size_t ucs_tcp_unacknowledged(int fd)
     return (size_t)bytes;
 }
 
+/* Not by SIOCOUTQNSD, about which Valgrind warns. */
 size_t ucs_tcp_unsent(int fd)
 {
-    int bytes = 0;
+    struct tcp_info info = {0};
 
-    ioctl(fd, SIOCOUTQNSD, &bytes);
-    return (size_t)bytes;
+    getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof(info)});
+    return info.tcpi_notsent_bytes;
 }
 
 ucs_inet_t ucs_socket_local_address(int fd)
