@@ -137,8 +137,7 @@ static void end_in_turn(ucp_event_t *event)
     ucp_worker_t *worker = request->worker;
     ucs_list_t later;
 
-    ucs_list_init(&later);
-    ucs_list_move_all(&later, &worker->events);
+    ucs_list_take_all(&later, &worker->events);
     ucp_request_end_part(request, UCS_OK);
     ucs_list_move_all(&worker->events, &later);
 }
@@ -162,10 +161,9 @@ void ucp_generic_end_all(ucp_worker_t *worker)
     ucs_list_init(&waiting);
     ucs_list_for_each_safe (event, &worker->events, ucp_event_t, link) {
         if (event->run == end_in_turn) {
-            ucs_list_remove(&event->link);
-            ucs_list_append(&waiting, &event->link);
+            ucs_list_move(&waiting, &event->link);
         }
     }
-    while (!ucs_list_is_empty(&waiting))
-        ucp_request_end_part(ucs_container_of(ucs_list_pop(&waiting), ucp_request_t, link), UCS_OK);
+    ucs_list_drain (request, &waiting, ucp_request_t, link)
+        ucp_request_end_part(request, UCS_OK);
 }

@@ -128,8 +128,7 @@ static inline void ucp_event_queue(ucp_worker_t *worker, ucp_event_t *event,
                                    void (*run)(ucp_event_t *event))
 {
     event->run = run;
-    ucs_list_remove(&event->link);
-    ucs_list_append(&worker->events, &event->link);
+    ucs_list_move(&worker->events, &event->link);
     ucp_worker_note_work(worker);
 }
 

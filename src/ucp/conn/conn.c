@@ -50,8 +50,7 @@ static void update_direct_limit(ucp_conn_t *conn)
 
 void ucp_conn_mark_busy(ucp_conn_t *conn)
 {
-    if (ucs_list_is_empty(&conn->in_busy))
-        ucs_list_append(&ucp_conns(conn->worker)->busy, &conn->in_busy);
+    ucs_list_enlist(&ucp_conns(conn->worker)->busy, &conn->in_busy);
     update_direct_limit(conn);
     ucp_worker_note_work(conn->worker);
 }
@@ -255,8 +254,7 @@ void ucp_op_await_departure(ucp_op_t *op)
     ucp_conn_t *conn = op->conn;
 
     op->departs_at = taken(conn);
-    ucs_list_remove(&op->request.link);
-    ucs_list_append(&conn->departing, &op->request.link);
+    ucs_list_move(&conn->departing, &op->request.link);
     if (conn->multilink != NULL && conn->multilink->is_asking)
         ucp_conn_mark_busy(conn);
     ucp_worker_note_work(conn->worker);
@@ -459,10 +457,8 @@ static unsigned run_queues(ucp_conn_t *conn)
 {
     uint64_t activity = conn->activity;
 
-    while (!ucs_list_is_empty(&conn->tasks)) {
-        ucp_event_t *task = ucs_container_of(ucs_list_pop(&conn->tasks), ucp_event_t, link);
+    ucs_list_drain (task, &conn->tasks, ucp_event_t, link)
         task->run(task);
-    }
 
     unsigned count = has_multilink(conn) ? ucp_multilink_progress(conn->multilink) : 0;
     count += run_queue(conn, &conn->control);
@@ -492,11 +488,8 @@ unsigned ucp_conns_progress(ucp_worker_t *worker)
     unsigned count = 0;
     ucs_list_t turn;
 
-    ucs_list_init(&turn);
-    ucs_list_move_all(&turn, busy);
-    while (!ucs_list_is_empty(&turn)) {
-        ucp_conn_t *conn = ucs_container_of(ucs_list_pop(&turn), ucp_conn_t, in_busy);
-
+    ucs_list_take_all(&turn, busy);
+    ucs_list_drain (conn, &turn, ucp_conn_t, in_busy) {
         count += run_queues(conn);
         if (has_queued(conn) && conn->status == UCS_OK && ucs_list_is_empty(&conn->in_busy))
             ucs_list_append(busy, &conn->in_busy);

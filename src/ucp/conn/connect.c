@@ -359,11 +359,8 @@ static void fail_ops(ucp_conn_t *conn)
     ucs_status_t for_flushes = status_for_flushes(conn);
     ucs_list_t unfinished;
 
-    ucs_list_init(&unfinished);
-    ucs_list_move_all(&unfinished, &conn->ops);
-    while (!ucs_list_is_empty(&unfinished)) {
-        ucp_op_t *op = ucs_container_of(ucs_list_pop(&unfinished), ucp_op_t, in_conn);
-
+    ucs_list_take_all(&unfinished, &conn->ops);
+    ucs_list_drain (op, &unfinished, ucp_op_t, in_conn) {
         ucs_list_append(&conn->ops, &op->in_conn);
         if (!op->is_stopped)
             ucp_op_complete(op, op->class->role == UCP_ROLE_ORDER ? for_flushes : conn->status);

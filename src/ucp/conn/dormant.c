@@ -354,8 +354,8 @@ static bool restore(dormant_t *dormant)
         return false;
     }
 
-    while (!ucs_list_is_empty(&dormant->eps))
-        ucp_ep_bind(ucs_container_of(ucs_list_pop(&dormant->eps), ucp_ep_t, in_conn), conn);
+    ucs_list_drain (ep, &dormant->eps, ucp_ep_t, in_conn)
+        ucp_ep_bind(ep, conn);
     copy_lasting(conn, dormant, false);
     conn->address = dormant->address;
     conn->was_used = true;
@@ -488,11 +488,8 @@ static bool sweep(ucp_conns_t *conns)
 {
     ucs_list_t turn;
 
-    ucs_list_init(&turn);
-    ucs_list_move_all(&turn, &conns->all);
-    while (!ucs_list_is_empty(&turn)) {
-        ucp_conn_t *conn = ucs_container_of(ucs_list_pop(&turn), ucp_conn_t, in_worker);
-
+    ucs_list_take_all(&turn, &conns->all);
+    ucs_list_drain (conn, &turn, ucp_conn_t, in_worker) {
         ucs_list_append(&conns->all, &conn->in_worker);
         if (conn->multilink != NULL && conn->peer->conns.next == &conn->in_peer)
             put_to_sleep_if_quiet(conn->worker, conn->peer);

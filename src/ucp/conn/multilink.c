@@ -307,8 +307,7 @@ ucs_status_t ucp_flow_join(ucp_flow_t *flow, uint64_t id, const ucp_wire_join_t 
     } else {
         flow->multi = known;
         flow->is_stripe = join->flags & UCP_JOIN_STRIPES;
-        ucs_list_remove(&flow->in_owner);
-        ucs_list_append(&flow->multi->flows, &flow->in_owner);
+        ucs_list_move(&flow->multi->flows, &flow->in_owner);
         ucp_multilink_review_soon(flow->multi);
     }
     flow->has_joined = flow->multi->has_heard = true;

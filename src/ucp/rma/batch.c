@@ -55,9 +55,7 @@ static void blame_flush(ucp_request_t *request)
 
 void ucp_pieces_end(ucs_list_t *pieces, ucs_status_t status)
 {
-    while (!ucs_list_is_empty(pieces)) {
-        ucp_request_t *piece = ucs_container_of(ucs_list_pop(pieces), ucp_request_t, link);
-
+    ucs_list_drain (piece, pieces, ucp_request_t, link) {
         if (ucs_unlikely(status != UCS_OK)) {
             ucp_request_note(piece, status);
             ucp_request_watch_error(piece, blame_flush);

@@ -127,8 +127,7 @@ static void go_by_message(batch_t *batch)
 
     batch->state = BY_MESSAGE;
     ucp_op_dequeue(&batch->access.op);
-    ucs_list_init(&later);
-    ucs_list_move_all(&later, &conn->ordered);
+    ucs_list_take_all(&later, &conn->ordered);
     rma->issued = batch->plan->issued;
     rma->fenced = batch->plan->after;
     for (size_t i = 0; i < batch->plan->count && status == UCS_OK; i++)

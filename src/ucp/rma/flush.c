@@ -160,8 +160,7 @@ static bool ask_target(ucp_op_t *op)
     }
     if (!conn->send(conn->link, UCP_WIRE_FLUSH, op->id, NULL, 0))
         return false;
-    ucs_list_remove(&op->request.link);
-    ucs_list_append(&ucp_rma_conn(conn)->asking, &op->request.link);
+    ucs_list_move(&ucp_rma_conn(conn)->asking, &op->request.link);
     return true;
 }
 

@@ -185,8 +185,7 @@ static UCS_F_ALWAYS_INLINE bool ucp_rma_is_direct(const ucp_ep_t *ep, uint32_t f
 
 static inline void ucp_rma_mark_dirty(ucp_rma_ep_t *rma)
 {
-    if (ucs_list_is_empty(&rma->in_dirty))
-        ucs_list_append(&ucp_rma_worker(rma->ep->worker)->dirty, &rma->in_dirty);
+    ucs_list_enlist(&ucp_rma_worker(rma->ep->worker)->dirty, &rma->in_dirty);
 }
 
 /* Numbers an operation that goes by message, on an endpoint that has its connection. */

@@ -54,8 +54,7 @@ bool ucp_stream_park(ucp_op_t *op)
 {
     if (op->ep == NULL || !stream_of(op->ep)->is_paused)
         return false;
-    ucs_list_remove(&op->request.link);
-    ucs_list_append(&stream_of(op->ep)->parked, &op->request.link);
+    ucs_list_move(&stream_of(op->ep)->parked, &op->request.link);
     return true;
 }
 

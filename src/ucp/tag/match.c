@@ -72,8 +72,7 @@ static bool index_posted(ucp_match_t *match, ucp_posted_t *posted)
     mask->count++;
     posted->request.flags |= UCP_POSTED_INDEXED;
     posted->order = match->next_order++;
-    ucs_list_remove(&posted->request.link);
-    ucs_list_append(&match->indexed, &posted->request.link);
+    ucs_list_move(&match->indexed, &posted->request.link);
     return true;
 }
 

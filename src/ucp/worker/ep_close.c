@@ -315,8 +315,7 @@ static void be_patient(ending_t *ending, uint64_t now)
 {
     ending->quiet_since_ns = now;
     ending->seen_activity = ending->ep->conn->activity;
-    ucs_list_remove(&ending->link);
-    ucs_list_append(patient_in(ending->ep->worker), &ending->link);
+    ucs_list_move(patient_in(ending->ep->worker), &ending->link);
     ucp_worker_defer_work(ending->ep->worker);
 }
 

@@ -40,6 +40,13 @@ static inline void ucs_list_append(ucs_list_t *list, ucs_list_t *node)
     list->previous = node;
 }
 
+/* Appends a node that was initialised or detached, and does nothing to one that is on a list. */
+static inline void ucs_list_enlist(ucs_list_t *list, ucs_list_t *node)
+{
+    if (ucs_list_is_empty(node))
+        ucs_list_append(list, node);
+}
+
 static inline void ucs_list_remove(ucs_list_t *node)
 {
     node->previous->next = node->next;
@@ -51,6 +58,13 @@ static inline void ucs_list_detach(ucs_list_t *node)
 {
     ucs_list_remove(node);
     ucs_list_init(node);
+}
+
+/* Moves a node to the end of a list, from the one that it is on or from being detached. */
+static inline void ucs_list_move(ucs_list_t *list, ucs_list_t *node)
+{
+    ucs_list_remove(node);
+    ucs_list_append(list, node);
 }
 
 /* Detaches and returns the first node of a list that is not empty. */
@@ -74,6 +88,13 @@ static inline void ucs_list_move_all(ucs_list_t *list, ucs_list_t *from)
     from->previous->next = list;
     list->previous = from->previous;
     ucs_list_init(from);
+}
+
+/* Initialises `list` with every node of `from`, so that a loop does not meet those added later. */
+static inline void ucs_list_take_all(ucs_list_t *list, ucs_list_t *from)
+{
+    ucs_list_init(list);
+    ucs_list_move_all(list, from);
 }
 
 /* The item that holds a node, or NULL where the node is the list's own head. */
@@ -107,6 +128,11 @@ static inline void *ucs_list_item(const ucs_list_t *list, ucs_list_t *node, size
     for (type *item = ucs_list_first(list, type, field), *item##_next;                  \
          item != NULL && (item##_next = ucs_list_after(list, item, type, field), true); \
          item = item##_next)
+/* Detaches the first item until none is left. The body may add, remove or free any. */
+#define ucs_list_drain(item, list, type, field) \
+    for (type * item;                           \
+         (item = ucs_list_first(list, type, field)) != NULL && (ucs_list_pop(list), true);)
+
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 #endif

@@ -85,7 +85,7 @@ static void fail_path(verbs_path_t *path, bool is_unreachable, const char *why)
         verbs_path_avoid(path, true, why);
     else
         path->state = VERBS_PATH_FAILED;
-    verbs_enlist(&path->link->iface->busy_paths, &path->busy);
+    ucs_list_enlist(&path->link->iface->busy_paths, &path->busy);
 }
 
 static void reap(const verbs_iface_t *iface, verbs_rail_t *rail)
@@ -216,7 +216,7 @@ static void post(verbs_path_t *path)
     while (may_post_for_epoch(path) && can_post(path))
         post_batch(path);
     if (!ucs_list_is_empty(&path->to_post) || path->state > VERBS_PATH_READY)
-        verbs_enlist(&path->link->iface->busy_paths, &path->busy);
+        ucs_list_enlist(&path->link->iface->busy_paths, &path->busy);
 }
 
 void verbs_bulk_advance(verbs_iface_t *iface)
@@ -228,11 +228,8 @@ void verbs_bulk_advance(verbs_iface_t *iface)
             reap(iface, &iface->rails[i]);
     }
 
-    ucs_list_init(&turn);
-    ucs_list_move_all(&turn, &iface->busy_paths);
-    while (!ucs_list_is_empty(&turn)) {
-        verbs_path_t *path = ucs_container_of(ucs_list_pop(&turn), verbs_path_t, busy);
-
+    ucs_list_take_all(&turn, &iface->busy_paths);
+    ucs_list_drain (path, &turn, verbs_path_t, busy) {
         post(path);
         if (path->state > VERBS_PATH_READY)
             abort_path(path, UCS_ERR_IO_ERROR);
@@ -253,11 +250,8 @@ unsigned verbs_bulk_complete(verbs_iface_t *iface, const verbs_link_t *link)
     unsigned count = 0;
     ucs_list_t turn;
 
-    ucs_list_init(&turn);
-    ucs_list_move_all(&turn, &iface->ended_transfers);
-    while (!ucs_list_is_empty(&turn)) {
-        transfer_t *transfer = ucs_container_of(ucs_list_pop(&turn), transfer_t, node);
-
+    ucs_list_take_all(&turn, &iface->ended_transfers);
+    ucs_list_drain (transfer, &turn, transfer_t, node) {
         if (link != NULL && transfer->link != link) {
             ucs_list_append(&iface->ended_transfers, &transfer->node);
             continue;

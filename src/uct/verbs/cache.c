@@ -168,8 +168,7 @@ static verbs_registration_t *look_up(verbs_cache_t *cache, const void *address, 
         verbs_cache_drop(cache, entry);
         return NULL;
     }
-    ucs_list_remove(&entry->link);
-    ucs_list_append(&cache->by_use, &entry->link);
+    ucs_list_move(&cache->by_use, &entry->link);
     ucs_count(cache->counters, UCS_COUNTER_VERBS_CACHE_HITS, 1);
     entry->users++;
     return entry;

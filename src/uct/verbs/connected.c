@@ -31,12 +31,6 @@ verbs_bounce_t *verbs_hub_take_bounce(verbs_hub_t *hub)
     return bounce;
 }
 
-static void free_bounce(verbs_hub_t *hub, verbs_bounce_t *bounce)
-{
-    ucs_list_remove(&bounce->node);
-    ucs_list_append(&hub->free_bounces, &bounce->node);
-}
-
 static void set_signalled(verbs_iface_t *iface, int change)
 {
     unsigned paths = atomic_load_explicit(&iface->signalled, memory_order_relaxed);
@@ -89,13 +83,8 @@ static void add_send(verbs_path_t *path, verbs_chain_t *chain, verbs_bounce_t *b
                        .part = {(uintptr_t)bounce->data, bounce->length, bounce->lkey}});
 
     /* An inline bounce buffer is copied by the post, which comes before the lock is let go. */
-    if (is_inline) {
-        free_bounce(link->hub, bounce);
-    } else {
-        bounce->sequence = path->posted;
-        ucs_list_remove(&bounce->node);
-        ucs_list_append(&path->in_flight, &bounce->node);
-    }
+    bounce->sequence = path->posted;
+    ucs_list_move(is_inline ? &link->hub->free_bounces : &path->in_flight, &bounce->node);
 }
 
 static bool can_post(const verbs_path_t *path)
@@ -140,7 +129,7 @@ static void retire(verbs_path_t *path, uint64_t completed)
     path->completed = completed;
     while ((bounce = ucs_list_first(&path->in_flight, verbs_bounce_t, node)) != NULL &&
            bounce->sequence <= completed)
-        free_bounce(hub, bounce);
+        ucs_list_move(&hub->free_bounces, &bounce->node);
 }
 
 void verbs_path_release_sends(verbs_path_t *path)

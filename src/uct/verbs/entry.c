@@ -105,7 +105,7 @@ void verbs_link_fold_later(verbs_link_t *link)
         !verbs_link_has_datagrams(link))
         return;
     link->iface->needs_tick |= ucs_list_is_empty(&link->iface->to_fold);
-    verbs_enlist(&link->iface->to_fold, &link->to_fold);
+    ucs_list_enlist(&link->iface->to_fold, &link->to_fold);
 }
 
 static bool is_at_rest(const verbs_link_t *link)

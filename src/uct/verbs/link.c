@@ -78,7 +78,7 @@ void verbs_link_start(verbs_link_t *link, const verbs_control_t *from_peer)
 
 void verbs_link_call_worker(verbs_link_t *link)
 {
-    verbs_enlist(&link->iface->attention, &link->attention);
+    ucs_list_enlist(&link->iface->attention, &link->attention);
     link->iface->has_work = true;
 }
 
@@ -264,11 +264,10 @@ unsigned verbs_links_attend(verbs_iface_t *iface)
     unsigned count = 0;
     ucs_list_t turn;
 
-    ucs_list_init(&turn);
     verbs_lock(iface);
-    ucs_list_move_all(&turn, &iface->attention);
-    while (!ucs_list_is_empty(&turn))
-        count += attend(ucs_container_of(ucs_list_pop(&turn), verbs_link_t, attention));
+    ucs_list_take_all(&turn, &iface->attention);
+    ucs_list_drain (link, &turn, verbs_link_t, attention)
+        count += attend(link);
     verbs_unlock(iface);
     return count;
 }

@@ -27,9 +27,7 @@ typedef struct {
 
 static void drop_letters(verbs_mailbox_t *mailbox, ucs_list_t *letters)
 {
-    while (!ucs_list_is_empty(letters)) {
-        letter_t *letter = ucs_container_of(ucs_list_pop(letters), letter_t, node);
-
+    ucs_list_drain (letter, letters, letter_t, node) {
         verbs_route_put(letter->route);
         free(letter);
         mailbox->letter_count--;

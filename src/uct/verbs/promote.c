@@ -178,8 +178,7 @@ static void release_own_paths(verbs_link_t *link)
     ucs_list_for_each_safe (path, &link->paths, verbs_path_t, node) {
         if (path->state == VERBS_PATH_READY) {
             ucs_list_detach(&path->busy);
-            ucs_list_remove(&path->node);
-            ucs_list_append(&link->served_paths, &path->node);
+            ucs_list_move(&link->served_paths, &path->node);
             verbs_setup_release(path);
         }
     }

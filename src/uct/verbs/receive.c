@@ -186,8 +186,8 @@ unsigned verbs_deliver_backlog(verbs_link_t *link, bool *is_stuck)
 
 void verbs_discard_backlog(verbs_link_t *link)
 {
-    while (!ucs_list_is_empty(&link->backlog))
-        release(link, ucs_container_of(ucs_list_pop(&link->backlog), verbs_bounce_t, node));
+    ucs_list_drain (bounce, &link->backlog, verbs_bounce_t, node)
+        release(link, bounce);
 }
 
 bool verbs_admit(verbs_link_t *link, verbs_bounce_t *bounce)

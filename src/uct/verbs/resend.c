@@ -178,11 +178,9 @@ uint64_t verbs_resend_tick(verbs_iface_t *iface, uint64_t now)
     ucs_list_t turn;
 
     /* Taking in packets can end any link's wait, and take it off its list. */
-    ucs_list_init(&turn);
     iface->needs_tick = false;
-    ucs_list_move_all(&turn, &iface->resending);
-    while (!ucs_list_is_empty(&turn)) {
-        verbs_link_t *link = ucs_container_of(ucs_list_pop(&turn), verbs_link_t, resending);
+    ucs_list_take_all(&turn, &iface->resending);
+    ucs_list_drain (link, &turn, verbs_link_t, resending) {
         verbs_stream_t *stream = &link->stream;
 
         if (!link->is_lingering && !awaits_receipt(link)) {

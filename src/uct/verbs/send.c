@@ -71,7 +71,7 @@ void verbs_link_post_later(verbs_link_t *link)
 {
     if (link->state != VERBS_LINK_READY)
         return;
-    verbs_enlist(&link->iface->unposted, &link->unposted);
+    ucs_list_enlist(&link->iface->unposted, &link->unposted);
     link->iface->has_work = true;
 }
 
@@ -97,10 +97,9 @@ void verbs_links_post(verbs_iface_t *iface)
 {
     ucs_list_t turn;
 
-    ucs_list_init(&turn);
-    ucs_list_move_all(&turn, &iface->unposted);
-    while (!ucs_list_is_empty(&turn))
-        verbs_link_post(ucs_container_of(ucs_list_pop(&turn), verbs_link_t, unposted));
+    ucs_list_take_all(&turn, &iface->unposted);
+    ucs_list_drain (link, &turn, verbs_link_t, unposted)
+        verbs_link_post(link);
 }
 
 /* ---- The worker's side ---- */
@@ -114,7 +113,7 @@ static bool can_gather(const verbs_link_t *link, size_t length)
 void verbs_link_await_room(verbs_link_t *link)
 {
     link->wants_room = true;
-    verbs_enlist(&link->iface->waiting, &link->waiting);
+    ucs_list_enlist(&link->iface->waiting, &link->waiting);
 }
 
 /* Counts a message that takes a bounce buffer, and says whether others may join it there. */
@@ -268,7 +267,7 @@ bool verbs_is_flushed(uct_link_t *base)
             verbs_path_probe(link->connected);
         verbs_resend_hurry(link);
         link->wants_flush = true;
-        verbs_enlist(&link->iface->waiting, &link->waiting);
+        ucs_list_enlist(&link->iface->waiting, &link->waiting);
     }
     verbs_unlock(link->iface);
     return is_flushed;

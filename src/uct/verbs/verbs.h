@@ -374,13 +374,6 @@ static inline const ucs_settings_t *verbs_settings(const verbs_iface_t *iface)
     return iface->transport->base.settings;
 }
 
-/* Puts a node on a list, unless it is there. */
-static inline void verbs_enlist(ucs_list_t *list, ucs_list_t *node)
-{
-    if (ucs_list_is_empty(node))
-        ucs_list_append(list, node);
-}
-
 /* Takes the lowest bit out of a set of hubs, and returns its hub. */
 static inline verbs_hub_t *verbs_next_hub(const verbs_iface_t *iface, unsigned *hubs)
 {

@@ -50,8 +50,7 @@ void verbs_window_renew(verbs_link_t *link)
             : VERBS_MAX_WINDOW;
 
     iface->sender_count += ucs_list_is_empty(&link->senders);
-    ucs_list_remove(&link->senders);
-    ucs_list_append(&iface->senders, &link->senders);
+    ucs_list_move(&iface->senders, &link->senders);
     link->renewed_at = ++iface->renewals;
 
     verbs_link_t *oldest = ucs_list_first(&iface->senders, verbs_link_t, senders);
