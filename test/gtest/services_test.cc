@@ -75,6 +75,15 @@ TEST(Map, AgreesWithAnOrderedMapOverRandomChanges)
                   model.count(key) ? model[key] : nullptr);
         ASSERT_EQ(map.count, model.size());
     }
+    std::multiset<void *> expected, visited;
+    for (const auto &entry : model) {
+        expected.insert(entry.second);
+    }
+    size_t slot = 0;
+    for (void *value; (value = ucs_map_next(&map, &slot)) != nullptr;) {
+        visited.insert(value);
+    }
+    EXPECT_EQ(visited, expected);
     ucs_map_clear(&map);
 }
 

@@ -212,11 +212,10 @@ ucp_message_t *ucp_message_take_back(ucp_worker_t *worker, const void *data)
 void ucp_messages_cleanup(ucp_worker_t *worker)
 {
     ucp_proto_worker_t *proto = ucp_proto_worker(worker);
+    ucp_message_t *lent;
 
-    for (size_t i = 0; i < proto->lent.capacity; i++) {
-        if (proto->lent.slots[i].value != NULL)
-            release_memory(proto, proto->lent.slots[i].value);
-    }
+    for (size_t slot = 0; (lent = ucs_map_next(&proto->lent, &slot)) != NULL;)
+        release_memory(proto, lent);
     ucs_map_clear(&proto->lent);
     for (; proto->spare_count > 0; proto->spare_count--) {
         ucp_message_t *spare = proto->spares;

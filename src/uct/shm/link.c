@@ -263,14 +263,13 @@ void shm_link_control_handler(shm_process_t *process, const shm_control_t *contr
 
 void shm_links_notify(shm_process_t *process, ucs_status_t status)
 {
-    for (size_t i = 0; i < process->links.capacity; i++) {
-        shm_link_t *link = process->links.slots[i].value;
+    shm_link_t *link;
 
+    for (size_t slot = 0; (link = ucs_map_next(&process->links, &slot)) != NULL;) {
         /* What waited for a dead process is dropped. */
-        if (link != NULL && process->dead)
+        if (process->dead)
             link->introduction = NULL;
-        if (link != NULL)
-            end_link(link, status);
+        end_link(link, status);
     }
 }
 

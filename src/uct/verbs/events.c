@@ -38,16 +38,6 @@ static void fail_if_affected(verbs_link_t *link, const void *arg)
     }
 }
 
-/* Gives each of a context's ifaces in turn, and then NULL. *slot starts as 0. */
-static verbs_iface_t *next_iface(const verbs_transport_t *transport, size_t *slot)
-{
-    verbs_iface_t *iface = NULL;
-
-    while (iface == NULL && *slot < transport->ifaces.capacity)
-        iface = transport->ifaces.slots[(*slot)++].value;
-    return iface;
-}
-
 static void take_down(verbs_port_t *port, const char *why)
 {
     verbs_iface_t *iface;
@@ -56,7 +46,7 @@ static void take_down(verbs_port_t *port, const char *why)
         return;
     ucs_log(UCS_LOG_LEVEL_DIAG, "rc_verbs: %s", why);
     port->is_up = false;
-    for (size_t slot = 0; (iface = next_iface(port->adapter->transport, &slot)) != NULL;)
+    for (size_t slot = 0; (iface = ucs_map_next(&port->adapter->transport->ifaces, &slot)) != NULL;)
         verbs_links_visit(iface, fail_if_affected, &(outage_t){port, why, false});
 }
 
@@ -70,7 +60,8 @@ static void bring_up(verbs_port_t *port)
         verbs_routes_forget(port->mailbox);
         verbs_mailbox_restart(port->mailbox);
     }
-    for (size_t slot = 0; (iface = next_iface(port->adapter->transport, &slot)) != NULL;) {
+    for (size_t slot = 0;
+         (iface = ucs_map_next(&port->adapter->transport->ifaces, &slot)) != NULL;) {
         if (iface->datagram_hubs & UCS_BIT(port->index)) {
             verbs_lock(iface);
             iface->hubs[port->index]->ud.pkey_index = port->pkey_index;
@@ -119,7 +110,8 @@ static void give_up_port(verbs_port_t *port, const char *why)
     take_down(port, why);
     if (port->mailbox != NULL)
         ucs_watch_stop(&port->mailbox->watch);
-    for (size_t slot = 0; (iface = next_iface(port->adapter->transport, &slot)) != NULL;) {
+    for (size_t slot = 0;
+         (iface = ucs_map_next(&port->adapter->transport->ifaces, &slot)) != NULL;) {
         const verbs_hub_t *hub = iface->hubs[port->index];
 
         stop_sleeping_on(iface, &iface->rails[port->adapter->index].queue);
@@ -163,7 +155,8 @@ static void give_up_queue(verbs_port_t *port, const void *queue, const char *cau
     if (port->mailbox != NULL && queue == port->mailbox->queue.cq)
         give_up_adapter(port->adapter, cause);
     snprintf(why, sizeof(why), "a queue on %s has failed: %s", port->name, cause);
-    for (size_t slot = 0; (iface = next_iface(port->adapter->transport, &slot)) != NULL;) {
+    for (size_t slot = 0;
+         (iface = ucs_map_next(&port->adapter->transport->ifaces, &slot)) != NULL;) {
         if (has_queue(iface->hubs[port->index], queue)) {
             iface->failed_hubs |= (unsigned)UCS_BIT(port->index);
             verbs_links_visit(iface, fail_if_affected, &(outage_t){port, why, true});

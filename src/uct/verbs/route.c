@@ -13,38 +13,27 @@
 
 #define MAX_IDLE 256
 
-typedef struct {
-    uint64_t high;
-    uint64_t low;
-} route_key_t;
-
-static route_key_t key_of(const verbs_place_t *place)
+static ucs_index_key_t key_of(const verbs_place_t *place)
 {
-    route_key_t key;
+    ucs_index_key_t key;
 
     memcpy(&key, place->gid, sizeof(key));
     key.high ^= (uint64_t)place->lid << 48;
     return key;
 }
 
-static void unlist(verbs_route_t *route)
+void verbs_route_forget(verbs_route_t *route)
 {
-    route_key_t key = key_of(&route->to);
+    ucs_index_key_t key = key_of(&route->to);
 
     if (route->is_listed)
         ucs_map_remove(&route->mailbox->routes, key.high, key.low);
     route->is_listed = false;
 }
 
-static void leave_idle_list(verbs_route_t *route)
-{
-    ucs_list_detach(&route->node);
-    route->mailbox->idle_count--;
-}
-
 static void destroy(verbs_route_t *route)
 {
-    unlist(route);
+    verbs_route_forget(route);
     if (route->handle != NULL)
         ibv_destroy_ah(route->handle);
     free(route);
@@ -58,19 +47,20 @@ static void destroy_idle(verbs_mailbox_t *mailbox, unsigned kept)
 
 verbs_route_t *verbs_route_find(const verbs_mailbox_t *mailbox, const verbs_place_t *to)
 {
-    route_key_t key = key_of(to);
+    ucs_index_key_t key = key_of(to);
 
     return ucs_map_get(&mailbox->routes, key.high, key.low);
 }
 
 verbs_route_t *verbs_route_get(verbs_mailbox_t *mailbox, const verbs_place_t *to)
 {
-    route_key_t key = key_of(to);
+    ucs_index_key_t key = key_of(to);
     verbs_route_t *route = verbs_route_find(mailbox, to);
 
     if (route != NULL) {
+        mailbox->idle_count -= route->users == 0;
         if (route->users++ == 0)
-            leave_idle_list(route);
+            ucs_list_detach(&route->node);
         return route;
     }
     route = malloc(sizeof(*route));
@@ -100,20 +90,13 @@ void verbs_route_put(verbs_route_t *route)
     destroy_idle(mailbox, MAX_IDLE);
 }
 
-void verbs_route_forget(verbs_route_t *route)
-{
-    unlist(route);
-}
-
 void verbs_routes_forget(verbs_mailbox_t *mailbox)
 {
-    destroy_idle(mailbox, 0);
-    for (size_t i = 0; i < mailbox->routes.capacity; i++) {
-        verbs_route_t *route = mailbox->routes.slots[i].value;
+    verbs_route_t *route;
 
-        if (route != NULL)
-            route->is_listed = false;
-    }
+    destroy_idle(mailbox, 0);
+    for (size_t slot = 0; (route = ucs_map_next(&mailbox->routes, &slot)) != NULL;)
+        route->is_listed = false;
     ucs_map_clear(&mailbox->routes);
 }
 
