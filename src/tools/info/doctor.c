@@ -5,6 +5,7 @@
 
 #include "../json.h"
 
+#include <ucs/sys/file.h>
 #include <ucs/sys/system.h>
 #include <ucs/sys/topology.h>
 
@@ -63,16 +64,6 @@ static info_finding_t finding_of(info_state_t state, const char *remedy, const c
     return finding;
 }
 
-static int read_yama_scope(void)
-{
-    FILE *file = fopen("/proc/sys/kernel/yama/ptrace_scope", "re");
-    int digit = file != NULL ? fgetc(file) : '0';
-
-    if (file != NULL)
-        fclose(file);
-    return digit - '0';
-}
-
 /* A child reads its parent: Yama treats that like one rank reading another. */
 static void read_parent(unsigned rank, void *arg)
 {
@@ -94,7 +85,7 @@ static info_finding_t check_attach(void)
     munmap(shared, sizeof(int));
     if (ran && error == 0)
         return finding_of(INFO_OK, "", "processes of this user may read each other's memory");
-    if (ran && error == EPERM && read_yama_scope() > 0)
+    if (ran && error == EPERM && (int)ucs_file_number(0, "/proc/sys/kernel/yama/ptrace_scope") > 0)
         remedy = "as root, run sysctl kernel.yama.ptrace_scope=0, if the site's policy allows";
     return finding_of(INFO_WARNING, remedy,
                       "refused (%s): large messages are copied twice, and large puts and gets wait "

@@ -1,7 +1,11 @@
 #include <ucs/sys/file.h>
 
 #include <errno.h>
+#include <limits.h>
 #include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <sys/sendfile.h>
 #include <unistd.h>
 
@@ -18,6 +22,23 @@ bool ucs_file_read(int fd, uint64_t offset, void *to, size_t length)
             return false;
     }
     return true;
+}
+
+long ucs_file_number(long otherwise, const char *path, ...)
+{
+    char text[PATH_MAX];
+    va_list arguments;
+
+    va_start(arguments, path);
+    vsnprintf(text, sizeof(text), path, arguments);
+    va_end(arguments);
+
+    FILE *file = fopen(text, "re");
+    long number = file != NULL && fgets(text, sizeof(text), file) != NULL ? strtol(text, NULL, 10)
+                                                                          : otherwise;
+    if (file != NULL)
+        fclose(file);
+    return number;
 }
 
 static bool is_pending(int signal)

@@ -43,21 +43,6 @@ int ucs_topology_node_distance(int from, int to)
     return LOCAL_DISTANCE;
 }
 
-int ucs_topology_device_node(const char *sysfs_folder)
-{
-    char text[PATH_MAX];
-    int node = -1;
-
-    snprintf(text, sizeof(text), "%s/device/numa_node", sysfs_folder);
-    FILE *file = fopen(text, "re");
-    if (file == NULL)
-        return -1;
-    if (fgets(text, sizeof(text), file) != NULL)
-        node = (int)strtol(text, NULL, 10);
-    fclose(file);
-    return node;
-}
-
 size_t ucs_topology_cache_size(unsigned level)
 {
     static const struct {

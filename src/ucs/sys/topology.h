@@ -14,9 +14,6 @@ int ucs_topology_current_node(void);
 /* The firmware's relative cost: 10 within a node, and 10 for an unknown (negative) node. */
 int ucs_topology_node_distance(int from, int to);
 
-/* The node of a device, from its sysfs folder, such as /sys/class/net/eth0; -1 if unknown. */
-int ucs_topology_device_node(const char *sysfs_folder);
-
 /* The data cache of level 1, 2 or 3, in bytes. Where the processor does not tell, a common size. */
 size_t ucs_topology_cache_size(unsigned level);
 

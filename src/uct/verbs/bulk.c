@@ -257,7 +257,7 @@ unsigned verbs_bulk_complete(verbs_iface_t *iface, const verbs_link_t *link)
             continue;
         }
         if (transfer->status == UCS_OK)
-            ucs_count(iface->base.worker.counters, UCS_COUNTER_VERBS_RDMA_BYTES, transfer->length);
+            verbs_count(iface, UCS_COUNTER_VERBS_RDMA_BYTES, transfer->length);
         if (transfer->registration != NULL)
             verbs_cache_put(transfer->registration);
         transfer->completion->done(transfer->completion, transfer->status);

@@ -6,6 +6,7 @@
 
 #include <ucs/sys/arith.h>
 #include <ucs/sys/fd.h>
+#include <ucs/sys/socket.h>
 
 #include <errno.h>
 #include <fcntl.h>
@@ -31,19 +32,13 @@ typedef struct verbs_cm_service {
     struct rdma_cm_id *witness;
 } service_t;
 
-typedef union {
-    struct sockaddr any;
-    struct sockaddr_in v4;
-    struct sockaddr_in6 v6;
-} ip_address_t;
-
-static ip_address_t ip_address_of(const verbs_place_t *place, uint16_t port, unsigned ifindex)
+static ucs_inet_t ip_address_of(const verbs_place_t *place, uint16_t port, unsigned ifindex)
 {
-    ip_address_t address = {.v6 = {.sin6_family = AF_INET6, .sin6_port = htons(port)}};
+    ucs_inet_t address = {.v6 = {.sin6_family = AF_INET6, .sin6_port = htons(port)}};
 
     memcpy(&address.v6.sin6_addr, place->gid, sizeof(place->gid));
     if (IN6_IS_ADDR_V4MAPPED(&address.v6.sin6_addr)) {
-        address = (ip_address_t){.v4 = {.sin_family = AF_INET, .sin_port = htons(port)}};
+        address = (ucs_inet_t){.v4 = {.sin_family = AF_INET, .sin_port = htons(port)}};
         memcpy(&address.v4.sin_addr, place->gid + 12, sizeof(address.v4.sin_addr));
     } else if (IN6_IS_ADDR_LINKLOCAL(&address.v6.sin6_addr)) {
         address.v6.sin6_scope_id = ifindex;
@@ -138,7 +133,7 @@ static void destroy_channel(struct rdma_event_channel *channel, struct rdma_cm_i
 static uint16_t listen_anywhere(struct rdma_event_channel *channel, struct rdma_cm_id **id,
                                 enum rdma_port_space space, sa_family_t family, int backlog)
 {
-    ip_address_t any = {.v6.sin6_family = family};
+    ucs_inet_t any = {.v6.sin6_family = family};
     int is_one_family = 0;
 
     return rdma_create_id(channel, id, NULL, space) == 0 &&
@@ -204,8 +199,8 @@ void verbs_cm_close(verbs_transport_t *transport)
 bool verbs_cm_resolve(verbs_cm_t *cm, const verbs_port_t *port, const verbs_place_t *to,
                       uint16_t to_port, enum rdma_port_space space)
 {
-    ip_address_t source = ip_address_of(&port->place, 0, port->ifindex);
-    ip_address_t target = ip_address_of(to, to_port, port->ifindex);
+    ucs_inet_t source = ip_address_of(&port->place, 0, port->ifindex);
+    ucs_inet_t target = ip_address_of(to, to_port, port->ifindex);
 
     if (rdma_create_id(port->adapter->transport->cm->channel, &cm->id, cm, space) != 0)
         return false;

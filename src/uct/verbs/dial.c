@@ -54,7 +54,6 @@ struct verbs_dial {
     verbs_link_t *link;
     verbs_retry_t retry;
     plan_t plan;
-    uint64_t secret;
     bool has_fallback;
     bool is_vouched_for; /* the peer's kernel has answered */
     bool awaits_answer;  /* of an RDMA CM request */
@@ -288,7 +287,7 @@ static void send_ping(verbs_dial_t *dial, unsigned pair, unsigned round)
 {
     verbs_control_t ping = verbs_control_for(dial->link, VERBS_PING);
 
-    ping.hello.secret = dial->secret;
+    ping.hello.secret = dial->link->peer_secret;
     ping.mtu = (uint8_t)largest_mtu(dial, pair);
     verbs_control_try_mtus(port_of(dial, pair), site_of(dial, pair), ping, round);
 }
@@ -420,11 +419,6 @@ void verbs_dial_try_next(verbs_link_t *link, const char *why)
 
 /* ---- Start and end ---- */
 
-uint64_t verbs_dial_secret(const verbs_link_t *link)
-{
-    return link->dial->secret;
-}
-
 void verbs_dial_end(verbs_link_t *link)
 {
     ucs_timer_stop(&link->dial->retry.timer);
@@ -436,10 +430,10 @@ void verbs_dial_end(verbs_link_t *link)
 static void start(verbs_dial_t *dial, verbs_link_t *link, const uct_peer_t *peer)
 {
     dial->link = link;
-    dial->secret = peer->secret;
     dial->has_fallback = peer->has_fallback;
     link->dial = dial;
     link->peer_id = peer->id;
+    link->peer_secret = peer->secret;
     link->peer_process = dial->plan.process;
     link->modes = dial->plan.process.modes & link->iface->transport->process.modes;
     link->base.wire = peer->wire;

@@ -234,20 +234,12 @@ static uint64_t patience_ns(verbs_iface_t *iface)
     return patience;
 }
 
-/* Async lock. */
-static void destroy_links(verbs_iface_t *iface)
-{
-    verbs_entry_t *entry;
-
-    for (size_t slot = 0; (entry = ucs_index_any(&iface->by_token, &slot)) != NULL;)
-        verbs_entry_destroy(entry);
-}
-
 void verbs_iface_destroy(uct_iface_t *base)
 {
     verbs_iface_t *iface = (verbs_iface_t *)base;
     const struct timespec pause = {.tv_nsec = LINGER_PAUSE_NS};
     uint64_t start_ns = ucs_now_ns();
+    verbs_entry_t *entry;
 
     ucs_async_lock();
     iface->is_closing = true;
@@ -260,7 +252,8 @@ void verbs_iface_destroy(uct_iface_t *base)
     }
 
     ucs_async_lock();
-    destroy_links(iface);
+    for (size_t slot = 0; (entry = ucs_index_any(&iface->by_token, &slot)) != NULL;)
+        verbs_entry_destroy(entry);
     ucs_timer_stop(&iface->tick);
     ucs_map_remove(&iface->transport->ifaces, 0, base->worker.id);
     ucs_async_unlock();

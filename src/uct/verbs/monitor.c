@@ -8,6 +8,7 @@
 
 #include <ucs/log/log.h>
 #include <ucs/sys/fd.h>
+#include <ucs/sys/thread.h>
 
 #include <errno.h>
 #include <fcntl.h>
@@ -69,21 +70,6 @@ static void *follow_events(void *arg)
     return NULL;
 }
 
-static int start_thread(void)
-{
-    pthread_t thread;
-    sigset_t all;
-    sigset_t former;
-
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &former);
-    int error = pthread_create(&thread, NULL, follow_events, NULL);
-    pthread_sigmask(SIG_SETMASK, &former, NULL);
-    if (error == 0)
-        pthread_detach(thread);
-    return error;
-}
-
 static void start(void)
 {
     struct uffdio_api api = {.api = UFFD_API,
@@ -91,11 +77,14 @@ static void start(void)
                                          UFFD_FEATURE_EVENT_REMAP | UFFD_FEATURE_PAGEFAULT_FLAG_WP};
     int fd =
         ucs_fd_keep((int)syscall(SYS_userfaultfd, O_CLOEXEC | O_NONBLOCK | UFFD_USER_MODE_ONLY));
+    pthread_t thread;
 
     if (fd >= 0 && ioctl(fd, UFFDIO_API, &api) == 0) {
         descriptor = fd;
-        if ((errno = start_thread()) == 0)
+        if ((errno = ucs_thread_create(&thread, follow_events, NULL)) == 0) {
+            pthread_detach(thread);
             return;
+        }
         descriptor = -1;
     }
     ucs_log(UCS_LOG_LEVEL_DIAG,

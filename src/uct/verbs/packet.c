@@ -60,8 +60,8 @@ static void free_first(ucs_list_t *bounces)
 
 static void free_all(ucs_list_t *bounces)
 {
-    while (!ucs_list_is_empty(bounces))
-        free_first(bounces);
+    ucs_list_drain (bounce, bounces, verbs_bounce_t, node)
+        free(bounce);
 }
 
 bool verbs_stream_open(verbs_link_t *link)
@@ -87,21 +87,22 @@ void verbs_stream_close(verbs_link_t *link)
 /* ---- Sending ---- */
 
 /* One peer's trouble can stop the queue pair. To the others, starting it again is a loss. */
-static void complete(verbs_hub_t *hub, const struct ibv_wc *completion, verbs_ud_event_t *event)
+static verbs_ud_event_t complete(verbs_hub_t *hub, const struct ibv_wc *completion)
 {
-    *event = verbs_ud_complete(&hub->ud, completion);
+    verbs_ud_event_t event = verbs_ud_complete(&hub->ud, completion);
+
     verbs_count(hub->iface, UCS_COUNTER_VERBS_COMPLETIONS, 1);
-    if (*event == VERBS_UD_FAILED)
+    if (event == VERBS_UD_FAILED)
         verbs_ud_restart(&hub->ud);
+    return event;
 }
 
 static void reap(verbs_hub_t *hub)
 {
     struct ibv_wc completion;
-    verbs_ud_event_t unused;
 
     while (verbs_queue_poll(&hub->sent_queue, 1, &completion) > 0)
-        complete(hub, &completion, &unused);
+        complete(hub, &completion);
 }
 
 /* Starts a chain for this many packets. False if they have to wait. */
@@ -337,9 +338,8 @@ static void take_packet(verbs_hub_t *hub, const verbs_packet_t *packet, size_t l
     } else if (length == sizeof(receipt.held)) {
         memcpy(&receipt.held, packet + 1, sizeof(receipt.held));
         /* Only what a later send has overtaken is known to be missing. */
-        verbs_stream_take_receipt(
-            link, &receipt,
-            receipt.next + (receipt.held == 0 ? 0 : 63 - (unsigned)__builtin_clzll(receipt.held)));
+        verbs_stream_take_receipt(link, &receipt,
+                                  receipt.next + (receipt.held == 0 ? 0 : ucs_log2(receipt.held)));
     }
     if (owes_receipt)
         verbs_stream_send_receipt(link, false);
@@ -354,10 +354,7 @@ static void take_batch(verbs_hub_t *hub, const struct ibv_wc *completions, int c
 
     for (const struct ibv_wc *completion = completions; completion < completions + count;
          completion++) {
-        verbs_ud_event_t event;
-
-        complete(hub, completion, &event);
-        if (event != VERBS_UD_RECEIVED)
+        if (complete(hub, completion) != VERBS_UD_RECEIVED)
             continue;
         ids[taken++] = completion->wr_id;
         if (completion->byte_len >= headers)

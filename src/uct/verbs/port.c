@@ -4,8 +4,8 @@
 #include <ucs/log/log.h>
 #include <ucs/sys/arith.h>
 #include <ucs/sys/fd.h>
+#include <ucs/sys/file.h>
 #include <ucs/sys/system.h>
-#include <ucs/sys/topology.h>
 
 #include <dirent.h>
 #include <endian.h>
@@ -139,18 +139,10 @@ static bool choose_pkey(const verbs_port_t *port, const struct ibv_port_attr *at
 /* From sysfs, which knows of speeds that are newer than the headers. */
 static unsigned read_megabits(const verbs_port_t *port)
 {
-    char text[PATH_MAX];
-    unsigned gigabits = 0;
+    long gigabits = ucs_file_number(0, "%s/ports/%u/rate",
+                                    port->adapter->context->device->ibdev_path, port->number);
 
-    snprintf(text, sizeof(text), "%s/ports/%u/rate", port->adapter->context->device->ibdev_path,
-             port->number);
-    FILE *file = fopen(text, "re");
-    if (file != NULL) {
-        if (fgets(text, sizeof(text), file) != NULL)
-            gigabits = (unsigned)strtoul(text, NULL, 10);
-        fclose(file);
-    }
-    return gigabits > 0 ? gigabits * 1000 : 1000;
+    return gigabits > 0 ? (unsigned)gigabits * 1000 : 1000;
 }
 
 /* A bond spreads queue pairs over its members, so it takes one for each. */
@@ -260,7 +252,7 @@ static void locate_adapter(verbs_adapter_t *adapter)
 
     snprintf(path, sizeof(path), "%s/device", folder);
     adapter->pci_path = realpath(path, NULL);
-    adapter->numa_node = ucs_topology_device_node(folder);
+    adapter->numa_node = (int)ucs_file_number(-1, "%s/numa_node", path);
 }
 
 /* Returns the number of its ports, or 0 with the adapter closed. */

@@ -1,6 +1,7 @@
 /* Orders the ports by how well they serve memory in a given place. */
 #include <uct/verbs/port.h>
 
+#include <ucs/sys/file.h>
 #include <ucs/sys/topology.h>
 
 #include <limits.h>
@@ -30,21 +31,6 @@ static unsigned pci_distance(const char *a, const char *b)
     if (shared <= strlen("/sys/devices"))
         return FAR_AWAY;
     return count_folders(a + shared) + count_folders(b + shared);
-}
-
-static int pci_node(const char *pci_path, int fallback)
-{
-    char text[PATH_MAX];
-    int node = -1;
-
-    snprintf(text, sizeof(text), "%s/numa_node", pci_path);
-    FILE *file = fopen(text, "re");
-    if (file != NULL) {
-        if (fgets(text, sizeof(text), file) != NULL)
-            node = (int)strtol(text, NULL, 10);
-        fclose(file);
-    }
-    return node >= 0 ? node : fallback;
 }
 
 /* Lower is better. */
@@ -93,10 +79,10 @@ verbs_ranking_t verbs_rank_ports(const verbs_transport_t *transport, int numa_no
         snprintf(link, sizeof(link), "/sys/bus/pci/devices/%s", pci_address);
         pci_path = realpath(link, NULL);
     }
-    if (pci_path != NULL)
-        numa_node = pci_node(pci_path, numa_node);
 
-    verbs_ranking_t ranking = verbs_rank_ports_near(transport, numa_node, pci_path);
+    int node = pci_path != NULL ? (int)ucs_file_number(-1, "%s/numa_node", pci_path) : -1;
+    verbs_ranking_t ranking =
+        verbs_rank_ports_near(transport, node >= 0 ? node : numa_node, pci_path);
     free(pci_path);
     return ranking;
 }

@@ -46,7 +46,7 @@ static verbs_control_t describe(verbs_link_t *link, const verbs_path_t *path,
         message.end.link_number = link->entry->number;
     }
     if (kind == VERBS_OPEN)
-        message.hello.secret = verbs_dial_secret(link);
+        message.hello.secret = link->peer_secret;
     message.end.epoch = link->epoch;
     message.window = link->first_window;
     return message;

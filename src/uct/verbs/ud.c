@@ -6,7 +6,6 @@
 #include <errno.h>
 
 #define MAX_INLINE 188
-#define CACHE_LINE 64
 
 /* The id of a request: the count of restarts, this bit, and the slot or the count of sends. */
 #define IS_RECEIVE UCS_BIT(32)
@@ -21,7 +20,7 @@ static size_t send_size(const verbs_ud_t *ud)
 static size_t receive_offset(const verbs_ud_t *ud, uint32_t slot)
 {
     return ud->send_slots * send_size(ud) +
-           slot * ucs_round_up(VERBS_HEADER_ROOM + ud->receive_size, CACHE_LINE);
+           slot * ucs_round_up(VERBS_HEADER_ROOM + ud->receive_size, UCS_CACHE_LINE);
 }
 
 static uint64_t this_life(const verbs_ud_t *ud)

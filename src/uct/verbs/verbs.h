@@ -240,6 +240,7 @@ struct verbs_link {
     verbs_iface_t *iface;
     verbs_entry_t *entry;
     uint64_t peer_id;
+    uint64_t peer_secret; /* known to the opener, until the link is ready */
     bool is_opener;
 
     /* Async lock, until it is ready. */
@@ -486,7 +487,6 @@ void verbs_dial_take_pong(verbs_link_t *link, const verbs_port_t *port,
                           const verbs_control_t *pong);
 void verbs_dial_take_verdict(verbs_link_t *link, bool is_alive);
 void verbs_dial_try_next(verbs_link_t *link, const char *why);
-uint64_t verbs_dial_secret(const verbs_link_t *link);
 void verbs_dial_end(verbs_link_t *link);
 
 /* ---- setup.c: async lock ---- */
