@@ -44,8 +44,11 @@ bool ucp_worker_set_alarm(ucp_worker_t *worker, uint64_t due_ns)
     if (now < worker->alarm_ns && worker->alarm_ns <= due_ns)
         return true;
     ucs_async_lock();
-    if (worker->alarm.expired != NULL || ucs_async_hold() == UCS_OK) {
+    if (worker->alarm.expired == NULL && ucs_async_hold() == UCS_OK)
         worker->alarm.expired = ring;
+    /* An earlier one may be overdue, and has still to ring. */
+    if (worker->alarm.expired != NULL &&
+        (worker->alarm.deadline_ns == 0 || due_ns < worker->alarm_ns)) {
         worker->alarm_ns = due_ns;
         ucs_timer_start(&worker->alarm, due_ns > now ? due_ns - now : 0);
     }

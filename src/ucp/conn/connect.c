@@ -33,11 +33,6 @@ typedef struct {
     char bytes[];
 } kept_address_t;
 
-static ucp_lanes_t *lanes_of(const ucp_worker_t *worker)
-{
-    return &ucp_conns(worker)->lanes;
-}
-
 static kept_address_t *kept_address_of(const void *bytes)
 {
     return (kept_address_t *)((const char *)bytes - offsetof(kept_address_t, bytes));
@@ -222,7 +217,7 @@ ucp_conn_t *ucp_conn_adopt(ucp_worker_t *worker, uct_link_t *link, uint64_t peer
 {
     ucp_peer_t *peer = ucp_peer_get(worker, peer_id);
     ucp_conn_t *conn = peer == NULL ? NULL : ucp_conn_create(worker);
-    ucp_lane_t *lane = ucp_lane_of(lanes_of(worker), link);
+    ucp_lane_t *lane = ucp_lane_of(&ucp_conns(worker)->lanes, link);
 
     if (conn == NULL)
         return NULL;
@@ -303,7 +298,7 @@ static void open_link(ucp_conn_t *conn, size_t first)
             break;
         }
         add_reason(conn, why);
-        first = (size_t)(lane - lanes_of(worker)->lanes) + 1;
+        first = lane->index + 1u;
     }
     if (conn->status == UCS_OK && conn->reasons != NULL) {
         ucs_log(UCS_LOG_LEVEL_DIAG, "falling back to %s for worker %016" PRIx64 "; %s",
@@ -479,7 +474,7 @@ static bool may_fall_back(const ucp_conn_t *conn)
 
 bool ucp_peer_has_arriving_link(const ucp_conn_t *conn)
 {
-    const ucp_lanes_t *lanes = lanes_of(conn->worker);
+    const ucp_lanes_t *lanes = &ucp_conns(conn->worker)->lanes;
 
     for (unsigned i = 0; i < lanes->iface_count; i++) {
         if (lanes->ifaces[i]->transport->ops.is_accepting(lanes->ifaces[i], conn->peer->id))
@@ -524,7 +519,7 @@ bool ucp_conn_review(ucp_conn_t *conn)
     } else if (!conn->has_ended) {
         if (may_fall_back(conn)) {
             close_link(conn);
-            open_link(conn, (size_t)(conn->lane - lanes_of(conn->worker)->lanes) + 1);
+            open_link(conn, conn->lane->index + 1u);
             if (conn->status == UCS_OK)
                 return true;
         }

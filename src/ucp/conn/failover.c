@@ -253,7 +253,6 @@ static void dial_lane(ucp_multilink_t *multi, ucp_lane_t *lane, const uct_peer_t
 static void dial(ucp_multilink_t *multi, bool only_home)
 {
     const ucp_conn_t *conn = multi->conn;
-    const ucp_lane_t *lanes = ucp_conns(conn->worker)->lanes.lanes;
     const failover_t *state = multi->failover;
     ucp_lane_t *lane;
     uct_peer_t peer;
@@ -261,7 +260,7 @@ static void dial(ucp_multilink_t *multi, bool only_home)
     for (size_t next = 0;
          conn->address != NULL &&
          (lane = ucp_lane_choose(conn->worker, conn->address, next, &peer, NULL)) != NULL;
-         next = (size_t)(lane - lanes) + 1) {
+         next = lane->index + 1u) {
         if ((lane->ops->caps & UCT_CAP_RESUMABLE) && (!only_home || lane == state->home_lane))
             dial_lane(multi, lane, &peer, only_home ? state->home_netdev : NULL);
     }

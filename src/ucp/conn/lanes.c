@@ -4,7 +4,7 @@
 #include <ucs/sys/topology.h>
 #include <uct/device/queue.h>
 
-static void init_lane(ucp_lane_t *lane, uct_iface_t *iface)
+static void init_lane(ucp_lane_t *lane, unsigned index, uct_iface_t *iface)
 {
     const uct_sizes_t *sizes = &iface->transport->sizes;
     const ucs_settings_t *settings = iface->transport->settings;
@@ -21,6 +21,7 @@ static void init_lane(ucp_lane_t *lane, uct_iface_t *iface)
 
     *lane = (ucp_lane_t){.iface = iface,
                          .ops = &iface->transport->ops,
+                         .index = (uint8_t)index,
                          .thresholds = {.whole = ucs_size_min(sizes->whole_message + 1, rendezvous),
                                         .rendezvous = rendezvous,
                                         .device_rendezvous = device_rendezvous,
@@ -68,7 +69,7 @@ ucs_status_t ucp_lanes_open(ucp_lanes_t *lanes, ucp_worker_t *worker, const uct_
         /* UCS_ERR_NO_DEVICE is a transport that has said why it bows out. */
         ucs_status_t status = transport->ops.create_iface(transport, &self, &iface);
         if (status == UCS_OK) {
-            init_lane(&lanes->lanes[i], iface);
+            init_lane(&lanes->lanes[i], i, iface);
             lanes->ifaces[lanes->iface_count++] = iface;
         } else if (status != UCS_ERR_NO_DEVICE) {
             return status;

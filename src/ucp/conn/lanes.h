@@ -25,6 +25,7 @@ struct ucp_lane {
     uct_iface_t *iface; /* NULL if the context lacks the transport */
     const uct_transport_ops_t *ops;
     ucp_thresholds_t thresholds;
+    uint8_t index;      /* among the worker's, and of the context's resource */
     bool was_explained; /* for UCX_PROTO_INFO */
 };
 
@@ -44,9 +45,9 @@ typedef struct UCS_S_PACKED {
 typedef struct {
     unsigned iface_count;
     uct_iface_t *ifaces[UCP_MAX_LANES]; /* those that exist, best first */
-    ucp_lane_t lanes[UCP_MAX_LANES];    /* by the index of the context's resource */
-    ucp_identity_t identity;            /* the worker's own */
-    ucs_key_t key;                      /* with UCX_ENCRYPT; its address carries it */
+    ucp_lane_t lanes[UCP_MAX_LANES];
+    ucp_identity_t identity; /* the worker's own */
+    ucs_key_t key;           /* with UCX_ENCRYPT; its address carries it */
 } ucp_lanes_t;
 
 /* Makes an iface on each of the context's transports. After an error, close them all the same. */

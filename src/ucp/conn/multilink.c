@@ -6,17 +6,11 @@
 
 /* The timer */
 
-static void expire(ucs_timer_t *timer)
+/* The transports of flows hold the async thread, so the alarm cannot fail. */
+static void start_timer(ucp_worker_t *worker, uint64_t due_ns)
 {
-    ucp_worker_defer_work_async(ucs_container_of(timer, ucp_multilinks_t, timer)->worker);
-}
-
-static void start_timer(ucp_multilinks_t *all, uint64_t due_ns, uint64_t now)
-{
-    all->due_ns = due_ns;
-    ucs_async_lock();
-    ucs_timer_start(&all->timer, due_ns - now);
-    ucs_async_unlock();
+    ucp_multilinks(worker)->due_ns = due_ns;
+    ucp_worker_set_alarm(worker, due_ns);
 }
 
 void ucp_multilink_wake_in(ucp_multilink_t *multi, uint64_t delay_ns)
@@ -30,11 +24,12 @@ void ucp_multilink_wake_in(ucp_multilink_t *multi, uint64_t delay_ns)
         return;
     multi->due_ns = now + delay_ns;
     if (all->due_ns == 0 || multi->due_ns < all->due_ns)
-        start_timer(all, multi->due_ns, now);
+        start_timer(multi->conn->worker, multi->due_ns);
 }
 
-static void wake_those_due(ucp_multilinks_t *all, uint64_t now)
+static void wake_those_due(ucp_worker_t *worker, uint64_t now)
 {
+    ucp_multilinks_t *all = ucp_multilinks(worker);
     uint64_t next_ns = UINT64_MAX;
 
     /* An expiry that finds nothing timed comes a moment after the last traffic. */
@@ -52,7 +47,7 @@ static void wake_those_due(ucp_multilinks_t *all, uint64_t now)
         multi->is_due = true;
         ucp_conn_mark_busy(multi->conn);
     }
-    start_timer(all, next_ns != UINT64_MAX ? next_ns : now + UCS_NS_PER_S, now);
+    start_timer(worker, next_ns != UINT64_MAX ? next_ns : now + UCS_NS_PER_S);
 }
 
 /* Flows */
@@ -225,14 +220,12 @@ bool ucp_multilink_open(ucp_conn_t *conn)
 
 static bool comes_through_nat(const ucp_conn_t *conn)
 {
-    const ucp_lane_t *lanes = ucp_conns(conn->worker)->lanes.lanes;
     const uct_rail_ops_t *rails = conn->lane->ops->rails;
     uct_peer_t peer;
 
-    return rails != NULL &&
-           (ucp_lane_choose(conn->worker, conn->address, (size_t)(conn->lane - lanes), &peer,
-                            NULL) != conn->lane ||
-            rails->is_translated(conn->link, &peer));
+    return rails != NULL && (ucp_lane_choose(conn->worker, conn->address, conn->lane->index, &peer,
+                                             NULL) != conn->lane ||
+                             rails->is_translated(conn->link, &peer));
 }
 
 static ucs_status_t address_handler(void *arg, uint64_t word, const void *body, size_t length)
@@ -380,7 +373,9 @@ static unsigned do_deferred_work(ucp_worker_t *worker)
             close_flow(flow);
     }
     if (all->due_ns != 0 && all->due_ns <= ucs_now_ns())
-        wake_those_due(all, ucs_now_ns());
+        wake_those_due(worker, ucs_now_ns());
+    else if (all->due_ns != 0)
+        ucp_worker_set_alarm(worker, all->due_ns);
     return 0;
 }
 
@@ -389,17 +384,12 @@ static void init_worker(ucp_worker_t *worker)
     ucp_multilinks_t *all = ucp_multilinks(worker);
 
     ucs_list_init_all((ucs_list_t *[]){&all->arriving, &all->timed, NULL});
-    all->worker = worker;
-    all->timer.expired = expire;
 }
 
 static void clean_up_worker(ucp_worker_t *worker)
 {
     ucp_multilinks_t *all = ucp_multilinks(worker);
 
-    ucs_async_lock();
-    ucs_timer_stop(&all->timer);
-    ucs_async_unlock();
     ucs_list_for_each_safe (flow, &all->arriving, ucp_flow_t, in_owner)
         close_flow(flow);
     ucs_map_clear(&all->ended);

@@ -41,7 +41,8 @@ static bool say(ucp_flow_t *flow, unsigned type, uint64_t word, const void *body
     return is_taken;
 }
 
-bool ucp_flow_say_join(ucp_flow_t *flow)
+/* Does nothing if it is said already. False if the link takes nothing now. */
+static bool say_join(ucp_flow_t *flow)
 {
     if (flow->has_joined)
         return true;
@@ -120,7 +121,7 @@ static bool say_owed(ucp_multilink_t *multi)
 {
     ucp_flow_t *primary = multi->primary;
 
-    if (primary->status != UCS_OK || !ucp_flow_say_join(primary))
+    if (primary->status != UCS_OK || !say_join(primary))
         return false;
     if (multi->owes_use &&
         !say(primary, UCP_WIRE_USE, multi->epoch, &(char){0}, ucp_failover_is_under_way(multi)))
@@ -271,7 +272,7 @@ static bool resend(ucp_multilink_t *multi)
         return true;
     multi->resend_from = ucs_size_max(multi->resend_from, multi->replay.acked);
     for (; multi->resend_from < multi->resend_until; multi->resend_from = flow->next_out) {
-        if (flow->status != UCS_OK || !ucp_flow_say_join(flow) || !seek(flow, multi->resend_from))
+        if (flow->status != UCS_OK || !say_join(flow) || !seek(flow, multi->resend_from))
             return false;
         ucp_replay_seek(&multi->replay, &cursor, multi->resend_from);
 
@@ -385,8 +386,7 @@ static ucp_flow_t *choose_flow(ucp_multilink_t *multi, bool stripes, size_t *len
     ucp_flow_t *flow = stripes ? ucp_stripes_choose(multi, length) : multi->primary;
 
     multi->limit = 0;
-    multi->was_refused = flow == NULL || !ucp_flow_say_join(flow) ||
-                         !seek(flow, multi->replay.sent) ||
+    multi->was_refused = flow == NULL || !say_join(flow) || !seek(flow, multi->replay.sent) ||
                          (flow == multi->primary && !say_acks(multi, 0));
     return multi->was_refused ? NULL : flow;
 }

@@ -3,7 +3,6 @@
 #define UCP_CONN_MULTILINK_STATE_H
 
 #include <ucp/conn/multilink.h>
-#include <ucs/async/async.h>
 
 /* A connection that has sent nothing for this long gives back its memory and its further links. */
 #define UCP_QUIET_NS UCS_NS_PER_S
@@ -13,9 +12,7 @@ typedef struct {
     ucs_map_t ended;     /* the peers and ids of those that a late JOIN must not open again */
     ucs_list_t arriving; /* flows that have yet to say JOIN */
     ucs_list_t timed;    /* multilinks that have a `due_ns` */
-    uint64_t due_ns;     /* of the timer; 0 while it is stopped */
-    ucs_timer_t timer;   /* under the async lock */
-    ucp_worker_t *worker;
+    uint64_t due_ns;     /* when the worker's alarm is wanted next; 0 for never */
     ucp_spares_t spares;
 } ucp_multilinks_t;
 
@@ -90,9 +87,6 @@ void ucp_multilink_take_primary(ucp_multilink_t *multi, ucp_flow_t *flow);
 ucs_status_t ucp_flow_join(ucp_flow_t *flow, uint64_t id, const ucp_wire_join_t *join);
 
 /* multilink_send.c */
-
-/* Says JOIN on a flow unless that is done. False if its link takes nothing now. */
-bool ucp_flow_say_join(ucp_flow_t *flow);
 
 /* Has all that is not acknowledged sent again, by the primary. */
 void ucp_multilink_rewind(ucp_multilink_t *multi);

@@ -308,7 +308,6 @@ static void staff(ucp_multilink_t *multi, uint64_t now)
     ucp_conn_t *conn = multi->conn;
     stripes_t *stripes = multi->stripes;
     size_t others = ucs_size_max(ucp_settings_of(multi)->max_rndv_rails, 1) - 1;
-    size_t index = (size_t)(conn->lane - ucp_conns(conn->worker)->lanes.lanes);
     uct_rail_t rails[UCT_MAX_RAILS];
     uct_peer_t peer;
 
@@ -316,7 +315,7 @@ static void staff(ucp_multilink_t *multi, uint64_t now)
     stripes->per_rail = ucs_size_max(stripes->per_rail, 1);
     stripes->rail_count = 0;
     if (conn->address == NULL ||
-        ucp_lane_choose(conn->worker, conn->address, index, &peer, NULL) != conn->lane)
+        ucp_lane_choose(conn->worker, conn->address, conn->lane->index, &peer, NULL) != conn->lane)
         return;
     multi->is_one_path = peer.same_network;
 

@@ -184,7 +184,7 @@ static bool start(ucp_op_t *op)
 /* The transport's own registration of a handle's memory, or NULL. */
 static void *handle_on(const ucp_conn_t *conn, const struct ucp_mem *memh)
 {
-    size_t index = (size_t)(conn->lane - ucp_conns(conn->worker)->lanes.lanes);
+    unsigned index = conn->lane->index;
 
     return memh != NULL && memh->context == conn->worker->context &&
                    memh->registrations[index].exists
