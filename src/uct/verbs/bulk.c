@@ -295,7 +295,7 @@ static verbs_port_t *next_port(const verbs_link_t *link, const verbs_ranking_t *
     verbs_port_t *best = NULL;
 
     /* The link's own pair is known to work, where the addresses suggested another. */
-    if (link->took_detour && site->port == link->peer.port &&
+    if (link->terms.took_detour && site->port == link->peer.port &&
         !(*used & UCS_BIT(link->hub->port->index)))
         best = link->hub->port;
     for (unsigned i = 0; (best == NULL || closest != VERBS_OTHER_NETWORK) && i < ranking->count;
@@ -529,7 +529,7 @@ uct_read_rank_t verbs_rank_read(uct_link_t *base, const uct_key_t *key)
 /* The ports nearest to the buffer may be the very ones that did not reach the peer. */
 static verbs_ranking_t ranking_for(const verbs_link_t *link, verbs_ranking_t ranking)
 {
-    for (unsigned i = ranking.count; link->took_detour && --i > 0;) {
+    for (unsigned i = ranking.count; link->terms.took_detour && --i > 0;) {
         if (ranking.ports[i] == link->hub->port->index) {
             ranking.ports[i] = ranking.ports[i - 1];
             ranking.ports[i - 1] = link->hub->port->index;

@@ -21,12 +21,13 @@
 verbs_control_t verbs_control_for(const verbs_link_t *link, verbs_control_kind_t kind)
 {
     const uct_worker_t *worker = &link->iface->base.worker;
-    verbs_control_t message = {.hello = ucs_hello_make(VERBS_MAGIC, link->peer_id, worker->id, 0),
+    verbs_control_t message = {.hello =
+                                   ucs_hello_make(VERBS_MAGIC, link->terms.peer_id, worker->id, 0),
                                .token = link->token,
                                .kind = (uint8_t)kind,
                                .to_opener = !link->is_opener,
-                               .to_pid_space = link->peer_process.pid_space,
-                               .to_pid = link->peer_process.pid};
+                               .to_pid_space = link->terms.peer_process.pid_space,
+                               .to_pid = link->terms.peer_process.pid};
 
     message.hello.features &= worker->features;
     return message;
@@ -45,8 +46,8 @@ verbs_control_t verbs_control_answering(const verbs_control_t *message, verbs_co
 
 void verbs_control_send(const verbs_link_t *link, const verbs_control_t *message)
 {
-    if (link->route != NULL)
-        verbs_mailbox_send(link->route, link->peer.number, message);
+    if (link->terms.route != NULL)
+        verbs_mailbox_send(link->terms.route, link->peer.number, message);
 }
 
 void verbs_control_answer(verbs_caller_t *caller, const verbs_control_t *message,
@@ -179,6 +180,6 @@ void verbs_control_receive(verbs_caller_t *caller, const verbs_control_t *messag
         say_gone(caller, message);
     else if (entry == NULL)
         receive_without_link(iface, caller, message);
-    else if (link != NULL && link->peer_id == message->hello.from)
+    else if (link != NULL && link->terms.peer_id == message->hello.from)
         receive_on_link(link, caller, message);
 }

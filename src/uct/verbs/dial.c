@@ -266,7 +266,7 @@ static bool settle(verbs_dial_t *dial, unsigned mtu)
     ucs_timer_stop(&dial->retry.timer);
     verbs_witness_dismiss(link);
     link->iface->last_dialled = port->index;
-    link->took_detour = port->index != link->iface->ranking.ports[0];
+    link->terms.took_detour = port->index != link->iface->ranking.ports[0];
     if (!verbs_link_settle(link, port, site_of(dial, dial->chosen), mtu) ||
         (!verbs_link_has_datagrams(link) &&
          (path = verbs_path_create(link, port, &link->peer, VERBS_FOR_MESSAGES, 0)) == NULL)) {
@@ -432,10 +432,10 @@ static void start(verbs_dial_t *dial, verbs_link_t *link, const uct_peer_t *peer
     dial->link = link;
     dial->has_fallback = peer->has_fallback;
     link->dial = dial;
-    link->peer_id = peer->id;
+    link->terms.peer_id = peer->id;
     link->peer_secret = peer->secret;
-    link->peer_process = dial->plan.process;
-    link->modes = dial->plan.process.modes & link->iface->transport->process.modes;
+    link->terms.peer_process = dial->plan.process;
+    link->terms.modes = dial->plan.process.modes & link->iface->transport->process.modes;
     link->base.wire = peer->wire;
     link->base.netdev = port_of(dial, 0)->name;
     verbs_retry_start(&dial->retry, link->iface, port_of(dial, 0)->by_cm ? try_by_cm : ping_again);

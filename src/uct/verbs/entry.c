@@ -93,7 +93,7 @@ void verbs_entry_destroy(verbs_entry_t *entry)
         return;
     }
     verbs_entry_unlist(entry);
-    verbs_route_put(entry->folded.route);
+    verbs_route_put(entry->folded.terms.route);
     free(entry);
 }
 
@@ -123,14 +123,10 @@ static bool is_at_rest(const verbs_link_t *link)
 
 static void fold(verbs_link_t *link)
 {
-    link->entry->folded = (verbs_folded_t){.owner = link->base.owner,
-                                           .route = link->route,
-                                           .peer_id = link->peer_id,
+    link->entry->folded = (verbs_folded_t){.terms = link->terms,
+                                           .owner = link->base.owner,
                                            .wire = link->base.wire,
-                                           .peer_process = link->peer_process,
                                            .peer_mailbox = link->peer.number,
-                                           .peer_number = link->stream.peer_number,
-                                           .peer_qp = link->stream.peer_qp,
                                            .next_sequence = link->stream.next_sequence,
                                            .expected = link->stream.expected,
                                            .last_serial = link->last_serial,
@@ -138,13 +134,9 @@ static void fold(verbs_link_t *link)
                                            .owed_credits = (uint16_t)link->owed_credits,
                                            .unhandled = (uint8_t)link->unhandled,
                                            .window = link->window,
-                                           .first_window = link->first_window,
-                                           .modes = link->modes,
-                                           .mtu = link->mtu,
                                            .port = link->hub->port->index,
                                            .peer_port = link->peer.port,
                                            .peer_mtu = link->peer.mtu,
-                                           .took_detour = link->took_detour,
                                            .was_heard = link->was_heard};
     link->entry->link = NULL;
     ucs_list_remove(&link->waiting);
@@ -160,24 +152,20 @@ verbs_link_t *verbs_entry_unfold(verbs_entry_t *entry)
 
     if (link == NULL)
         return NULL;
+    link->terms = folded->terms;
     link->state = VERBS_LINK_READY;
     link->has_owner = !iface->is_closing;
     link->discards = iface->is_closing;
     link->hub = iface->hubs[folded->port];
-    link->route = folded->route;
     link->base.owner = folded->owner;
     link->base.events = iface->folded_events;
     link->base.netdev = link->hub->port->name;
     link->base.wire = folded->wire;
     link->base.is_connected = true;
-    link->peer_id = folded->peer_id;
-    link->peer_process = folded->peer_process;
-    link->peer = (verbs_site_t){.place = folded->route->to,
+    link->peer = (verbs_site_t){.place = folded->terms.route->to,
                                 .number = folded->peer_mailbox,
                                 .port = folded->peer_port,
                                 .mtu = folded->peer_mtu};
-    link->stream.peer_number = folded->peer_number;
-    link->stream.peer_qp = folded->peer_qp;
     link->stream.next_sequence = link->stream.acknowledged = folded->next_sequence;
     link->stream.expected = folded->expected;
     link->last_serial = folded->last_serial;
@@ -185,11 +173,7 @@ verbs_link_t *verbs_entry_unfold(verbs_entry_t *entry)
     link->owed_credits = folded->owed_credits;
     link->unhandled = folded->unhandled;
     link->window = folded->window;
-    link->first_window = folded->first_window;
     link->told = VERBS_MIN_WINDOW;
-    link->modes = folded->modes;
-    link->mtu = folded->mtu;
-    link->took_detour = folded->took_detour;
     link->was_heard = folded->was_heard;
     verbs_link_fold_later(link);
     return link;

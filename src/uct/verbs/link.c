@@ -23,21 +23,21 @@ bool verbs_link_settle(verbs_link_t *link, verbs_port_t *port, const verbs_site_
                        unsigned mtu)
 {
     if (port->by_cm)
-        link->modes = VERBS_MODE_CONNECTED;
+        link->terms.modes = VERBS_MODE_CONNECTED;
 
     bool has_datagrams = verbs_link_has_datagrams(link);
     verbs_hub_t *hub = verbs_hub_prepare(
         link->iface, port, has_datagrams ? VERBS_MODE_DATAGRAMS : VERBS_MODE_CONNECTED);
-    if (hub == NULL ||
-        (!port->by_cm && (link->route = verbs_route_get(port->mailbox, &peer->place)) == NULL))
+    if (hub == NULL || (!port->by_cm &&
+                        (link->terms.route = verbs_route_get(port->mailbox, &peer->place)) == NULL))
         return false;
     link->peer = *peer;
-    link->mtu = (uint8_t)mtu;
+    link->terms.mtu = (uint8_t)mtu;
 
     verbs_lock(link->iface);
     link->hub = hub;
     verbs_window_renew(link);
-    link->first_window = link->told = link->granted;
+    link->terms.first_window = link->told = link->granted;
     bool is_open = !has_datagrams || verbs_stream_open(link);
     verbs_unlock_async(link->iface);
     errno = ENOMEM;
@@ -58,8 +58,8 @@ void verbs_link_start(verbs_link_t *link, const verbs_control_t *from_peer)
         link->base.netdev = link->hub->port->name;
         link->base.is_connected = true;
         link->sends_connected = link->receives_connected = !verbs_link_has_datagrams(link);
-        link->stream.peer_qp = from_peer->end.qp_number;
-        link->stream.peer_number = from_peer->end.link_number;
+        link->terms.peer_qp = from_peer->end.qp_number;
+        link->terms.peer_number = from_peer->end.link_number;
         link->window =
             (uint8_t)ucs_size_clamp(from_peer->window, VERBS_MIN_WINDOW, VERBS_MAX_WINDOW);
         link->entry->probe_ns = now + verbs_probe_interval_ns(iface);
@@ -154,9 +154,9 @@ static void strip(verbs_link_t *link)
 
     ucs_list_for_each_safe (path, &link->served_paths, verbs_path_t, node)
         verbs_path_destroy(path);
-    if (link->route != NULL)
-        verbs_route_put(link->route);
-    link->route = NULL;
+    if (link->terms.route != NULL)
+        verbs_route_put(link->terms.route);
+    link->terms.route = NULL;
 }
 
 static void free_link(verbs_link_t *link)
@@ -183,8 +183,8 @@ static void finish(verbs_link_t *link)
     verbs_discard_backlog(link);
     ucs_async_lock();
     verbs_control_send(link, &reset);
-    if (link->failure == UCS_ERR_ENDPOINT_TIMEOUT && link->route != NULL)
-        verbs_route_forget(link->route);
+    if (link->failure == UCS_ERR_ENDPOINT_TIMEOUT && link->terms.route != NULL)
+        verbs_route_forget(link->terms.route);
     strip(link);
     ucs_async_unlock();
     if (link->has_owner)
@@ -280,7 +280,7 @@ bool verbs_is_accepting(uct_iface_t *base, uint64_t peer_id)
 
     verbs_lock(iface);
     ucs_list_for_each (link, &iface->arriving, verbs_link_t, arriving)
-        found |= link->peer_id == peer_id;
+        found |= link->terms.peer_id == peer_id;
     verbs_unlock(iface);
     return found;
 }

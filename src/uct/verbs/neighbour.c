@@ -107,7 +107,7 @@ static bool is_on_our_port(const verbs_transport_t *transport, const verbs_place
 void verbs_neighbour_watch(verbs_link_t *link, const verbs_place_t *place)
 {
     const verbs_process_t *ours = &link->iface->transport->process;
-    const verbs_process_t *theirs = &link->peer_process;
+    const verbs_process_t *theirs = &link->terms.peer_process;
     verbs_entry_t *entry = link->entry;
 
     if (theirs->pid_space == 0 || theirs->pid_space != ours->pid_space ||

@@ -35,7 +35,7 @@ static bool precedes(uint32_t a, uint32_t b)
 
 static size_t payload_of(const verbs_link_t *link)
 {
-    return verbs_mtu_bytes(link->mtu) - sizeof(verbs_packet_t);
+    return verbs_mtu_bytes(link->terms.mtu) - sizeof(verbs_packet_t);
 }
 
 static unsigned segments_in(const verbs_link_t *link, size_t length)
@@ -112,7 +112,7 @@ static bool start_chain(const verbs_link_t *link, verbs_chain_t *chain, unsigned
 
     if (verbs_ud_room(&hub->ud) < count)
         reap(hub);
-    if (verbs_ud_room(&hub->ud) < count || link->route->handle == NULL)
+    if (verbs_ud_room(&hub->ud) < count || link->terms.route->handle == NULL)
         return false;
     verbs_chain_start(chain, &hub->ud.qp);
     return true;
@@ -124,12 +124,12 @@ static void add_packet(const verbs_link_t *link, verbs_chain_t *chain, verbs_pac
     verbs_ud_t *ud = &link->hub->ud;
     char *slot = verbs_ud_next_slot(ud);
 
-    header.link_number = link->stream.peer_number;
+    header.link_number = link->terms.peer_number;
     header.acknowledged = link->stream.expected;
     memcpy(slot, &header, sizeof(header));
     memcpy(slot + sizeof(header), data, length);
-    verbs_ud_send(ud, chain, sizeof(header) + length, link->route->handle, link->stream.peer_qp,
-                  ud->posted % SIGNAL_EVERY == SIGNAL_EVERY - 1);
+    verbs_ud_send(ud, chain, sizeof(header) + length, link->terms.route->handle,
+                  link->terms.peer_qp, ud->posted % SIGNAL_EVERY == SIGNAL_EVERY - 1);
 }
 
 static void ring(const verbs_link_t *link, verbs_chain_t *chain)

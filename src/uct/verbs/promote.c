@@ -25,7 +25,7 @@ bool verbs_seat_take(verbs_link_t *link)
     verbs_iface_t *iface = link->iface;
 
     link->was_used = true;
-    if (!(link->modes & VERBS_MODE_CONNECTED))
+    if (!(link->terms.modes & VERBS_MODE_CONNECTED))
         return false;
     if (!verbs_link_has_datagrams(link) || !ucs_list_is_empty(&link->seated))
         return true;
@@ -47,7 +47,7 @@ void verbs_seat_leave(verbs_link_t *link)
 
 void verbs_link_note_traffic(verbs_link_t *link, unsigned packets)
 {
-    if (!link->is_opener || link->connected != NULL || !(link->modes & VERBS_MODE_CONNECTED))
+    if (!link->is_opener || link->connected != NULL || !(link->terms.modes & VERBS_MODE_CONNECTED))
         return;
     if (link->traffic == 0)
         link->traffic_since_ns = ucs_now_ns();

@@ -99,7 +99,7 @@ static void owe_credit(verbs_link_t *link, verbs_bounce_t *bounce)
 static bool adopt(verbs_link_t *link)
 {
     const uct_worker_t *worker = &link->iface->base.worker;
-    void *owner = worker->events->accepted(worker->worker, &link->base, link->peer_id);
+    void *owner = worker->events->accepted(worker->worker, &link->base, link->terms.peer_id);
 
     if (owner == NULL)
         return false;

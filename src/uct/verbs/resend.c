@@ -81,7 +81,7 @@ static bool is_lost(verbs_link_t *link, uint64_t stuck_ns)
     /* While the peer's host is heard, the network works, and a death is for the witness to tell. */
     if (verbs_has_witness(link, link->hub->port))
         return stuck_ns > retrying_ns(settings) &&
-               (ucs_now_ns() - link->route->heard_ns > retrying_ns(settings) ||
+               (ucs_now_ns() - link->terms.route->heard_ns > retrying_ns(settings) ||
                 stuck_ns > settings->keepalive_timeout_ns);
     /* The end of a process on this machine does not go unnoticed. */
     if (link->entry->neighbour != NULL)
@@ -99,7 +99,7 @@ static uint64_t pause_after(unsigned attempts)
 /* A process that is swamped has many silent links, and asking for each would swamp this one too. */
 static void ask_witness(verbs_link_t *link, uint64_t now)
 {
-    verbs_route_t *route = link->route;
+    verbs_route_t *route = link->terms.route;
     uint32_t peer = link->peer.number;
 
     if ((route->alive == peer && route->alive_ns + VERBS_WITNESS_PAUSE_NS > now) ||
@@ -124,8 +124,9 @@ static void probe(verbs_link_t *link, uint64_t now)
         now - stream->probe_ns > MIN_SILENCE_NS)
         stream->stuck_since_ns = now;
     /* Nor is any before which its process showed life, as on another link. */
-    if (stream->fruitless == 0 && link->route->alive == link->peer.number)
-        stream->stuck_since_ns = ucs_size_clamp(link->route->alive_ns, stream->stuck_since_ns, now);
+    if (stream->fruitless == 0 && link->terms.route->alive == link->peer.number)
+        stream->stuck_since_ns =
+            ucs_size_clamp(link->terms.route->alive_ns, stream->stuck_since_ns, now);
     if ((stream->unanswered >= HOPELESS || stream->fruitless >= MAX_FRUITLESS) &&
         is_lost(link, now - stream->stuck_since_ns)) {
         verbs_link_break(link, UCS_ERR_ENDPOINT_TIMEOUT,
@@ -240,7 +241,7 @@ void verbs_resend_receive(verbs_link_t *link, const verbs_control_t *message)
 
 void verbs_resend_take_verdict(verbs_link_t *link, bool is_alive)
 {
-    verbs_route_t *route = link->route;
+    verbs_route_t *route = link->terms.route;
 
     if (is_alive) {
         route->alive = link->peer.number;

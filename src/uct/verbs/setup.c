@@ -41,14 +41,14 @@ static verbs_control_t describe(verbs_link_t *link, const verbs_path_t *path,
         message.end = path->end;
     } else {
         message.purpose = VERBS_FOR_DATAGRAMS;
-        message.mtu = link->mtu;
+        message.mtu = link->terms.mtu;
         message.end.qp_number = link->hub->ud.qp.qp->qp_num;
         message.end.link_number = link->entry->number;
     }
     if (kind == VERBS_OPEN)
         message.hello.secret = link->peer_secret;
     message.end.epoch = link->epoch;
-    message.window = link->first_window;
+    message.window = link->terms.first_window;
     return message;
 }
 
@@ -154,13 +154,13 @@ static void take_acceptance(verbs_path_t *path, const verbs_control_t *answer)
 static void take_answer(verbs_link_t *link, verbs_path_t *path, const verbs_control_t *answer)
 {
     bool is_sound = is_plausible(answer, &(verbs_caller_t){0}) &&
-                    answer->mtu <= (path != NULL ? path->mtu : link->mtu);
+                    answer->mtu <= (path != NULL ? path->mtu : link->terms.mtu);
     char cause[sizeof(answer->why) + 1];
 
     if (answer->kind == VERBS_ACCEPT) {
         if (is_sound && path != NULL) {
             take_acceptance(path, answer);
-        } else if (is_sound && answer->mtu == link->mtu) {
+        } else if (is_sound && answer->mtu == link->terms.mtu) {
             verbs_link_start(link, answer);
             verbs_wake(link->iface);
         }
@@ -259,7 +259,7 @@ void verbs_setup_request(verbs_path_t *path)
     const verbs_link_t *link = path->link;
 
     path->mtu = is_on_links_ports(path)
-                    ? link->mtu
+                    ? link->terms.mtu
                     : (uint8_t)ucs_size_clamp(path->peer.mtu, IBV_MTU_256, path->port->mtu);
     path->pongs = link->pongs;
     path->cm.handle = handle_cm;
@@ -399,13 +399,14 @@ void verbs_setup_accept_link(verbs_iface_t *iface, verbs_caller_t *caller,
         refuse_for_errno(caller, open);
         return;
     }
-    link->peer_id = open->hello.from;
-    link->peer_process = open->from;
+    link->terms.peer_id = open->hello.from;
+    link->terms.peer_process = open->from;
     link->base.wire = wire;
-    link->took_detour = caller->port->index != iface->ranking.ports[0];
-    link->modes = open->purpose == VERBS_FOR_DATAGRAMS
-                      ? VERBS_MODE_DATAGRAMS | (iface->transport->process.modes & open->from.modes)
-                      : VERBS_MODE_CONNECTED;
+    link->terms.took_detour = caller->port->index != iface->ranking.ports[0];
+    link->terms.modes =
+        open->purpose == VERBS_FOR_DATAGRAMS
+            ? VERBS_MODE_DATAGRAMS | (iface->transport->process.modes & open->from.modes)
+            : VERBS_MODE_CONNECTED;
     if (verbs_link_settle(link, caller->port, &peer, ucs_size_min(open->mtu, caller->port->mtu)) &&
         (verbs_link_has_datagrams(link) || (path = make_path(link, caller, open)) != NULL)) {
         verbs_link_start(link, open);

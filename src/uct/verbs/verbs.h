@@ -173,8 +173,6 @@ typedef struct {
     ucs_list_t unacknowledged;
     ucs_list_t assembling; /* by sequence: those that lack a segment, or follow one that does */
     ucs_list_t arrived;    /* whole and in order */
-    uint32_t peer_number;
-    uint32_t peer_qp;
     uint32_t next_sequence;
     uint32_t acknowledged; /* all sends before this one are */
     uint32_t expected;     /* all before this one have arrived */
@@ -189,16 +187,25 @@ typedef struct {
     uint64_t stuck_since_ns;
 } verbs_stream_t;
 
+/* What is settled as a link opens, under the async lock, and then stays as it is. */
+typedef struct {
+    uint64_t peer_id;
+    verbs_route_t *route; /* NULL without a mailbox */
+    verbs_process_t peer_process;
+    uint32_t peer_number; /* these two address its datagrams */
+    uint32_t peer_qp;
+    uint8_t modes; /* that both ends allow */
+    uint8_t mtu;
+    uint8_t first_window; /* that this end granted */
+    bool took_detour;     /* its hub is not on the worker's best port */
+} verbs_terms_t;
+
 /* What is kept of a link that is folded. Most are its fields of the same names. */
 typedef struct {
+    verbs_terms_t terms;
     void *owner;
-    verbs_route_t *route;
-    uint64_t peer_id;
     ucs_wire_t wire;
-    verbs_process_t peer_process;
     uint32_t peer_mailbox;
-    uint32_t peer_number;
-    uint32_t peer_qp;
     uint32_t next_sequence;
     uint32_t expected;
     uint16_t last_serial;
@@ -206,13 +213,9 @@ typedef struct {
     uint16_t owed_credits;
     uint8_t unhandled;
     uint8_t window;
-    uint8_t first_window;
-    uint8_t modes;
-    uint8_t mtu;
     uint8_t port;
     uint8_t peer_port;
     uint8_t peer_mtu;
-    bool took_detour;
     bool was_heard;
 } verbs_folded_t;
 
@@ -239,20 +242,14 @@ struct verbs_link {
     uct_link_t base;
     verbs_iface_t *iface;
     verbs_entry_t *entry;
-    uint64_t peer_id;
+    verbs_terms_t terms;
     uint64_t peer_secret; /* known to the opener, until the link is ready */
     bool is_opener;
 
     /* Async lock, until it is ready. */
-    uint8_t modes; /* that both ends allow */
-    uint8_t mtu;
-    uint8_t first_window; /* that this end granted when it was opened */
-    bool took_detour;     /* its hub is not on the worker's best port */
     verbs_site_t peer;
-    verbs_process_t peer_process;
     uint64_t token;
     verbs_hub_t *hub;
-    verbs_route_t *route; /* NULL without a mailbox */
 
     /* Async lock. The worker alone changes `paths` and `epoch`, and reads them without. */
     ucs_list_t paths;        /* for its own transfers */
@@ -577,7 +574,7 @@ void verbs_close_link(uct_link_t *base);
 
 static inline bool verbs_link_has_datagrams(const verbs_link_t *link)
 {
-    return link->modes & VERBS_MODE_DATAGRAMS;
+    return link->terms.modes & VERBS_MODE_DATAGRAMS;
 }
 
 /* ---- neighbour.c ---- */

@@ -45,7 +45,7 @@ void verbs_window_renew(verbs_link_t *link)
     unsigned receive_count = verbs_receive_count(verbs_settings(iface));
     unsigned budget = receive_count / 2;
     unsigned most =
-        link->hub->port->adapter->max_srq_length == 0 && (link->modes & VERBS_MODE_CONNECTED)
+        link->hub->port->adapter->max_srq_length == 0 && (link->terms.modes & VERBS_MODE_CONNECTED)
             ? VERBS_OWN_WINDOW
             : VERBS_MAX_WINDOW;
 

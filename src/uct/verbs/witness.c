@@ -31,7 +31,7 @@ struct verbs_inquiry {
 
 bool verbs_has_witness(const verbs_link_t *link, const verbs_port_t *port)
 {
-    return link->peer_process.witness != 0 && link->iface->transport->cm != NULL &&
+    return link->terms.peer_process.witness != 0 && link->iface->transport->cm != NULL &&
            port->place.network >= VERBS_ROCE_V2_LINK_LOCAL;
 }
 
@@ -73,7 +73,7 @@ void verbs_witness_ask(verbs_link_t *link, const verbs_port_t *port, const verbs
         question_t *question = &link->inquiry->questions[i];
 
         *question = (question_t){.cm.handle = handle, .link = link};
-        verbs_cm_resolve(&question->cm, port, to, link->peer_process.witness, RDMA_PS_UDP);
+        verbs_cm_resolve(&question->cm, port, to, link->terms.peer_process.witness, RDMA_PS_UDP);
     }
 }
 
