@@ -30,18 +30,6 @@ bool ucp_context_is_inherited(const ucp_context_t *context)
     return context->fork_generation != ucs_fork_generation();
 }
 
-bool ucp_context_has_rdma(const ucp_context_t *context)
-{
-    for (unsigned i = 0; i < context->resource_count; i++) {
-        const uct_transport_t *transport = context->resources[i].transport;
-
-        if (transport != NULL && (transport->ops.caps & UCT_CAP_NETWORK) &&
-            transport->bulk_name != NULL)
-            return true;
-    }
-    return false;
-}
-
 void *ucp_parts_alloc(const ucp_context_t *context, ucp_scope_t scope, size_t size,
                       size_t parts_offset)
 {

@@ -32,8 +32,10 @@ struct ucp_context {
     void (*pack_address)(const ucp_worker_t *worker, bool network_only, void *packed);
     unsigned resource_count;
     ucp_resource_t resources[UCP_MAX_LANES]; /* best first */
-    pthread_mutex_t lock;                    /* for `mappings` */
-    ucs_list_t mappings;                     /* what ucp_mem_map has mapped */
+    uint32_t caps;                           /* each UCT_CAP_* that some open transport has */
+    bool has_rdma;        /* one of them reads and writes memory across a network */
+    pthread_mutex_t lock; /* for `mappings` */
+    ucs_list_t mappings;  /* what ucp_mem_map has mapped */
     bool has_listener_key;
     ucs_key_t listener_key; /* for encrypted listeners, and for connecting to them */
     ucs_settings_t settings;
@@ -48,9 +50,6 @@ static inline bool ucp_context_has_progress_thread(const ucp_context_t *context)
     return context->settings.progress_thread &&
            (context->features & (UCP_FEATURE_RMA | UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64));
 }
-
-/* Whether a network transport is open that reads and writes remote memory. */
-bool ucp_context_has_rdma(const ucp_context_t *context);
 
 /* Copies a name given by the user or, if there is none, makes one from the object's address. */
 void ucp_set_name(char name[UCP_ENTITY_NAME_MAX], const char *given, const void *object);

@@ -59,15 +59,8 @@ static void register_with_transports(struct ucp_mem *memh)
 /* Whether a peer on this machine could copy the memory on its own device. */
 static bool may_share(const struct ucp_mem *memh)
 {
-    const ucp_context_t *context = memh->context;
-    bool has_local_lane = false;
-
-    for (unsigned i = 0; i < context->resource_count; i++) {
-        const uct_transport_t *transport = context->resources[i].transport;
-        has_local_lane |= transport != NULL && (transport->ops.caps & UCT_CAP_LOCAL);
-    }
-    return has_local_lane && memh->memory.domain != NULL &&
-           uct_domain_has_ipc(memh->memory.domain, context->settings.transports);
+    return (memh->context->caps & UCT_CAP_LOCAL) && memh->memory.domain != NULL &&
+           uct_domain_has_ipc(memh->memory.domain, memh->context->settings.transports);
 }
 
 /* Allocates device memory, or finds out what given memory is. */
@@ -80,7 +73,7 @@ static ucs_status_t place_in_domain(struct ucp_mem *memh, const ucp_mem_map_para
 
     if (*flags & UCP_MEM_MAP_ALLOCATE) {
         /* Registered host memory can do all that an adapter's own memory can. */
-        if (type == UCS_MEMORY_TYPE_RDMA && ucp_context_has_rdma(memh->context))
+        if (type == UCS_MEMORY_TYPE_RDMA && memh->context->has_rdma)
             region->memory_type = UCS_MEMORY_TYPE_HOST;
         if (region->memory_type == UCS_MEMORY_TYPE_HOST)
             return UCS_OK;

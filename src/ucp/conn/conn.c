@@ -325,7 +325,8 @@ static inline void post(ucp_op_t *op, ucp_step_t step)
         ucp_conn_mark_busy(conn);
 }
 
-void ucp_conn_end_gathering(ucp_conn_t *conn)
+/* Lets the operation that is gathering grow no more, and starts it if nothing is ahead of it. */
+static void end_gathering(ucp_conn_t *conn)
 {
     ucp_op_t *op = ucp_conn_gathering(conn);
 
@@ -339,13 +340,13 @@ void ucp_conn_end_gathering(ucp_conn_t *conn)
 void ucp_op_post(ucp_op_t *op, ucp_step_t step)
 {
     if (!ucs_list_is_empty(&op->conn->ordered))
-        ucp_conn_end_gathering(op->conn);
+        end_gathering(op->conn);
     post(op, step);
 }
 
 void ucp_op_gather(ucp_op_t *op, ucp_step_t step)
 {
-    ucp_conn_end_gathering(op->conn);
+    end_gathering(op->conn);
     op->is_gathering = true;
     ucp_op_queue(op, &op->conn->ordered, step);
 }

@@ -126,9 +126,6 @@ static inline ucp_op_t *ucp_conn_gathering(ucp_conn_t *conn)
     return last != NULL && last->is_gathering ? last : NULL;
 }
 
-/* Lets that operation, if there is one, grow no more, and starts it if nothing is ahead of it. */
-void ucp_conn_end_gathering(ucp_conn_t *conn);
-
 /* Puts an operation that is in no queue into one of its connection's, for progress to run. */
 void ucp_op_queue(ucp_op_t *op, ucs_list_t *queue, ucp_step_t step);
 

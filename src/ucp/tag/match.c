@@ -27,12 +27,12 @@ static void remove_from_ring(ucs_map_t *table, uint64_t mask, uint64_t tag, ucs_
     ucs_list_remove(entry);
 }
 
-void ucp_match_init(ucp_match_t *match)
+void ucp_match_init(ucp_worker_t *worker)
 {
-    ucs_list_init(&match->fresh);
-    ucs_list_init(&match->indexed);
-    ucs_list_init(&match->removed);
-    ucs_list_init(&match->unexpected);
+    ucp_match_t *match = ucp_match_of(worker);
+
+    ucs_list_init_all((ucs_list_t *[]){&match->fresh, &match->indexed, &match->removed,
+                                       &match->unexpected, NULL});
     ucs_pool_init(&match->nodes, sizeof(ucp_match_node_t), NULL, NULL);
 }
 
@@ -49,16 +49,13 @@ static ucp_posted_mask_t *posted_mask(ucp_match_t *match, uint64_t mask)
         if (match->masks[i].mask == mask)
             return &match->masks[i];
     }
-    if (match->mask_count == match->mask_capacity) {
-        size_t capacity = match->mask_capacity * 2 + 4;
-        ucp_posted_mask_t *masks = realloc(match->masks, capacity * sizeof(*masks));
-        if (masks == NULL)
-            return NULL;
-        match->masks = masks;
-        match->mask_capacity = capacity;
-    }
-    match->masks[match->mask_count] = (ucp_posted_mask_t){.mask = mask};
-    return &match->masks[match->mask_count++];
+
+    ucp_posted_mask_t *masks = realloc(match->masks, (match->mask_count + 1) * sizeof(*masks));
+    if (masks == NULL)
+        return NULL;
+    match->masks = masks;
+    masks[match->mask_count] = (ucp_posted_mask_t){.mask = mask};
+    return &masks[match->mask_count++];
 }
 
 /* For the oldest fresh receive. */

@@ -71,7 +71,6 @@ typedef struct {
     ucs_list_t indexed; /* posted receives that are hashed, oldest first */
     ucs_map_t posted_by_key;
     ucp_posted_mask_t *masks;
-    size_t mask_capacity;
     uint64_t next_order;
 
     ucs_map_t unexpected_by_key;
@@ -84,7 +83,7 @@ static inline ucp_match_t *ucp_match_of(const ucp_worker_t *worker)
     return worker->parts[UCP_PART_TAG];
 }
 
-void ucp_match_init(ucp_match_t *match);
+void ucp_match_init(ucp_worker_t *worker);
 
 /* Both queues are empty by then. */
 void ucp_match_cleanup(ucp_match_t *match);

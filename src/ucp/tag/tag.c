@@ -368,11 +368,6 @@ void ucp_tag_cancel(ucp_request_t *request)
     ucp_match_remove_posted(ucp_match_of(request->worker), (ucp_posted_t *)request);
 }
 
-static void init_worker(ucp_worker_t *worker)
-{
-    ucp_match_init(ucp_match_of(worker));
-}
-
 static void clean_up_worker(ucp_worker_t *worker)
 {
     ucp_match_t *match = ucp_match_of(worker);
@@ -392,6 +387,6 @@ static void clean_up_worker(ucp_worker_t *worker)
 const ucp_part_t ucp_tag_part = {
     .state_size = {[UCP_IN_WORKER] = sizeof(ucp_match_t)},
     .handlers = {[UCP_WIRE_TAG] = tag_handler, [UCP_WIRE_TAG_FIRST] = tag_first_handler},
-    .worker_init = init_worker,
+    .worker_init = ucp_match_init,
     .worker_cleanup = clean_up_worker,
 };

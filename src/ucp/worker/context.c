@@ -77,14 +77,9 @@ static void warn_of_missing_devices(const ucp_context_t *context)
 {
     const char *wanted = context->settings.net_devices;
 
-    if (strcasecmp(wanted, "all") == 0 || wanted[0] == '^' ||
+    if (strcasecmp(wanted, "all") == 0 || wanted[0] == '^' || (context->caps & UCT_CAP_NETWORK) ||
         !(context->settings.transports & (UCS_TL_TCP | UCS_TL_VERBS)))
         return;
-    for (unsigned i = 0; i < context->resource_count; i++) {
-        if (context->resources[i].transport != NULL &&
-            (context->resources[i].transport->ops.caps & UCT_CAP_NETWORK))
-            return;
-    }
     ucs_log(UCS_LOG_LEVEL_WARN,
             "UCX_NET_DEVICES=%s names no usable device, so other hosts are unreachable; "
             "ucx_info -d lists the devices",
@@ -105,7 +100,11 @@ static ucs_status_t open_transports(ucp_context_t *context)
         context->resource_count++;
         if (ops != NULL && uct_transport_open(ops, &context->settings, &resource->transport,
                                               resource->absence) == UCS_OK) {
+            uint32_t caps = resource->transport->ops.caps;
+
             any = true;
+            context->caps |= caps;
+            context->has_rdma |= (caps & UCT_CAP_NETWORK) && resource->transport->bulk_name != NULL;
             continue;
         }
         resource->transport = NULL;
@@ -187,8 +186,8 @@ ucs_status_t ucp_context_query(ucp_context_h context, ucp_context_attr_t *attr)
         attr->thread_mode = context->is_shared ? UCS_THREAD_MODE_MULTI : UCS_THREAD_MODE_SINGLE;
     /* NIXL takes a missing RDMA bit to mean that the adapters go unused, and warns. */
     if (attr->field_mask & UCP_ATTR_FIELD_MEMORY_TYPES)
-        attr->memory_types = uct_memory_types() |
-                             (ucp_context_has_rdma(context) ? UCS_BIT(UCS_MEMORY_TYPE_RDMA) : 0);
+        attr->memory_types =
+            uct_memory_types() | (context->has_rdma ? UCS_BIT(UCS_MEMORY_TYPE_RDMA) : 0);
     if (attr->field_mask & UCP_ATTR_FIELD_NAME)
         memcpy(attr->name, context->name, sizeof(attr->name));
     if (attr->field_mask & UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE)
