@@ -35,7 +35,8 @@ ucx_perftest_SOURCES = \
     src/tools/perftest/run.h \
     src/tools/perftest/stats.c \
     src/tools/perftest/stats.h \
-    src/tools/perftest/thread.h
+    src/tools/perftest/thread.h \
+    src/ucs/config/text.h
 
 bin_PROGRAMS += ucx_info
 dist_man_MANS += src/tools/info/ucx_info.1

@@ -1,10 +1,10 @@
 /* Reads a batch file into lines of words, however an editor saved it. */
 #include "batch.h"
 
+#include "../../ucs/config/text.h"
 #include "fail.h"
 
 #include <iconv.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,11 +14,6 @@ enum {
     MAX_FILE_SIZE = 1 << 20,
     MAX_WORDS = 256
 };
-
-static size_t starts_with(const char *text, const char *prefix)
-{
-    return strncmp(text, prefix, strlen(prefix)) == 0 ? strlen(prefix) : 0;
-}
 
 /* Notepad and PowerShell write UTF-16 with a byte-order mark. */
 static char *from_utf16(char *data, size_t *length)
@@ -50,7 +45,7 @@ static char *read_text(const char *path)
         perf_fail("the batch file %s is over the limit of 1 MiB: split it", path);
     }
     perf_set_location(path, 1);
-    if (starts_with(text, "\xff\xfe") || starts_with(text, "\xfe\xff")) {
+    if (ucs_starts_with(text, "\xff\xfe") || ucs_starts_with(text, "\xfe\xff")) {
         text = from_utf16(text, &length);
     }
     if (strlen(text) != length) {
@@ -59,14 +54,14 @@ static char *read_text(const char *path)
     return text;
 }
 
-/* No-break spaces, zero-width spaces and byte-order marks come with pasted or joined text. */
 static size_t space_length(const char *text)
 {
-    if (*text != '\0' && strchr(" \t\f\v\x1a", *text) != NULL) {
-        return 1;
+    for (const char *const *invisible = ucs_invisibles; *invisible != NULL; invisible++) {
+        if (ucs_starts_with(text, *invisible)) {
+            return strlen(*invisible);
+        }
     }
-    return starts_with(text, "\xc2\xa0") + starts_with(text, "\xe2\x80\x8b") +
-           starts_with(text, "\xe2\x80\xaf") + starts_with(text, "\xef\xbb\xbf");
+    return *text == ' ' || *text == '\t';
 }
 
 static char *skip_spaces(char *text)
@@ -80,29 +75,19 @@ static char *skip_spaces(char *text)
 /* Returns the next word as a new string, without its quotes. */
 static char *take_word(char **rest)
 {
-    static const char *const quotes[][2] = {{"\"", "\""},
-                                            {"'", "'"},
-                                            {"\xe2\x80\x9c", "\xe2\x80\x9d"},
-                                            {"\xe2\x80\x98", "\xe2\x80\x99"}};
-    char *start = *rest, *end = start, *word;
-    size_t closing = 0;
+    size_t quote_length = 0;
+    const char *quote = ucs_closing_quote(*rest, &quote_length);
+    char *start = *rest + quote_length;
+    char *end = quote != NULL ? strstr(start, quote) : start;
 
-    for (size_t i = 0; i < sizeof(quotes) / sizeof(quotes[0]) && closing == 0; i++) {
-        if (starts_with(start, quotes[i][0])) {
-            start += strlen(quotes[i][0]);
-            closing = strlen(quotes[i][1]);
-            end = strstr(start, quotes[i][1]);
-        }
-    }
     if (end == NULL) {
         perf_fail("a quote is not closed");
     }
-    while (closing == 0 && *end != '\0' && space_length(end) == 0) {
+    while (quote == NULL && *end != '\0' && space_length(end) == 0) {
         end++;
     }
-    *rest = end + closing;
-    word = perf_allocate(end - start + 1, 1);
-    return memcpy(word, start, end - start);
+    *rest = end + quote_length;
+    return memcpy(perf_allocate(end - start + 1, 1), start, end - start);
 }
 
 static bool is_comment(const char *text)
@@ -146,15 +131,11 @@ perf_batch_t perf_batch_read(const char *path)
     char *text = read_text(path);
     /* A line that counts takes at least two bytes, apart from the last. */
     perf_batch_t batch = {perf_allocate(strlen(text) / 2 + 1, sizeof(perf_batch_line_t)), 0};
-    unsigned number = 1;
+    char *rest = text;
 
-    for (char *line = text, *next; *line != '\0'; line = next, number++) {
-        char *end = line + strcspn(line, "\r\n");
-
-        next = end + (starts_with(end, "\r\n") ? 2 : *end != '\0');
-        *end = '\0';
+    for (unsigned number = 1; *rest != '\0'; number++) {
         perf_set_location(path, number);
-        add_line(&batch, line, number);
+        add_line(&batch, ucs_take_line(&rest), number);
     }
     perf_set_location(NULL, 0);
     free(text);

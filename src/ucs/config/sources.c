@@ -1,6 +1,7 @@
 /* Reads ucx.conf files, however an editor saved them, and the environment. */
 #include <ucs/config/sources.h>
 
+#include <ucs/config/text.h>
 #include <ucs/log/log.h>
 #include <ucs/sys/fd.h>
 
@@ -60,11 +61,6 @@ void ucs_assignments_free(ucs_assignments_t *list)
     free(list->items);
 }
 
-static bool starts_with(const char *text, const char *prefix)
-{
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
-
 static char *trim(char *text)
 {
     size_t length;
@@ -76,26 +72,12 @@ static char *trim(char *text)
     return text;
 }
 
-/* If the text starts with a quote, sets the length of each and returns the closing one. */
-static const char *closing_quote(const char *text, size_t *length)
-{
-    static const char *const quotes[][2] = {
-        {"\"", "\""}, {"'", "'"}, {"\u201c", "\u201d"}, {"\u2018", "\u2019"}};
-
-    for (size_t i = 0; i < ucs_static_array_size(quotes); i++) {
-        *length = strlen(quotes[i][0]);
-        if (starts_with(text, quotes[i][0]))
-            return quotes[i][1];
-    }
-    return NULL;
-}
-
 char *ucs_unquote(char *text)
 {
     size_t length;
 
     text = trim(text);
-    const char *quote = closing_quote(text, &length);
+    const char *quote = ucs_closing_quote(text, &length);
     if (quote == NULL || strlen(text) < 2 * length ||
         strcmp(text + strlen(text) - length, quote) != 0)
         return text;
@@ -105,12 +87,9 @@ char *ucs_unquote(char *text)
 
 void ucs_blank_invisibles(char *text)
 {
-    static const char *const invisibles[] = {"\ufeff", "\u00a0", "\u200b", "\u202f",
-                                             "\f",     "\v",     "\x1a"};
-
-    for (size_t i = 0; i < ucs_static_array_size(invisibles); i++) {
-        for (char *at = text; (at = strstr(at, invisibles[i])) != NULL;)
-            memset(at, ' ', strlen(invisibles[i]));
+    for (const char *const *invisible = ucs_invisibles; *invisible != NULL; invisible++) {
+        for (char *at = text; (at = strstr(at, *invisible)) != NULL;)
+            memset(at, ' ', strlen(*invisible));
     }
 }
 
@@ -119,7 +98,7 @@ static bool cut_comment(char *value)
 {
     char *at = value + strspn(value, " \t");
     size_t length;
-    const char *quote = closing_quote(at, &length);
+    const char *quote = ucs_closing_quote(at, &length);
 
     if (quote != NULL && (at = strstr(at + length, quote)) == NULL)
         return false;
@@ -166,7 +145,7 @@ static ucs_status_t read_assignment(reader_t *reader, char *name, char *value)
         reader->section = verdict > reader->section ? verdict : reader->section;
         return UCS_OK;
     }
-    if (starts_with(name, "export ") || starts_with(name, "export\t"))
+    if (ucs_starts_with(name, "export ") || ucs_starts_with(name, "export\t"))
         name = trim(name + strlen("export"));
     for (char *at = name; *at != '\0'; at++) {
         *at = (char)(*at >= 'a' && *at <= 'z' ? *at - 'a' + 'A' : *at);
@@ -226,13 +205,8 @@ static ucs_status_t read_text(reader_t *reader, const char *path, char *text, si
 
     ucs_blank_invisibles(text);
     for (unsigned number = 1; status == UCS_OK && *text != '\0'; number++) {
-        char *line = text;
-        char *end = line + strcspn(line, "\r\n");
-
-        text = end + (starts_with(end, "\r\n") ? 2 : *end != '\0');
-        *end = '\0';
         snprintf(reader->place, sizeof(reader->place), "%s:%u: ", path, number);
-        status = read_line(reader, line);
+        status = read_line(reader, ucs_take_line(&text));
     }
     return status;
 }
