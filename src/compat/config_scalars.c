@@ -7,9 +7,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define UNITS_INF SIZE_MAX
-#define UNITS_AUTO (SIZE_MAX - 1)
-
 static bool is_word(const char *text, const char *word)
 {
     return strcasecmp(text, word) == 0;
@@ -66,7 +63,7 @@ int ucs_config_sscanf_uint(const char *text, void *value, const void *arg)
 
 int ucs_config_sprintf_uint(char *text, size_t size, const void *value, const void *arg)
 {
-    size_t number = *(const unsigned *)value == UINT_MAX ? UNITS_INF : *(const unsigned *)value;
+    size_t number = *(const unsigned *)value == UINT_MAX ? UCS_SIZE_INF : *(const unsigned *)value;
 
     return ucs_config_sprintf_ulunits(text, size, &number, arg);
 }
@@ -75,7 +72,7 @@ int ucs_config_sscanf_ulunits(const char *text, void *value, const void *arg)
 {
     if (!is_word(text, "inf") && !is_word(text, "auto"))
         return ucs_config_sscanf_ulong(text, value, arg);
-    *(size_t *)value = is_word(text, "inf") ? UNITS_INF : UNITS_AUTO;
+    *(size_t *)value = is_word(text, "inf") ? UCS_SIZE_INF : UCS_SIZE_AUTO;
     return 1;
 }
 
@@ -83,9 +80,9 @@ int ucs_config_sprintf_ulunits(char *text, size_t size, const void *value, const
 {
     size_t number = *(const size_t *)value;
 
-    if (number < UNITS_AUTO)
+    if (number < UCS_SIZE_AUTO)
         return ucs_config_sprintf_ulong(text, size, value, arg);
-    return (size_t)snprintf(text, size, "%s", number == UNITS_INF ? "inf" : "auto") < size;
+    return (size_t)snprintf(text, size, "%s", number == UCS_SIZE_INF ? "inf" : "auto") < size;
 }
 
 int ucs_config_sscanf_memunits(const char *text, void *value, const void *arg)
@@ -130,15 +127,7 @@ const char *ucs_memunits_range_str(size_t first, size_t last, char *text, size_t
 /* `arg` is a list of names that ends with NULL. */
 int ucs_config_sscanf_enum(const char *text, void *value, const void *arg)
 {
-    const char *const *names = arg;
-
-    for (unsigned i = 0; names[i] != NULL; i++) {
-        if (is_word(text, names[i])) {
-            *(unsigned *)value = i;
-            return 1;
-        }
-    }
-    return 0;
+    return ucs_parse_choice(&(ucs_setting_kind_t){.choices = arg}, text, value);
 }
 
 int ucs_config_sprintf_enum(char *text, size_t size, const void *value, const void *arg)

@@ -4,6 +4,7 @@
 #include <ucs/log/log.h>
 #include <ucs/sys/arith.h>
 #include <ucs/sys/module.h>
+#include <ucs/sys/system.h>
 
 #include <ctype.h>
 #include <locale.h>
@@ -12,15 +13,15 @@
 #include <string.h>
 
 typedef struct {
-    const char *word;
+    const char *spellings; /* separated by spaces */
     uint64_t value;
 } word_t;
 
-/* Tables of words end with a NULL word. */
+/* Tables of words end with NULL spellings. */
 static bool look_up(const word_t *words, const char *text, uint64_t *value)
 {
-    for (; words->word != NULL; words++) {
-        if (strcasecmp(words->word, text) == 0) {
+    for (; words->spellings != NULL; words++) {
+        if (ucs_list_has(words->spellings, text)) {
             *value = words->value;
             return true;
         }
@@ -38,17 +39,29 @@ bool ucs_list_next(const char **list, char item[UCS_SETTING_MAX])
     return length > 0;
 }
 
-/* A number and a unit. A negative one is infinite, as -1 is in UCX. */
+bool ucs_list_has(const char *list, const char *word)
+{
+    char item[UCS_SETTING_MAX];
+
+    while (ucs_list_next(&list, item)) {
+        if (strcasecmp(item, word) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* A number and a unit, by default the first. A negative one is infinite, as -1 is in UCX. */
 static bool parse_quantity(const char *text, const word_t *units, uint64_t *result)
 {
     /* The application's locale may have another decimal point. */
     locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
     char *end;
     double number = strtod_l(text, &end, plain);
-    uint64_t unit;
+    const char *unit_name = end + strspn(end, " ");
+    uint64_t unit = units[0].value;
 
     freelocale(plain);
-    if (end == text || isnan(number) || !look_up(units, end + strspn(end, " "), &unit))
+    if (end == text || isnan(number) || (*unit_name != '\0' && !look_up(units, unit_name, &unit)))
         return false;
     if (number < 0 || isinf(number))
         *result = UCS_SIZE_INF;
@@ -62,20 +75,11 @@ static bool parse_quantity(const char *text, const word_t *units, uint64_t *resu
 bool ucs_size_parse(const char *text, size_t *size)
 {
     static const word_t units[] = {
-        {"", 1},
         {"b", 1},
-        {"k", UCS_BIT(10)},
-        {"kb", UCS_BIT(10)},
-        {"kib", UCS_BIT(10)},
-        {"m", UCS_BIT(20)},
-        {"mb", UCS_BIT(20)},
-        {"mib", UCS_BIT(20)},
-        {"g", UCS_BIT(30)},
-        {"gb", UCS_BIT(30)},
-        {"gib", UCS_BIT(30)},
-        {"t", UCS_BIT(40)},
-        {"tb", UCS_BIT(40)},
-        {"tib", UCS_BIT(40)},
+        {"k kb kib", UCS_BIT(10)},
+        {"m mb mib", UCS_BIT(20)},
+        {"g gb gib", UCS_BIT(30)},
+        {"t tb tib", UCS_BIT(40)},
         {NULL, 0},
     };
 
@@ -130,9 +134,9 @@ bool ucs_parse_size_by_distance(const ucs_setting_kind_t *kind, const char *text
 
 bool ucs_parse_time(const ucs_setting_kind_t *kind, const char *text, void *field)
 {
-    static const word_t units[] = {
-        {"ns", 1},         {"nsec", 1},       {"us", 1000},     {"usec", 1000},     {"ms", 1000000},
-        {"msec", 1000000}, {"s", 1000000000}, {"", 1000000000}, {"m", 60000000000}, {NULL, 0}};
+    static const word_t units[] = {{"s", UCS_NS_PER_S},        {"ns nsec", 1},
+                                   {"us usec", UCS_NS_PER_US}, {"ms msec", UCS_NS_PER_MS},
+                                   {"m", 60 * UCS_NS_PER_S},   {NULL, 0}};
 
     return parse_quantity(text, units, field);
 }
@@ -184,9 +188,7 @@ bool ucs_list_setting_allows(const char *list, const char *name)
 
 bool ucs_parse_bool(const ucs_setting_kind_t *kind, const char *text, void *field)
 {
-    static const word_t words[] = {{"y", 1}, {"yes", 1},   {"on", 1}, {"true", 1},
-                                   {"1", 1}, {"n", 0},     {"no", 0}, {"off", 0},
-                                   {"0", 0}, {"false", 0}, {NULL, 0}};
+    static const word_t words[] = {{"y yes on true 1", 1}, {"n no off false 0", 0}, {NULL, 0}};
     uint64_t value;
 
     if (!look_up(words, text, &value))
@@ -218,24 +220,15 @@ bool ucs_parse_transports(const ucs_setting_kind_t *kind, const char *text, void
     static const word_t names[] = {
         {"all", UINT32_MAX},
         {"self", UCS_TL_SELF},
-        {"sm", UCS_TL_SHM | UCS_TL_CMA},
-        {"shm", UCS_TL_SHM | UCS_TL_CMA},
+        {"sm shm", UCS_TL_SHM | UCS_TL_CMA},
         {"mm", UCS_TL_SHM},
         {"posix", UCS_TL_POSIX},
         {"sysv", UCS_TL_SYSV},
         {"cma", UCS_TL_CMA},
         {"tcp", UCS_TL_TCP},
         {"ib", UCS_TL_VERBS},
-        {"rc", UCS_TL_RC},
-        {"rc_v", UCS_TL_RC},
-        {"rc_verbs", UCS_TL_RC},
-        {"rc_x", UCS_TL_RC},
-        {"rc_mlx5", UCS_TL_RC},
-        {"ud", UCS_TL_UD},
-        {"ud_v", UCS_TL_UD},
-        {"ud_verbs", UCS_TL_UD},
-        {"ud_x", UCS_TL_UD},
-        {"ud_mlx5", UCS_TL_UD},
+        {"rc rc_v rc_verbs rc_x rc_mlx5", UCS_TL_RC},
+        {"ud ud_v ud_verbs ud_x ud_mlx5", UCS_TL_UD},
         {"cuda", UCS_TL_CUDA_COPY | UCS_TL_CUDA_IPC},
         {"cuda_copy", UCS_TL_CUDA_COPY},
         {"cuda_ipc", UCS_TL_CUDA_IPC},
@@ -249,27 +242,11 @@ bool ucs_parse_transports(const ucs_setting_kind_t *kind, const char *text, void
     };
     /* UCX's other transports, with what stands in so that a job which asks for one can connect. */
     static const word_t lacking[] = {
-        {"xpmem", UCS_TL_SHM},
-        {"knem", UCS_TL_SHM},
-        {"dc", UCS_TL_VERBS},
-        {"dc_x", UCS_TL_VERBS},
-        {"dc_verbs", UCS_TL_VERBS},
-        {"dc_mlx5", UCS_TL_VERBS},
-        {"srd", 0},
-        {"ugni", 0},
-        {"ugni_rdma", 0},
-        {"ugni_smsg", 0},
-        {"ugni_udt", 0},
-        {"gga", 0},
-        {"gga_mlx5", 0},
-        {"rc_gda", 0},
-        {"gdr_copy", 0},
-        {"rocm_gdr", 0},
-        {"gaudi", 0},
-        {"gaudi_gdr", 0},
-        {"rdmacm", 0},
-        {"sockcm", 0},
-        {"cm", 0},
+        {"xpmem knem", UCS_TL_SHM},
+        {"dc dc_x dc_verbs dc_mlx5", UCS_TL_VERBS},
+        {"srd ugni ugni_rdma ugni_smsg ugni_udt gga gga_mlx5", 0},
+        {"rc_gda gdr_copy rocm_gdr gaudi gaudi_gdr", 0},
+        {"rdmacm sockcm cm", 0},
         {NULL, 0},
     };
     char item[UCS_SETTING_MAX];
@@ -354,9 +331,7 @@ bool ucs_parse_destination(const ucs_setting_kind_t *kind, const char *text, voi
 
 bool ucs_parse_bool_or_try(const ucs_setting_kind_t *kind, const char *text, void *field)
 {
-    bool is_try = strcasecmp(text, "try") == 0 || strcasecmp(text, "maybe") == 0 || is_auto(text);
-
-    return ucs_parse_bool(kind, is_try ? "y" : text, field);
+    return ucs_parse_bool(kind, ucs_list_has("try maybe auto", text) ? "y" : text, field);
 }
 
 bool ucs_parse_bool_or_auto(const ucs_setting_kind_t *kind, const char *text, void *field)
@@ -394,11 +369,11 @@ bool ucs_parse_mtu(const ucs_setting_kind_t *kind, const char *text, void *field
     return true;
 }
 
-const char *const ucs_scheme_names[] = {"pipeline", "read", "split", "streaming", "auto"};
+const char *const ucs_scheme_names[] = {"pipeline", "read", "split", "streaming", "auto", NULL};
 
 bool ucs_parse_choice(const ucs_setting_kind_t *kind, const char *text, void *field)
 {
-    for (unsigned choice = 0; choice <= kind->most; choice++) {
+    for (unsigned choice = 0; kind->choices[choice] != NULL; choice++) {
         if (strcasecmp(text, kind->choices[choice]) == 0) {
             *(unsigned *)field = choice;
             return true;
@@ -411,8 +386,7 @@ bool ucs_parse_count(const ucs_setting_kind_t *kind, const char *text, void *fie
 {
     bool is_whole = text[strspn(text, "+-0123456789")] == '\0';
 
-    return (is_whole || strcasecmp(text, "inf") == 0 || is_auto(text)) &&
-           ucs_parse_size(kind, text, field);
+    return (is_whole || ucs_list_has("inf auto", text)) && ucs_parse_size(kind, text, field);
 }
 
 bool ucs_parse_port_range(const ucs_setting_kind_t *kind, const char *text, void *field)

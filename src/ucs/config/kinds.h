@@ -23,7 +23,7 @@ struct ucs_setting_kind {
     size_t least;
     size_t most;                /* 0 for a size or count without a bound */
     size_t automatic;           /* the value that "auto" stands for; 0 where that is not allowed */
-    const char *const *choices; /* for ucs_parse_choice, numbered from 0 to `most` */
+    const char *const *choices; /* for ucs_parse_choice; ends with NULL */
     bool is_secret;             /* its text is kept only in its field */
 };
 
@@ -31,7 +31,10 @@ struct ucs_setting_kind {
 ucs_parse_t ucs_parse_size, ucs_parse_count;
 
 /* Into an unsigned, within the kind's bounds. A number is decimal, or hexadecimal after 0x. */
-ucs_parse_t ucs_parse_number, ucs_parse_choice;
+ucs_parse_t ucs_parse_number;
+
+/* Into an unsigned: the place of the text among the kind's choices. */
+ucs_parse_t ucs_parse_choice;
 
 /* Into a bool. ucs_parse_bool does not read its kind. */
 ucs_parse_t ucs_parse_bool, ucs_parse_bool_or_try, ucs_parse_proto_info;

@@ -149,14 +149,10 @@ void ucs_repair_transports(const ucs_setting_kind_t *kind, const char *text,
 bool ucs_repair_by_default(const char *name, const char *text)
 {
     /* UCX starts whatever these hold. */
-    static const char *const unchecked[] = {"LOG_LEVEL",   "NT_BUFFER_TRANSFER_MIN",
-                                            "PROTO_INFO",  "STATS_DEST",
-                                            "TCP_AF_PRIO", "WARN_UNUSED_ENV_VARS"};
-
-    for (size_t i = 0; i < ucs_static_array_size(unchecked); i++) {
-        if (strcmp(name, unchecked[i]) == 0)
-            return true;
-    }
+    if (ucs_list_has("LOG_LEVEL NT_BUFFER_TRANSFER_MIN PROTO_INFO STATS_DEST TCP_AF_PRIO "
+                     "WARN_UNUSED_ENV_VARS",
+                     name))
+        return true;
     /* As from UCX_IB_SL=$UNSET, which UCX reads only on a host that has an adapter. */
     return text[0] == '\0' && (strncmp(name, "IB_", 3) == 0 || strncmp(name, "RC_", 3) == 0);
 }

@@ -51,7 +51,8 @@ typedef enum {
     UCS_SCHEME_AUTO = UCS_SCHEME_COUNT
 } ucs_scheme_t;
 
-extern const char *const ucs_scheme_names[UCS_SCHEME_AUTO + 1];
+/* Indexed by scheme, AUTO included, and ending with NULL. */
+extern const char *const ucs_scheme_names[];
 
 typedef struct {
     char path[UCS_SETTING_MAX]; /* as for ucs_output_open; empty for none */

@@ -32,6 +32,9 @@ char *ucs_unquote(char *text);
 /* Copies the next item of a list whose separators are commas or spaces. False at the end. */
 bool ucs_list_next(const char **list, char item[UCS_SETTING_MAX]);
 
+/* Whether such a list has a word, in any case. */
+bool ucs_list_has(const char *list, const char *word);
+
 /* The names below come without UCX_. A pattern is a name, or one with the shell's wildcards. */
 
 /* The precedence of the setting's best name that matches: 0 is the highest, and -1 no match. */

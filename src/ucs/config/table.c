@@ -84,14 +84,12 @@ static const ucs_setting_kind_t kind_mtu = {.parse = ucs_parse_mtu,
 static const ucs_setting_kind_t kind_scheme = {.parse = ucs_parse_choice,
                                                .allowed =
                                                    "auto, pipeline, read, split or streaming",
-                                               .choices = ucs_scheme_names,
-                                               .most = UCS_SCHEME_AUTO};
+                                               .choices = ucs_scheme_names};
 static const ucs_setting_kind_t kind_log_level = {
     .parse = ucs_parse_choice,
     .allowed = "fatal, error, warn, diag, info, debug, trace, req, data, async, func or poll",
     .repair = ucs_repair_log_level,
-    .choices = ucs_log_levels,
-    .most = UCS_LOG_LEVEL_LAST - 1};
+    .choices = ucs_log_levels};
 
 static const ucs_setting_kind_t kind_text = {.parse = ucs_parse_text, .allowed = "any text"};
 static const ucs_setting_kind_t kind_log_file = {.parse = ucs_parse_log_file,
