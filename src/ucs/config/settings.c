@@ -158,14 +158,13 @@ static bool is_prefixed(const ucs_assignment_t *item)
 }
 
 /* As in UCX, a client's prefix decides first, then the rank of the name, and last the place. */
-static const ucs_assignment_t *find_winner(const ucs_assignments_t *list, const char *prefix,
+static const ucs_assignment_t *find_winner(const ucs_list_t *list, const char *prefix,
                                            const ucs_setting_t *setting)
 {
     const ucs_assignment_t *winner = NULL;
     int best_rank = 0;
 
-    for (size_t i = 0; i < list->count; i++) {
-        const ucs_assignment_t *item = &list->items[i];
+    ucs_list_for_each (item, list, const ucs_assignment_t, node) {
         const char *bare = bare_name(item->name, prefix);
 
         if (bare == NULL || item->undecided || strncmp(bare - 4, "UCX_", 4) != 0)
@@ -183,7 +182,7 @@ static const ucs_assignment_t *find_winner(const ucs_assignments_t *list, const 
 }
 
 static ucs_status_t take_setting(ucs_settings_t *settings, const ucs_setting_t *setting,
-                                 const ucs_assignments_t *list, const char *prefix)
+                                 const ucs_list_t *list, const char *prefix)
 {
     const ucs_assignment_t *item = find_winner(list, prefix, setting);
 
@@ -225,7 +224,7 @@ static void report_unknown(const ucs_assignment_t *item, const char *bare, ucs_l
 }
 
 /* Says what became of an assignment, unless it is plain to see. */
-static void report(const ucs_settings_t *settings, const ucs_assignments_t *list,
+static void report(const ucs_settings_t *settings, const ucs_list_t *list,
                    const ucs_assignment_t *item, const char *prefix)
 {
     ucs_log_level_t warning = settings->warn_unused ? UCS_LOG_LEVEL_WARN : UCS_LOG_LEVEL_INFO;
@@ -259,8 +258,7 @@ static void report(const ucs_settings_t *settings, const ucs_assignments_t *list
     }
 }
 
-static ucs_status_t take_all(ucs_settings_t *settings, const ucs_assignments_t *list,
-                             const char *prefix)
+static ucs_status_t take_all(ucs_settings_t *settings, const ucs_list_t *list, const char *prefix)
 {
     const ucs_setting_t *level = find_setting("LOG_LEVEL"), *file = find_setting("LOG_FILE");
 
@@ -281,20 +279,22 @@ static ucs_status_t take_all(ucs_settings_t *settings, const ucs_assignments_t *
             take_setting(settings, &ucs_setting_table[i], list, prefix) != UCS_OK)
             status = UCS_ERR_INVALID_PARAM;
     }
-    for (size_t i = 0; i < list->count; i++)
-        report(settings, list, &list->items[i], prefix);
+    ucs_list_for_each (item, list, const ucs_assignment_t, node)
+        report(settings, list, item, prefix);
     return status;
 }
 
 ucs_status_t ucs_settings_read(ucs_settings_t *settings, const char *prefix, const char *file)
 {
-    ucs_assignments_t list = {NULL, 0, 0};
+    ucs_list_t list;
 
+    ucs_list_init(&list);
     set_defaults(settings);
     ucs_status_t status = ucs_assignments_read(&list, file);
     if (status == UCS_OK)
         status = take_all(settings, &list, prefix == NULL ? "" : prefix);
-    ucs_assignments_free(&list);
+    ucs_list_for_each_safe (item, &list, ucs_assignment_t, node)
+        free(item);
     return status;
 }
 

@@ -27,38 +27,26 @@ typedef enum {
 } section_t;
 
 typedef struct {
-    ucs_assignments_t *list;
+    ucs_list_t *list;
     char place[PATH_MAX + 16];
     section_t section;
     bool is_untrusted;
 } reader_t;
 
-static ucs_status_t add(ucs_assignments_t *list, const char *name, size_t name_length,
-                        const char *value, const char *place, bool undecided)
+static ucs_status_t add(ucs_list_t *list, const char *name, size_t name_length, const char *value,
+                        const char *place, bool undecided)
 {
-    ucs_assignment_t item = {.undecided = undecided};
+    size_t size = name_length + 1 + strlen(value) + 1 + strlen(place) + 1;
+    ucs_assignment_t *item = malloc(sizeof(*item) + size);
 
-    if (list->count == list->capacity) {
-        size_t capacity = 2 * list->capacity + 16;
-        void *items = realloc(list->items, capacity * sizeof(item));
-        if (items == NULL)
-            return UCS_ERR_NO_MEMORY;
-        list->items = items;
-        list->capacity = capacity;
-    }
-    if (asprintf(&item.name, "%.*s%c%s%c%s", (int)name_length, name, 0, value, 0, place) < 0)
+    if (item == NULL)
         return UCS_ERR_NO_MEMORY;
-    item.value = item.name + name_length + 1;
-    item.place = item.value + strlen(value) + 1;
-    list->items[list->count++] = item;
+    snprintf(item->name, size, "%.*s%c%s%c%s", (int)name_length, name, 0, value, 0, place);
+    item->value = item->name + name_length + 1;
+    item->place = item->value + strlen(value) + 1;
+    item->undecided = undecided;
+    ucs_list_append(list, &item->node);
     return UCS_OK;
-}
-
-void ucs_assignments_free(ucs_assignments_t *list)
-{
-    for (size_t i = 0; i < list->count; i++)
-        free(list->items[i].name);
-    free(list->items);
 }
 
 static char *trim(char *text)
@@ -211,7 +199,7 @@ static ucs_status_t read_text(reader_t *reader, const char *path, char *text, si
     return status;
 }
 
-static ucs_status_t read_file(ucs_assignments_t *list, const char *path, bool check_owner)
+static ucs_status_t read_file(ucs_list_t *list, const char *path, bool check_owner)
 {
     reader_t reader = {.list = list};
     struct stat facts;
@@ -243,7 +231,7 @@ static ucs_status_t read_file(ucs_assignments_t *list, const char *path, bool ch
     return status;
 }
 
-static ucs_status_t read_folder(ucs_assignments_t *list, const char *folder)
+static ucs_status_t read_folder(ucs_list_t *list, const char *folder)
 {
     char path[PATH_MAX];
 
@@ -273,7 +261,7 @@ static bool is_current_folder(const char *folder)
            a.st_ino == b.st_ino;
 }
 
-ucs_status_t ucs_assignments_read(ucs_assignments_t *list, const char *file)
+ucs_status_t ucs_assignments_read(ucs_list_t *list, const char *file)
 {
     char installed[PATH_MAX];
     const char *chosen = secure_getenv("UCX_CONFIG_DIR");

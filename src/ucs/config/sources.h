@@ -3,25 +3,22 @@
 #define UCS_CONFIG_SOURCES_H
 
 #include <ucs/config/table.h>
+#include <ucs/container/list.h>
 
 /* One NAME=value, as the user wrote it. */
 typedef struct {
-    char *name; /* the start of one allocation that holds all three strings */
+    ucs_list_t node;
     char *value;
     char *place;    /* "FILE:LINE: ", or empty for the environment */
     bool undecided; /* in a section whose condition Laneway cannot judge */
+    char name[];    /* the value and the place follow it */
 } ucs_assignment_t;
 
-/* In rising order of precedence. */
-typedef struct {
-    ucs_assignment_t *items;
-    size_t count;
-    size_t capacity;
-} ucs_assignments_t;
-
-/* Collects UCX's usual files, then `file` unless it is NULL, then the environment. */
-ucs_status_t ucs_assignments_read(ucs_assignments_t *list, const char *file);
-void ucs_assignments_free(ucs_assignments_t *list);
+/*
+ * Appends those of UCX's usual files, then of `file` unless it is NULL, then of the environment,
+ * which is their rising order of precedence. The caller frees each, also after a failure.
+ */
+ucs_status_t ucs_assignments_read(ucs_list_t *list, const char *file);
 
 /* Turns byte-order marks and unusual spaces, which come with pasted or joined text, into spaces. */
 void ucs_blank_invisibles(char *text);
