@@ -98,7 +98,6 @@ static int connect_any(const struct addrinfo *addresses)
 {
     for (const struct addrinfo *address = addresses; address != NULL; address = address->ai_next) {
         int fd = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-        int error;
 
         if (fd < 0) {
             continue;
@@ -106,9 +105,7 @@ static int connect_any(const struct addrinfo *addresses)
         if (connect(tuned(fd), address->ai_addr, address->ai_addrlen) == 0) {
             return fd;
         }
-        error = errno;
         close(fd);
-        errno = error;
     }
     return -1;
 }

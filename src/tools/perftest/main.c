@@ -11,13 +11,11 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 enum {
-    PARAM_WORDS = sizeof(perf_params_t) / sizeof(uint64_t),
     MAX_CASES = 100000
 };
 
@@ -88,16 +86,21 @@ static void make_plan(plan_t *plan)
     walk_cases(plan, NULL);
 }
 
+/* Copies parameters to or from the wire, whose words are big-endian. */
+static void convert_params(void *to, const void *from)
+{
+    for (size_t i = 0; i < sizeof(perf_params_t) / sizeof(uint64_t); i++) {
+        ((uint64_t *)to)[i] = htobe64(((const uint64_t *)from)[i]);
+    }
+}
+
 static void run_case(const perf_options_t *options, const perf_case_t *test_case)
 {
-    uint64_t words[PARAM_WORDS];
+    perf_params_t wire;
 
     if (!options->loopback) {
-        memcpy(words, &test_case->params, sizeof(words));
-        for (size_t i = 0; i < PARAM_WORDS; i++) {
-            words[i] = htobe64(words[i]);
-        }
-        perf_link_send(PERF_FRAME_PARAMS, words, sizeof(words));
+        convert_params(&wire, &test_case->params);
+        perf_link_send(PERF_FRAME_PARAMS, &wire, sizeof(wire));
     }
     perf_output_begin(test_case);
     perf_run(&test_case->params, true, options->loopback);
@@ -121,20 +124,16 @@ static void check_agreement(const perf_params_t *ours, const perf_params_t *thei
 static void serve(const perf_options_t *options, int fd)
 {
     perf_params_t params;
-    uint64_t *words;
+    void *wire;
     size_t length;
 
     perf_link_open(fd);
-    for (bool first = true; (words = perf_link_receive(PERF_FRAME_PARAMS, &length));
-         first = false) {
+    for (bool first = true; (wire = perf_link_receive(PERF_FRAME_PARAMS, &length)); first = false) {
         if (length != sizeof(params)) {
             perf_fail("the client's parameters are malformed: use the same release on both sides");
         }
-        for (size_t i = 0; i < PARAM_WORDS; i++) {
-            words[i] = be64toh(words[i]);
-        }
-        memcpy(&params, words, sizeof(params));
-        free(words);
+        convert_params(&params, wire);
+        free(wire);
         perf_params_check(&params);
         if (options->batch_count == 0) {
             check_agreement(&options->params, &params);

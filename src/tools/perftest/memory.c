@@ -63,7 +63,7 @@ static void allocate(perf_memory_t *memory, const perf_thread_t *thread)
 
     if (status != UCS_OK) {
         perf_fail("cannot allocate %zu bytes of %s memory: %s; %s", params.length,
-                  perf_memory_type_name(memory->type), ucs_status_string(status),
+                  ucs_memory_type_names[memory->type], ucs_status_string(status),
                   memory->type == UCS_MEMORY_TYPE_HOST ? "lower -s or -O"
                                                        : "ucx_info -d lists the devices");
     }
@@ -80,6 +80,9 @@ void perf_memory_create(perf_thread_t *thread, int direction)
     lay_out(memory, thread->run, direction);
     allocate(memory, thread);
     place_entries(memory, thread->run);
+    if (direction == PERF_SEND && !thread->run->test->ping_pong) {
+        memory->param.op_attr_mask |= UCP_OP_ATTR_FLAG_MULTI_SEND;
+    }
     if (memory->is_iov) {
         memory->param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
         memory->param.datatype = ucp_dt_make_iov();

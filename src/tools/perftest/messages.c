@@ -16,7 +16,7 @@ void perf_meet_peer(perf_thread_t *thread)
     const ucp_request_param_t param = {0};
     ucs_status_ptr_t request;
 
-    if ((thread->run->initiator && thread->run->responder) || perf_has(thread, PERF_ONE_SIDED)) {
+    if (perf_is_loopback(thread->run) || perf_has(thread, PERF_ONE_SIDED)) {
         return;
     }
     request = ucp_tag_send_nbx(thread->ep, NULL, 0, PERF_MEET_TAG, &param);
@@ -84,9 +84,6 @@ void perf_prepare_messages(perf_thread_t *thread)
     const perf_test_t *test = thread->run->test;
     ucp_request_param_t *recv = &thread->memory[PERF_RECV].param;
 
-    if (!test->ping_pong) {
-        thread->memory[PERF_SEND].param.op_attr_mask |= UCP_OP_ATTR_FLAG_MULTI_SEND;
-    }
     if (test->operation == PERF_STREAM) {
         recv->op_attr_mask |= UCP_OP_ATTR_FIELD_FLAGS;
         recv->flags = UCP_STREAM_RECV_FLAG_WAITALL;

@@ -160,8 +160,8 @@ static void parse_memory_types(const char *text, perf_params_t *params)
 {
     char names[256] = "";
 
-    for (uint64_t type = 0; perf_memory_type_name(type) != NULL; type++) {
-        append_name(names, sizeof(names), perf_memory_type_name(type));
+    for (uint64_t type = 0; type < UCS_MEMORY_TYPE_LAST; type++) {
+        append_name(names, sizeof(names), ucs_memory_type_names[type]);
     }
     parse_pair("-m", text, names, params->memory_type);
 }

@@ -115,8 +115,8 @@ void perf_output_describe(const perf_params_t *params, bool table_follows)
     print_fact("API:", "protocol layer");
     print_fact("Test:", test->description);
     print_fact("Data layout:", "(automatic)");
-    print_fact("Send memory:", perf_memory_type_name(params->memory_type[PERF_SEND]));
-    print_fact("Recv memory:", perf_memory_type_name(params->memory_type[PERF_RECV]));
+    print_fact("Send memory:", ucs_memory_type_names[params->memory_type[PERF_SEND]]);
+    print_fact("Recv memory:", ucs_memory_type_names[params->memory_type[PERF_RECV]]);
     print_number_fact("Message size:", perf_message_size(params));
     print_number_fact("Window size:", params->window);
     if (test->operation == PERF_AM) {
@@ -359,8 +359,8 @@ static void print_json_result(const perf_run_t *run, const figures_t *figures,
            ", \"threads\": %" PRIu64 ", \"send_memory\": \"%s\", \"recv_memory\": \"%s\""
            ", \"verified\": %s, \"transports\": ",
            run->test->name, run->size, params->iterations, params->window, params->threads,
-           perf_memory_type_name(params->memory_type[PERF_SEND]),
-           perf_memory_type_name(params->memory_type[PERF_RECV]),
+           ucs_memory_type_names[params->memory_type[PERF_SEND]],
+           ucs_memory_type_names[params->memory_type[PERF_RECV]],
            (params->flags & PERF_VERIFY) ? "true" : "false");
     tools_print_json_string(transports);
     printf(", \"bytes_per_second\": %.0f, \"messages_per_second\": %.3f"

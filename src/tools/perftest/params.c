@@ -29,11 +29,6 @@ const perf_test_t *perf_test(uint64_t index)
     return index < sizeof(tests) / sizeof(tests[0]) ? &tests[index] : NULL;
 }
 
-const char *perf_memory_type_name(uint64_t type)
-{
-    return type < UCS_MEMORY_TYPE_LAST ? ucs_memory_type_names[type] : NULL;
-}
-
 uint64_t perf_message_size(const perf_params_t *params)
 {
     uint64_t size = 0;
@@ -88,8 +83,8 @@ static bool in_range(const perf_params_t *params)
            params->iterations - 1 < PERF_MAX_ITERATIONS && params->warmup <= PERF_MAX_ITERATIONS &&
            params->window - 1 < PERF_MAX_WINDOW && params->threads - 1 < PERF_MAX_THREADS &&
            params->thread_mode <= UCS_THREAD_MODE_MULTI &&
-           perf_memory_type_name(params->memory_type[PERF_SEND]) != NULL &&
-           perf_memory_type_name(params->memory_type[PERF_RECV]) != NULL &&
+           params->memory_type[PERF_SEND] < UCS_MEMORY_TYPE_LAST &&
+           params->memory_type[PERF_RECV] < UCS_MEMORY_TYPE_LAST &&
            params->header_size <= PERF_MAX_HEADER && params->stride <= PERF_MAX_SIZE &&
            params->entry_count - 1 < PERF_MAX_ENTRIES;
 }

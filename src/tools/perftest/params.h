@@ -77,9 +77,8 @@ typedef struct {
     uint64_t entries[PERF_MAX_ENTRIES];
 } perf_params_t;
 
-/* These two return NULL past the last. */
+/* Returns NULL past the last. */
 const perf_test_t *perf_test(uint64_t index);
-const char *perf_memory_type_name(uint64_t type);
 
 uint64_t perf_message_size(const perf_params_t *params);
 

@@ -28,9 +28,6 @@ void perf_prepare_rma(perf_thread_t *thread)
 
         perf_memory_write(thread, PERF_SEND, slot, run->size - 1, &byte, 1);
     }
-    if (!run->test->ping_pong) {
-        thread->memory[PERF_SEND].param.op_attr_mask |= UCP_OP_ATTR_FLAG_MULTI_SEND;
-    }
 }
 
 static void flush(perf_thread_t *thread)

@@ -20,11 +20,6 @@ enum {
     PEER_REASON_PATIENCE_US = 100000
 };
 
-static bool is_loopback(const perf_run_t *run)
-{
-    return run->initiator && run->responder;
-}
-
 static bool has_device_memory(const perf_params_t *params)
 {
     return params->memory_type[PERF_SEND] != UCS_MEMORY_TYPE_HOST ||
@@ -48,7 +43,7 @@ static void *exchange(const perf_run_t *run, const void *data, size_t length, si
 {
     void *theirs;
 
-    if (is_loopback(run)) {
+    if (perf_is_loopback(run)) {
         return memcpy(perf_allocate(length, 1), data, length);
     }
     perf_link_send(PERF_FRAME_DATA, data, length);
@@ -63,7 +58,7 @@ static void barrier(const perf_run_t *run, bool progress)
 {
     size_t length;
 
-    if (is_loopback(run)) {
+    if (perf_is_loopback(run)) {
         return;
     }
     perf_link_send(PERF_FRAME_DATA, NULL, 0);
@@ -142,7 +137,7 @@ static void on_peer_error(void *arg, ucp_ep_h ep, ucs_status_t status)
     if (!thread->connected) {
         require_connection(status);
     }
-    if (!thread->closing) {
+    if (!thread->run->closing) {
         await_peer_reason();
         perf_fail("the peer went away: %s", ucs_status_string(status));
     }
@@ -157,12 +152,10 @@ static ucp_ep_h connect_worker(perf_thread_t *thread, ucp_worker_h worker, bool 
     ucp_ep_h ep;
 
     perf_require(ucp_worker_get_address(worker, &ours, &length), "ucp_worker_get_address");
+    params.address = ours;
     if (to_peer) {
-        theirs = exchange(thread->run, ours, length, 1);
-    }
-    params.address = to_peer ? theirs : ours;
-    /* Nothing else tells a side that only waits to receive. */
-    if (to_peer) {
+        params.address = theirs = exchange(thread->run, ours, length, 1);
+        /* Nothing else tells a side that only waits to receive. */
         params.field_mask |= UCP_EP_PARAM_FIELD_ERR_HANDLER;
         params.err_handler = (ucp_err_handler_t){.cb = on_peer_error, .arg = thread};
     }
@@ -238,7 +231,7 @@ static void *run_thread(void *arg)
     loop(thread, run->params->warmup);
     perf_meet_peer(thread);
     thread->timing = run->initiator;
-    perf_stats_start(&thread->stats, run->test->ping_pong && !is_loopback(run) ? 2 : 1);
+    perf_stats_start(&thread->stats, run->test->ping_pong && !perf_is_loopback(run) ? 2 : 1);
     loop(thread, run->params->iterations);
     perf_meet_peer(thread);
     perf_stats_stop(&thread->stats);
@@ -314,11 +307,6 @@ static void greet_peer(perf_thread_t *thread)
     thread->connected = true;
 }
 
-static void expect_close(perf_thread_t *thread)
-{
-    thread->closing = true;
-}
-
 void perf_run(const perf_params_t *params, bool initiator, bool responder)
 {
     perf_run_t run = {.params = params,
@@ -336,15 +324,15 @@ void perf_run(const perf_params_t *params, bool initiator, bool responder)
     for (unsigned i = 0; i < params->threads; i++) {
         run.threads[i].run = &run;
         run.threads[i].index = i;
+        open_thread(&run.threads[i]);
     }
-    for_each_thread(&run, open_thread);
     for_each_thread(&run, greet_peer);
     barrier(&run, true);
     /* After this one, the peer has stopped progressing too. */
     barrier(&run, false);
 
     run_threads(&run);
-    for_each_thread(&run, expect_close);
+    run.closing = true;
     barrier(&run, !(params->flags & PERF_ONE_SIDED));
     if (initiator) {
         perf_output_result(&run);

@@ -43,7 +43,7 @@ typedef struct {
     size_t stream_used, stream_length;
     uint64_t next; /* the number of the next message */
     double deadline;
-    bool connected, timing, closing;
+    bool connected, timing;
     perf_stats_t stats;
 } perf_thread_t;
 
@@ -52,9 +52,15 @@ struct perf_run {
     const perf_test_t *test;
     size_t size;
     bool initiator, responder; /* both, in loopback */
+    bool closing;              /* the peer may go away now */
     ucp_context_h context;
     perf_thread_t *threads;
 };
+
+static inline bool perf_is_loopback(const perf_run_t *run)
+{
+    return run->initiator && run->responder;
+}
 
 static inline bool perf_has(const perf_thread_t *thread, uint64_t flags)
 {
