@@ -7,8 +7,6 @@
 
 #include <string.h>
 
-#define MAX_NAMES 4
-
 static void add_transport(const ucs_settings_t *settings, const uct_transport_ops_t *ops,
                           info_lane_t *lane)
 {
@@ -77,14 +75,17 @@ void info_take_inventory(const ucs_settings_t *settings, info_inventory_t *inven
     uct_domains_close();
 }
 
-static void print_transport(const info_lane_t *lane, const char *name)
+/* Prints the lane under one of its names, if `only` allows that one. */
+static void print_transport(const info_lane_t *lane, const char *name, const char *only)
 {
     const char *type = lane->kind == INFO_NETWORK  ? "network"
                        : lane->kind == INFO_GPU    ? "accelerator"
                        : strcmp(name, "self") == 0 ? "loopback"
                                                    : "intra-node";
+    bool is_wanted = only == NULL || strcmp(only, name) == 0 ||
+                     (lane->kind == INFO_NETWORK && strcmp(only, lane->bulk_name) == 0);
 
-    for (unsigned i = 0; i < lane->device_count; i++) {
+    for (unsigned i = 0; is_wanted && i < lane->device_count; i++) {
         printf("#\n#      Transport: %s\n#         Device: %s\n#           Type: %s\n", name,
                lane->devices[i].name, type);
         if (lane->devices[i].detail[0] != '\0')
@@ -94,21 +95,6 @@ static void print_transport(const info_lane_t *lane, const char *name)
     }
 }
 
-/* Its own name, then those that it has in UCX_TLS and in UCX's list. Returns their number. */
-static unsigned names_of(const info_lane_t *lane, const char *names[MAX_NAMES])
-{
-    unsigned count = 0;
-
-    names[count++] = lane->name;
-    if (strcmp(lane->name, "shm") == 0) {
-        names[count++] = "posix";
-        names[count++] = "sysv";
-    }
-    if (lane->bulk_name[0] != '\0' && lane->kind != INFO_NETWORK)
-        names[count++] = lane->bulk_name;
-    return count;
-}
-
 /*
  * Scripts search for UCX's "Transport:" and "Device:", so only usable lanes carry those words. They
  * also take any "cuda" or "verbs" in the output for a device, so missing hardware goes to
@@ -116,21 +102,21 @@ static unsigned names_of(const info_lane_t *lane, const char *names[MAX_NAMES])
  */
 static void print_lane_text(const info_lane_t *lane, const char *only)
 {
-    const char *names[MAX_NAMES];
-    unsigned count = names_of(lane, names);
-    bool is_wanted = only == NULL || strcmp(only, lane->name) == 0;
-
-    if (!lane->is_active && is_wanted) {
+    if (lane->is_active) {
+        /* Its own name, then those that it has in UCX_TLS and in UCX's list. */
+        print_transport(lane, lane->name, only);
+        if (strcmp(lane->name, "shm") == 0) {
+            print_transport(lane, "posix", only);
+            print_transport(lane, "sysv", only);
+        }
+        if (lane->bulk_name[0] != '\0' && lane->kind != INFO_NETWORK)
+            print_transport(lane, lane->bulk_name, only);
+    } else if (only == NULL || strcmp(only, lane->name) == 0) {
         bool is_hardware = lane->kind == INFO_GPU || strstr(lane->name, "verbs") != NULL;
 
         fflush(stdout);
         fprintf(is_hardware ? stderr : stdout, "#\n#       Inactive: %s: %s\n", lane->name,
                 lane->why_inactive);
-    }
-    for (unsigned i = 0; i < count && lane->is_active; i++) {
-        if (only == NULL || strcmp(only, names[i]) == 0 ||
-            (lane->kind == INFO_NETWORK && strcmp(only, lane->bulk_name) == 0))
-            print_transport(lane, names[i]);
     }
 }
 

@@ -20,6 +20,7 @@
 
 typedef struct {
     const ucs_settings_t *settings;
+    info_inventory_t *inventory; /* shared with the child that takes it */
     bool json;
     unsigned counts[INFO_FAILED + 1];
     info_finding_t attach;
@@ -54,13 +55,12 @@ static void report(doctor_t *doctor, const char *check, info_finding_t finding)
 UCS_F_PRINTF(3, 4)
 static info_finding_t finding_of(info_state_t state, const char *remedy, const char *format, ...)
 {
-    info_finding_t finding = {.state = state};
+    info_finding_t finding = {.state = state, .remedy = remedy};
     va_list arguments;
 
     va_start(arguments, format);
     vsnprintf(finding.detail, sizeof(finding.detail), format, arguments);
     va_end(arguments);
-    snprintf(finding.remedy, sizeof(finding.remedy), "%s", remedy);
     return finding;
 }
 
@@ -166,12 +166,12 @@ static info_finding_t check_interfaces(const info_inventory_t *inventory)
 static void try_lane(doctor_t *doctor, const char *name, const info_trial_t *trial,
                      const char *remedy)
 {
-    info_finding_t finding = finding_of(INFO_OK, remedy, "%s", "");
+    info_finding_t finding = info_try_lane(trial);
     char check[80];
 
     snprintf(check, sizeof(check), "lane %s%s%s", name, trial->device != NULL ? "/" : "",
              trial->device != NULL ? trial->device : "");
-    info_try_lane(trial, &finding);
+    finding.remedy = remedy;
     report(doctor, check, finding);
 }
 
@@ -217,16 +217,11 @@ static void try_domain(doctor_t *doctor, const info_lane_t *lane)
     }
 }
 
-typedef struct {
-    const ucs_settings_t *settings;
-    info_inventory_t inventory;
-} survey_t;
-
 static void survey_machine(unsigned rank, void *arg)
 {
-    survey_t *survey = arg;
+    const doctor_t *doctor = arg;
 
-    info_take_inventory(survey->settings, &survey->inventory);
+    info_take_inventory(doctor->settings, doctor->inventory);
 }
 
 static void check_machine(doctor_t *doctor, const info_inventory_t *inventory)
@@ -270,23 +265,23 @@ static void check_lanes(doctor_t *doctor, const info_inventory_t *inventory)
 /* `settings` is NULL if they could not be read. */
 bool info_run_doctor(const ucs_settings_t *settings, bool json)
 {
-    doctor_t doctor = {.settings = settings, .json = json};
-    survey_t *survey = info_share(sizeof(*survey));
-    info_finding_t finding =
-        finding_of(settings != NULL ? INFO_OK : INFO_FAILED,
-                   "correct the setting that the message on standard error names", "%s",
-                   settings != NULL ? "all are valid" : "one is not valid");
+    info_inventory_t *inventory = info_share(sizeof(*inventory));
+    doctor_t doctor = {.settings = settings, .inventory = inventory, .json = json};
+    info_finding_t survey = {INFO_FAILED, .remedy = "leave the faulty driver out with UCX_TLS"};
 
-    report(&doctor, "settings", finding);
-    if (settings != NULL) {
-        survey->settings = settings;
-        finding = finding_of(INFO_FAILED, "leave the faulty driver out with UCX_TLS", "%s", "");
-        if (!info_run_children(1, survey_machine, survey, finding.detail))
-            report(&doctor, "listing devices", finding);
-        check_machine(&doctor, &survey->inventory);
-        check_lanes(&doctor, &survey->inventory);
+    if (settings == NULL) {
+        report(&doctor, "settings",
+               finding_of(INFO_FAILED,
+                          "correct the setting that the message on standard error names",
+                          "one is not valid"));
+    } else {
+        report(&doctor, "settings", finding_of(INFO_OK, "", "all are valid"));
+        if (!info_run_children(1, survey_machine, &doctor, survey.detail))
+            report(&doctor, "listing devices", survey);
+        check_machine(&doctor, inventory);
+        check_lanes(&doctor, inventory);
     }
-    munmap(survey, sizeof(*survey));
+    munmap(inventory, sizeof(*inventory));
     if (!json)
         printf("\n%u ok, %u absent, %u with a warning, %u failed\n", doctor.counts[INFO_OK],
                doctor.counts[INFO_ABSENT], doctor.counts[INFO_WARNING], doctor.counts[INFO_FAILED]);

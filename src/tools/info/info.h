@@ -41,7 +41,7 @@ typedef enum {
 typedef struct {
     info_state_t state;
     char detail[INFO_TEXT_SIZE];
-    char remedy[INFO_TEXT_SIZE];
+    const char *remedy;
 } info_finding_t;
 
 /* What two processes do to try a lane. */
@@ -98,7 +98,7 @@ void *info_share(size_t size);
 bool info_run_children(unsigned count, void (*work)(unsigned rank, void *arg), void *arg,
                        char why[INFO_TEXT_SIZE]);
 
-/* trial.c. Fills in the state and the detail; a warning means that another lane stood in. */
-void info_try_lane(const info_trial_t *trial, info_finding_t *finding);
+/* trial.c. The finding has no remedy. A warning means that another lane stood in. */
+info_finding_t info_try_lane(const info_trial_t *trial);
 
 #endif

@@ -207,21 +207,20 @@ static void run_rank(unsigned number, void *arg)
         rank.shared->counted += ucs_counter_read(rank.shared->trial.counter);
 }
 
-void info_try_lane(const info_trial_t *trial, info_finding_t *finding)
+info_finding_t info_try_lane(const info_trial_t *trial)
 {
     shared_t *shared = info_share(sizeof(*shared));
+    info_finding_t finding = {INFO_OK, .detail = "8 B and 4 MiB arrived intact"};
 
     shared->trial = *trial;
-    if (!info_run_children(trial->is_loopback ? 1 : 2, run_rank, shared, finding->detail)) {
-        finding->state = INFO_FAILED;
+    if (!info_run_children(trial->is_loopback ? 1 : 2, run_rank, shared, finding.detail)) {
+        finding.state = INFO_FAILED;
         if (shared->failure[0] != '\0')
-            memcpy(finding->detail, shared->failure, INFO_TEXT_SIZE);
+            memcpy(finding.detail, shared->failure, INFO_TEXT_SIZE);
     } else if (trial->counter != NULL && shared->counted == 0) {
-        finding->state = INFO_WARNING;
-        snprintf(finding->detail, INFO_TEXT_SIZE, "the data arrived, but by a slower lane");
-    } else {
-        finding->state = INFO_OK;
-        snprintf(finding->detail, INFO_TEXT_SIZE, "8 B and 4 MiB arrived intact");
+        finding =
+            (info_finding_t){INFO_WARNING, .detail = "the data arrived, but by a slower lane"};
     }
     munmap(shared, sizeof(*shared));
+    return finding;
 }
