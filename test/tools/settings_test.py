@@ -107,6 +107,11 @@ class Settings(Case):
         self.write("#" * 2**21)
         self.assertRegex(self.messages(1)[0], "over the limit of 1 MiB")
 
+    def test_a_long_file_is_read_in_time(self) -> None:
+        """Searching the whole file again for each line would take minutes."""
+        self.write("UCX_YIELD=y\n" * 30000 + "UCX_YIELD=n\n")
+        self.assertEqual(self.values()["UCX_YIELD"], "n")
+
     def test_repairs_name_the_file_and_line(self) -> None:
         self.write("UCX_RNDV_THRESH=8,192\nUCX_NET_DEVICES=eth0;eth1\n")
         self.assertEqual(

@@ -9,6 +9,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* The assignment that decides each setting of the table, or NULL. */
+typedef const ucs_assignment_t *winners_t[UCS_SETTINGS_MAX_COUNT];
+
 static pthread_once_t process_once = PTHREAD_ONCE_INIT;
 static pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
 static ucs_settings_t process_settings;
@@ -182,9 +185,9 @@ static const ucs_assignment_t *find_winner(const ucs_list_t *list, const char *p
 }
 
 static ucs_status_t take_setting(ucs_settings_t *settings, const ucs_setting_t *setting,
-                                 const ucs_list_t *list, const char *prefix)
+                                 const winners_t winners)
 {
-    const ucs_assignment_t *item = find_winner(list, prefix, setting);
+    const ucs_assignment_t *item = winners[setting - ucs_setting_table];
 
     return item == NULL ? UCS_OK : assign(settings, setting, item->place, item->name, item->value);
 }
@@ -224,7 +227,7 @@ static void report_unknown(const ucs_assignment_t *item, const char *bare, ucs_l
 }
 
 /* Says what became of an assignment, unless it is plain to see. */
-static void report(const ucs_settings_t *settings, const ucs_list_t *list,
+static void report(const ucs_settings_t *settings, const winners_t winners,
                    const ucs_assignment_t *item, const char *prefix)
 {
     ucs_log_level_t warning = settings->warn_unused ? UCS_LOG_LEVEL_WARN : UCS_LOG_LEVEL_INFO;
@@ -237,7 +240,7 @@ static void report(const ucs_settings_t *settings, const ucs_list_t *list,
 
     const ucs_setting_t *setting = is_well_formed ? find_setting(bare) : NULL;
     if (setting != NULL && !item->undecided) {
-        report_known(item, find_winner(list, prefix, setting), warning);
+        report_known(item, winners[setting - ucs_setting_table], warning);
     } else if ((is_well_formed && strcmp(bare, "CONFIG_DIR") == 0 && !in_file) ||
                !is_first_mention(item->name)) {
         return;
@@ -261,10 +264,14 @@ static void report(const ucs_settings_t *settings, const ucs_list_t *list,
 static ucs_status_t take_all(ucs_settings_t *settings, const ucs_list_t *list, const char *prefix)
 {
     const ucs_setting_t *level = find_setting("LOG_LEVEL"), *file = find_setting("LOG_FILE");
+    winners_t winners = {NULL};
+
+    for (size_t i = 0; i < ucs_setting_count; i++)
+        winners[i] = find_winner(list, prefix, &ucs_setting_table[i]);
 
     /* The log comes first, because reading the rest writes to it. */
-    if (take_setting(settings, level, list, prefix) != UCS_OK ||
-        take_setting(settings, file, list, prefix) != UCS_OK)
+    if (take_setting(settings, level, winners) != UCS_OK ||
+        take_setting(settings, file, winners) != UCS_OK)
         return UCS_ERR_INVALID_PARAM;
     pthread_mutex_lock(&process_lock);
     if (!is_applied)
@@ -273,14 +280,14 @@ static ucs_status_t take_all(ucs_settings_t *settings, const ucs_list_t *list, c
 
     /* UCX_TLS may name a module. */
     const ucs_setting_t *modules = find_setting("MODULE_DIR");
-    ucs_status_t status = take_setting(settings, modules, list, prefix);
+    ucs_status_t status = take_setting(settings, modules, winners);
     for (size_t i = 0; i < ucs_setting_count; i++) {
         if (&ucs_setting_table[i] != modules &&
-            take_setting(settings, &ucs_setting_table[i], list, prefix) != UCS_OK)
+            take_setting(settings, &ucs_setting_table[i], winners) != UCS_OK)
             status = UCS_ERR_INVALID_PARAM;
     }
     ucs_list_for_each (item, list, const ucs_assignment_t, node)
-        report(settings, list, item, prefix);
+        report(settings, winners, item, prefix);
     return status;
 }
 
