@@ -1,6 +1,7 @@
 /* Reading, changing, copying and printing a client's table of settings. */
 #include <compat/config.h>
 #include <ucs/config/sources.h>
+#include <ucs/config/text.h>
 #include <ucs/log/log.h>
 
 #include <stdlib.h>
@@ -128,10 +129,8 @@ static ucs_status_t change_if_named(const ucs_config_field_t *field, void *value
     bool is_named = strcmp(change->name, field->name) == 0;
 
     for (; scope != NULL && !is_named; scope = scope->outer) {
-        size_t length = strlen(scope->prefix);
-
-        is_named = strncmp(change->name, scope->prefix, length) == 0 &&
-                   strcmp(change->name + length, field->name) == 0;
+        is_named = ucs_starts_with(change->name, scope->prefix) &&
+                   strcmp(change->name + strlen(scope->prefix), field->name) == 0;
     }
     change->is_found |= is_named;
     return is_named ? replace(field, value, change->name, change->text) : UCS_OK;

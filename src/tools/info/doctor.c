@@ -224,8 +224,9 @@ static void survey_machine(unsigned rank, void *arg)
     info_take_inventory(doctor->settings, doctor->inventory);
 }
 
-static void check_machine(doctor_t *doctor, const info_inventory_t *inventory)
+static void check_machine(doctor_t *doctor)
 {
+    const info_inventory_t *inventory = doctor->inventory;
     bool has_adapter = false;
 
     for (unsigned i = 0; i < inventory->count; i++)
@@ -239,8 +240,9 @@ static void check_machine(doctor_t *doctor, const info_inventory_t *inventory)
     report(doctor, "network", check_interfaces(inventory));
 }
 
-static void check_lanes(doctor_t *doctor, const info_inventory_t *inventory)
+static void check_lanes(doctor_t *doctor)
 {
+    const info_inventory_t *inventory = doctor->inventory;
     bool has_transport = false;
     char check[80];
 
@@ -278,8 +280,8 @@ bool info_run_doctor(const ucs_settings_t *settings, bool json)
         report(&doctor, "settings", finding_of(INFO_OK, "", "all are valid"));
         if (!info_run_children(1, survey_machine, &doctor, survey.detail))
             report(&doctor, "listing devices", survey);
-        check_machine(&doctor, inventory);
-        check_lanes(&doctor, inventory);
+        check_machine(&doctor);
+        check_lanes(&doctor);
     }
     munmap(inventory, sizeof(*inventory));
     if (!json)

@@ -38,8 +38,9 @@ static void progress_all(const perf_run_t *run)
     }
 }
 
-/* Gives the peer some bytes and returns its own, to free. */
-static void *exchange(const perf_run_t *run, const void *data, size_t length, size_t min_length)
+/* Gives the peer some bytes and returns its own, to free. It may progress while it waits. */
+static void *exchange(const perf_run_t *run, const void *data, size_t length, size_t min_length,
+                      bool progress)
 {
     void *theirs;
 
@@ -47,6 +48,9 @@ static void *exchange(const perf_run_t *run, const void *data, size_t length, si
         return memcpy(perf_allocate(length, 1), data, length);
     }
     perf_link_send(PERF_FRAME_DATA, data, length);
+    while (progress && !perf_link_ready()) {
+        progress_all(run);
+    }
     theirs = perf_link_receive(PERF_FRAME_DATA, &length);
     if (length < min_length) {
         perf_fail("the peer sent too little: use the same release on both sides");
@@ -56,16 +60,7 @@ static void *exchange(const perf_run_t *run, const void *data, size_t length, si
 
 static void barrier(const perf_run_t *run, bool progress)
 {
-    size_t length;
-
-    if (perf_is_loopback(run)) {
-        return;
-    }
-    perf_link_send(PERF_FRAME_DATA, NULL, 0);
-    while (progress && !perf_link_ready()) {
-        progress_all(run);
-    }
-    free(perf_link_receive(PERF_FRAME_DATA, &length));
+    free(exchange(run, "", 0, 0, progress));
 }
 
 /* The peer may need any of this side's workers to answer, so all of them progress. */
@@ -154,7 +149,7 @@ static ucp_ep_h connect_worker(perf_thread_t *thread, ucp_worker_h worker, bool 
     perf_require(ucp_worker_get_address(worker, &ours, &length), "ucp_worker_get_address");
     params.address = ours;
     if (to_peer) {
-        params.address = theirs = exchange(thread->run, ours, length, 1);
+        params.address = theirs = exchange(thread->run, ours, length, 1, false);
         /* Nothing else tells a side that only waits to receive. */
         params.field_mask |= UCP_EP_PARAM_FIELD_ERR_HANDLER;
         params.err_handler = (ucp_err_handler_t){.cb = on_peer_error, .arg = thread};
@@ -183,11 +178,11 @@ static void exchange_keys(perf_thread_t *thread)
     void *key, *theirs;
     size_t length;
 
-    theirs = exchange(run, &base, sizeof(base), sizeof(base));
+    theirs = exchange(run, &base, sizeof(base), sizeof(base), false);
     thread->remote_base = be64toh(*(uint64_t *)theirs);
     free(theirs);
     perf_require(ucp_rkey_pack(run->context, memory->memh, &key, &length), "ucp_rkey_pack");
-    theirs = exchange(run, key, length, 1);
+    theirs = exchange(run, key, length, 1, false);
     perf_require(ucp_ep_rkey_unpack(thread->ep, theirs, &thread->remote_key), "ucp_ep_rkey_unpack");
     ucp_rkey_buffer_release(key);
     free(theirs);

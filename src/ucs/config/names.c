@@ -1,6 +1,7 @@
 /* UCX's names: its other names for our settings, those that we ignore, and typing mistakes. */
 #include <ucs/config/sources.h>
 
+#include <ucs/config/text.h>
 #include <ucs/sys/arith.h>
 
 #include <fnmatch.h>
@@ -118,10 +119,8 @@ bool ucs_setting_has_short_name(const ucs_setting_t *setting, const char *name)
     static const char *const prefixes[] = {"TCP_", "IB_", "RC_"};
 
     for (size_t i = 0; i < ucs_static_array_size(prefixes); i++) {
-        size_t length = strlen(prefixes[i]);
-
-        if (strncmp(setting->name, prefixes[i], length) == 0)
-            return strcmp(setting->name + length, name) == 0;
+        if (ucs_starts_with(setting->name, prefixes[i]))
+            return strcmp(setting->name + strlen(prefixes[i]), name) == 0;
     }
     return false;
 }
@@ -173,7 +172,7 @@ static void consider(const char *name, const char *candidates, char *nearest, si
 static bool is_in_ignored_family(const char *name)
 {
     for (size_t i = 0; i < ucs_static_array_size(ignored_families); i++) {
-        if (strncmp(name, ignored_families[i], strlen(ignored_families[i])) == 0)
+        if (ucs_starts_with(name, ignored_families[i]))
             return true;
     }
     return false;
