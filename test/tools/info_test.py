@@ -49,6 +49,9 @@ class Info(unittest.TestCase):
         text = self.info("-d")
         self.assertLessEqual({"posix", "sysv", "cma"}, set(re.findall(r"Transport: (\w+)", text)))
         self.assertEqual(re.findall(r"Transport: (\w+)", self.info("-d -t posix")), ["posix"])
+        for name in "shm", "posix", "sysv", "cma":
+            lanes = json.loads(self.info(f"-d -t {name} --json"))["transports"]
+            self.assertEqual([lane["name"] for lane in lanes], ["shm"], name)
         self.assertNotRegex(self.info("-d", UCX_TLS="tcp"), "cuda|rocm|ze_|verbs")
         self.assertIn("Inactive: verbs: left out", self.info("-d 2>&1", UCX_TLS="tcp"))
 

@@ -145,7 +145,9 @@ void info_print_devices(const info_inventory_t *inventory, const char *only, boo
         if (!json)
             print_lane_text(lane, only);
         else if (only == NULL || strcmp(only, lane->name) == 0 ||
-                 strcmp(only, lane->bulk_name) == 0)
+                 strcmp(only, lane->bulk_name) == 0 ||
+                 (strcmp(lane->name, "shm") == 0 &&
+                  (strcmp(only, "posix") == 0 || strcmp(only, "sysv") == 0)))
             print_lane_json(lane, shown++ == 0);
     }
 }
