@@ -44,6 +44,8 @@ libucs_la_SOURCES = \
     src/ucs/sys/thread.c \
     src/ucs/sys/thread.h \
     src/ucs/sys/topology.c \
+    src/ucs/sys/unix_socket.c \
+    src/ucs/sys/unix_socket.h \
     src/ucs/tls/engine.h \
     src/ucs/tls/key.c \
     src/ucs/tls/tls.c \

@@ -8,11 +8,14 @@
 #include <ucs/container/slab.h>
 #include <ucs/sys/arith.h>
 #include <ucs/sys/copy.h>
+#include <ucs/sys/fd.h>
 #include <ucs/sys/system.h>
+#include <ucs/sys/unix_socket.h>
 
 #include <algorithm>
 #include <random>
 #include <set>
+#include <sys/wait.h>
 
 using namespace harness;
 
@@ -227,6 +230,71 @@ TEST(Timers, ThatAreMovedAndStoppedAtRandomFireOnceInOrder)
             deadlines.erase(timer);
         }
     });
+}
+
+TEST(UnixSocket, NameThatIsTooLongIsRefusedAndNotCut)
+{
+    const size_t longest = sizeof(sockaddr_un::sun_path) - 1;
+
+    for (size_t folder : {size_t(0), size_t(1), longest - 2, longest, 4 * longest}) {
+        for (size_t file : {size_t(1), size_t(2), longest - 1, longest}) {
+            ucs_unix_name_t name = ucs_unix_name(std::string(folder, 'd').c_str(), "%s",
+                                                 std::string(file, 'f').c_str());
+            if (folder + 1 + file <= longest) {
+                EXPECT_EQ(name.length, offsetof(sockaddr_un, sun_path) + folder + 1 + file);
+                continue;
+            }
+            EXPECT_STREQ(name.address.sun_path, "");
+            EXPECT_EQ(ucs_unix_listen(&name, SOCK_SEQPACKET, 1), -1);
+            EXPECT_EQ(errno, ENAMETOOLONG);
+        }
+    }
+}
+
+TEST(UnixSocket, FileIsRemovedOnlyByItsListener)
+{
+    ucs_unix_name_t own = ucs_unix_name(testing::TempDir().c_str(), "laneway-%d", getpid());
+    ucs_unix_name_t rival = own;
+    const std::string path = own.address.sun_path;
+    int fd = ucs_unix_listen(&own, SOCK_SEQPACKET, 1);
+
+    ASSERT_GE(fd, 0);
+    EXPECT_EQ(ucs_unix_listen(&rival, SOCK_SEQPACKET, 1), -1);
+    ucs_unix_remove(&rival);
+
+    pid_t child = fork();
+    if (child == 0) {
+        ucs_unix_remove(&own);
+        _exit(0);
+    }
+    EXPECT_EQ(waitpid(child, nullptr, 0), child);
+    EXPECT_EQ(access(path.c_str(), F_OK), 0);
+    ucs_unix_remove(&own);
+    EXPECT_NE(access(path.c_str(), F_OK), 0);
+    ucs_fd_close(&fd);
+}
+
+TEST(UnixSocket, ReceiverGetsNoMoreDescriptorsThanItAsksFor)
+{
+    int pair[2];
+
+    ASSERT_EQ(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, pair), 0);
+    for (size_t sent = 0; sent <= UCS_UNIX_MAX_FDS; sent++) {
+        for (size_t wanted = 0; wanted <= UCS_UNIX_MAX_FDS; wanted++) {
+            int fds[UCS_UNIX_MAX_FDS] = {-2, -2};
+            char text[4] = "";
+
+            ASSERT_TRUE(ucs_unix_send(pair[0], "abc", 4, pair, sent));
+            EXPECT_EQ(ucs_unix_receive(pair[1], text, sizeof(text), fds, wanted, 0), 4);
+            EXPECT_STREQ(text, "abc");
+            for (size_t i = 0; i < UCS_UNIX_MAX_FDS; i++) {
+                EXPECT_EQ(std::min(fds[i], 0), i >= wanted ? -2 : i >= sent ? -1 : 0);
+                ucs_fd_close(&fds[i]);
+            }
+        }
+    }
+    close(pair[0]);
+    close(pair[1]);
 }
 
 } // namespace

@@ -6,15 +6,15 @@
 #include <ucs/net/hello.h>
 #include <ucs/stats/inspect_wire.h>
 #include <ucs/sys/arith.h>
+#include <ucs/sys/fd.h>
 #include <ucs/sys/system.h>
+#include <ucs/sys/unix_socket.h>
 
 #include <errno.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 enum {
@@ -52,28 +52,19 @@ static long own_id(pid_t pid)
 }
 
 /* Anybody may make a socket of any name, so the kernel is asked whose it is. */
-static int connect_if_owned(pid_t pid, const char *name)
+static int connect_if_owned(pid_t pid, const char *listed)
 {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    const ucs_unix_name_t name = ucs_unix_name("", "%.*s", (int)strcspn(listed, "\n"), listed);
     struct timeval patience = {.tv_sec = PATIENCE_S};
-    size_t length = strcspn(name, "\n");
-    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    struct ucred owner;
-    socklen_t size = sizeof(owner);
+    int fd = ucs_unix_open(SOCK_STREAM);
 
     if (fd < 0)
         return -1;
     setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience));
     setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof(patience));
-    if (length < sizeof(address.sun_path)) {
-        memcpy(address.sun_path + 1, name, length);
-        if (connect(fd, (struct sockaddr *)&address,
-                    (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length)) == 0 &&
-            getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &owner, &size) == 0 && owner.pid == pid)
-            return fd;
-    }
-    close(fd);
-    return -1;
+    if (!ucs_unix_connect(fd, &name) || ucs_unix_peer(fd).pid != pid)
+        ucs_fd_close(&fd);
+    return fd;
 }
 
 static int connect_to(pid_t pid)
@@ -119,7 +110,7 @@ static void ask(pid_t pid, char text[UCS_INSPECT_MAX_ANSWER + 1])
         length += (size_t)count;
     if (count < 0 && errno == EAGAIN)
         give_up(pid, "gave no answer in %d s; it may be stopped, or under a debugger", PATIENCE_S);
-    close(fd);
+    ucs_fd_close(&fd);
     if (strcmp(text, "refused\n") == 0)
         give_up(pid, "belongs to another user");
     if (strncmp(text, "process\t", 8) != 0 || length < 5 ||

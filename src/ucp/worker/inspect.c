@@ -3,11 +3,10 @@
 #include <ucs/net/acceptor.h>
 #include <ucs/stats/inspect_wire.h>
 #include <ucs/sys/fd.h>
+#include <ucs/sys/unix_socket.h>
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 /* All under the async lock. */
@@ -41,10 +40,8 @@ static void on_tick(ucs_timer_t *timer)
 static bool answer(ucs_acceptor_t *acceptor, int fd, const ucs_hello_received_t *received)
 {
     static const char refusal[] = "refused\n";
-    struct ucred asker;
-    socklen_t size = sizeof(asker);
 
-    if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &asker, &size) != 0 || asker.uid != geteuid()) {
+    if (ucs_unix_peer(fd).uid != geteuid()) {
         send(fd, refusal, strlen(refusal), MSG_DONTWAIT | MSG_NOSIGNAL);
         return false;
     }
@@ -59,19 +56,11 @@ static bool answer(ucs_acceptor_t *acceptor, int fd, const ucs_hello_received_t 
 
 static bool start_listening(void)
 {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    int length = snprintf(address.sun_path + 1, sizeof(address.sun_path) - 1,
-                          UCS_INSPECT_SOCKET "%d.%" PRIx64, (int)getpid(), ucs_random_id());
-    int fd = ucs_fd_keep(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    ucs_unix_name_t name =
+        ucs_unix_name("", UCS_INSPECT_SOCKET "%d.%" PRIx64, (int)getpid(), ucs_random_id());
+    int fd = ucs_unix_listen(&name, SOCK_STREAM, 8);
 
-    if (fd < 0 ||
-        bind(fd, (struct sockaddr *)&address,
-             (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + length)) != 0 ||
-        listen(fd, 8) != 0) {
-        ucs_fd_close(&fd);
-        return false;
-    }
-    if (ucs_acceptor_start(&inspector.acceptor, fd, UCS_INSPECT_MAGIC, answer) != UCS_OK)
+    if (fd < 0 || ucs_acceptor_start(&inspector.acceptor, fd, UCS_INSPECT_MAGIC, answer) != UCS_OK)
         return false;
     ucs_list_init(&inspector.workers);
     inspector.fork_generation = ucs_fork_generation();

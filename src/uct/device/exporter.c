@@ -104,10 +104,8 @@ static bool answer_fetch(importer_t *importer, const uct_share_message_t *fetch)
 static void serve(importer_t *importer)
 {
     uct_share_message_t message;
-    int unwanted;
-    bool is_connected = uct_share_receive(importer->fd, &message, &unwanted);
+    bool is_connected = uct_share_receive(importer->fd, &message, NULL);
 
-    ucs_fd_close(&unwanted);
     if (is_connected && message.kind == UCT_SHARE_FETCH)
         is_connected = answer_fetch(importer, &message);
 

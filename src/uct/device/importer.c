@@ -215,10 +215,8 @@ void *uct_importer_run(void *unused)
         pthread_mutex_unlock(&cache->lock);
 
         uct_import_peer_t *peer = uct_share_thread_wait(&cache->thread, is_idle);
-        int unwanted = -1;
         if (peer != NULL)
-            receive(peer, &(uct_share_message_t){0}, &unwanted);
-        ucs_fd_close(&unwanted);
+            receive(peer, &(uct_share_message_t){0}, NULL);
         pthread_mutex_lock(&cache->lock);
     }
     pthread_mutex_unlock(&cache->lock);

@@ -3,14 +3,12 @@
 
 #include <ucs/sys/fd.h>
 #include <ucs/sys/thread.h>
+#include <ucs/sys/unix_socket.h>
 
 #include <errno.h>
 #include <inttypes.h>
-#include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
-#include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #define PATIENCE_SECONDS 2
@@ -18,36 +16,18 @@
 /* Descriptors in flight count against ulimit -n, summed over a user's processes. This holds 40. */
 #define SEND_BUFFER_SIZE (16 << 10)
 
-typedef union {
-    struct cmsghdr header;
-    char bytes[CMSG_SPACE(sizeof(int))];
-} rights_t;
-
 static char socket_folder[UCS_SETTING_MAX];
-static struct sockaddr_un own_address;
+static ucs_unix_name_t own_name;
 
 void uct_share_open(const char *folder)
 {
     snprintf(socket_folder, sizeof(socket_folder), "%s", folder);
 }
 
-/* Anyone can list the names, so they must not give a process's id away. 0 if it is too long. */
-static socklen_t name_socket(struct sockaddr_un *address, const char *folder, uint64_t process)
+/* Anyone can list the names, so they must not give a process's id away. */
+static ucs_unix_name_t name_socket(const char *folder, uint64_t process)
 {
-    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
-    size_t length = (size_t)snprintf(address->sun_path, sizeof(address->sun_path),
-                                     "%s/laneway-gpu-%09" PRIx64, folder, process >> 28);
-
-    if (folder[0] == '\0')
-        address->sun_path[0] = '\0';
-    return length < sizeof(address->sun_path)
-               ? (socklen_t)(offsetof(struct sockaddr_un, sun_path) + length)
-               : 0;
-}
-
-static int open_socket(int flags)
-{
-    return ucs_fd_keep(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | flags, 0));
+    return ucs_unix_name(folder, "laneway-gpu-%09" PRIx64, process >> 28);
 }
 
 static int keep_if(bool is_usable, int fd)
@@ -68,21 +48,14 @@ static bool set_limits(int fd)
 
 static bool is_same_user(int fd)
 {
-    struct ucred peer;
-
     errno = EACCES;
-    return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof(peer)}) == 0 &&
-           peer.uid == geteuid();
+    return ucs_unix_peer(fd).uid == geteuid();
 }
 
 int uct_share_listen(void)
 {
-    socklen_t length = name_socket(&own_address, socket_folder, uct_process_id());
-    int fd = open_socket(SOCK_NONBLOCK);
-
-    return keep_if(fd >= 0 && bind(fd, (const struct sockaddr *)&own_address, length) == 0 &&
-                       listen(fd, SOMAXCONN) == 0,
-                   fd);
+    own_name = name_socket(socket_folder, uct_process_id());
+    return ucs_unix_listen(&own_name, SOCK_SEQPACKET, SOMAXCONN);
 }
 
 int uct_share_accept(int listener)
@@ -94,15 +67,14 @@ int uct_share_accept(int listener)
 
 static bool connect_in(int fd, const char *folder, uint64_t process)
 {
-    struct sockaddr_un address;
-    socklen_t length = name_socket(&address, folder, process);
+    const ucs_unix_name_t name = name_socket(folder, process);
 
-    return connect(fd, (const struct sockaddr *)&address, length) == 0;
+    return ucs_unix_connect(fd, &name);
 }
 
 int uct_share_connect(uint64_t process)
 {
-    int fd = open_socket(0);
+    int fd = ucs_unix_open(SOCK_SEQPACKET);
 
     return keep_if(fd >= 0 && set_limits(fd) &&
                        (connect_in(fd, "", process) ||
@@ -113,48 +85,21 @@ int uct_share_connect(uint64_t process)
 
 __attribute__((destructor)) void uct_share_remove_socket(void)
 {
-    if (own_address.sun_path[0] != '\0')
-        unlink(own_address.sun_path);
-    own_address.sun_path[0] = '\0';
-}
-
-static void leave_socket_to_parent(void)
-{
-    own_address.sun_path[0] = '\0';
-}
-
-__attribute__((constructor)) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, leave_socket_to_parent);
+    ucs_unix_remove(&own_name);
 }
 
 bool uct_share_send(int fd, const uct_share_message_t *message, int descriptor)
 {
-    rights_t rights = {.bytes = {0}};
-    struct msghdr header = {.msg_iov = &(struct iovec){(void *)message, sizeof(*message)},
-                            .msg_iovlen = 1,
-                            .msg_control = &rights,
-                            .msg_controllen = descriptor >= 0 ? sizeof(rights) : 0};
-    rights.header.cmsg_len = CMSG_LEN(sizeof(int));
-    rights.header.cmsg_level = SOL_SOCKET;
-    rights.header.cmsg_type = SCM_RIGHTS;
-    memcpy(rights.bytes + CMSG_LEN(0), &descriptor, sizeof(int));
-    return TEMP_FAILURE_RETRY(sendmsg(fd, &header, MSG_NOSIGNAL)) >= 0;
+    return ucs_unix_send(fd, message, sizeof(*message), &descriptor, descriptor >= 0);
 }
 
 bool uct_share_receive(int fd, uct_share_message_t *message, int *descriptor)
 {
-    rights_t rights;
-    struct msghdr header = {.msg_iov = &(struct iovec){message, sizeof(*message)},
-                            .msg_iovlen = 1,
-                            .msg_control = &rights,
-                            .msg_controllen = CMSG_LEN(sizeof(int))};
-    ssize_t length = TEMP_FAILURE_RETRY(recvmsg(fd, &header, MSG_CMSG_CLOEXEC));
-    *descriptor = -1;
-    if (length >= 0 && header.msg_controllen >= CMSG_LEN(sizeof(int)) &&
-        rights.header.cmsg_type == SCM_RIGHTS)
-        memcpy(descriptor, rights.bytes + CMSG_LEN(0), sizeof(int));
-    *descriptor = keep_if(length == sizeof(*message), ucs_fd_keep(*descriptor));
+    ssize_t length =
+        ucs_unix_receive(fd, message, sizeof(*message), descriptor, descriptor != NULL, 0);
+
+    if (length != sizeof(*message) && descriptor != NULL)
+        ucs_fd_close(descriptor);
     return length == sizeof(*message);
 }
 

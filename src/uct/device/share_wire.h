@@ -66,7 +66,10 @@ int uct_share_accept(int listener);
 int uct_share_connect(uint64_t process);
 void uct_share_remove_socket(void);
 
-/* Both wait two seconds at most, and return false if the connection is of no more use. */
+/*
+ * Both wait two seconds at most, and return false if the connection is of no more use. A receiver
+ * that wants no descriptor passes NULL.
+ */
 bool uct_share_send(int fd, const uct_share_message_t *message, int descriptor);
 bool uct_share_receive(int fd, uct_share_message_t *message, int *descriptor);
 

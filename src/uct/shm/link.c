@@ -242,7 +242,7 @@ void shm_nudge(uct_link_t *base)
 }
 
 void shm_link_control_handler(shm_process_t *process, const shm_control_t *control,
-                              int fds[SHM_CONTROL_MAX_FDS])
+                              int fds[UCS_UNIX_MAX_FDS])
 {
     if (control->kind == SHM_OPEN) {
         open_handler(process, control, fds);

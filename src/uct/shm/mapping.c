@@ -41,7 +41,7 @@ typedef struct {
 /* ---- Getting the heap. All of this needs the async lock. ---- */
 
 void shm_heap_control_handler(shm_process_t *process, const shm_control_t *control,
-                              int fds[SHM_CONTROL_MAX_FDS])
+                              int fds[UCS_UNIX_MAX_FDS])
 {
     shm_peer_heap_t *heap = &process->heap;
     uct_region_t region;

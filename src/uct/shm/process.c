@@ -17,15 +17,10 @@
 #define RETRY_NS (5 * UCS_NS_PER_MS)
 #define MESSAGES_PER_TURN 64
 
-typedef union {
-    struct cmsghdr align;
-    char bytes[CMSG_SPACE(SHM_CONTROL_MAX_FDS * sizeof(int))];
-} rights_t;
-
 typedef struct {
     bool is_open;
     ucs_acceptor_t acceptor;
-    struct sockaddr_un address;
+    ucs_unix_name_t name;
 } listener_t;
 
 static struct {
@@ -36,23 +31,9 @@ static struct {
     ucs_list_t processes; /* each is held while it is on this list */
 } service;
 
-/* Returns 0 if the path is too long. An empty folder means the abstract namespace. */
-static socklen_t socket_name(struct sockaddr_un *address, const char *folder, uint64_t id)
+static ucs_unix_name_t socket_name(const char *folder, uint64_t id)
 {
-    *address = (struct sockaddr_un){.sun_family = AF_UNIX};
-    size_t length = (size_t)snprintf(address->sun_path, sizeof(address->sun_path),
-                                     "%s/laneway-%016" PRIx64, folder, id);
-
-    if (folder[0] == '\0')
-        address->sun_path[0] = '\0';
-    return length < sizeof(address->sun_path)
-               ? (socklen_t)(offsetof(struct sockaddr_un, sun_path) + length)
-               : 0;
-}
-
-static int open_socket(void)
-{
-    return ucs_fd_keep(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+    return ucs_unix_name(folder, "laneway-%016" PRIx64, id);
 }
 
 /* ---- Ending ---- */
@@ -100,19 +81,8 @@ static void retry_soon(shm_process_t *process)
 /* False if it has to be tried again. A peer that has gone is left for the reading side to see. */
 static bool send_now(const shm_process_t *process, const shm_outgoing_t *outgoing)
 {
-    rights_t rights = {0};
-    struct iovec part = {(void *)&outgoing->control, sizeof(outgoing->control)};
-    struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
-
-    if (outgoing->fd_count > 0) {
-        size_t size = outgoing->fd_count * sizeof(int);
-        message.msg_control = &rights;
-        message.msg_controllen = CMSG_SPACE(size);
-        rights.align = (struct cmsghdr){
-            .cmsg_len = CMSG_LEN(size), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
-        memcpy(rights.bytes + CMSG_LEN(0), outgoing->fds, size);
-    }
-    if (sendmsg(process->watch.fd, &message, MSG_NOSIGNAL) >= 0)
+    if (ucs_unix_send(process->watch.fd, &outgoing->control, sizeof(outgoing->control),
+                      outgoing->fds, outgoing->fd_count))
         return true;
     /* Descriptors in flight count against the limit, summed over all the user's processes. */
     if (!ucs_socket_would_block() && errno != ETOOMANYREFS && errno != ENOMEM && errno != ENOBUFS)
@@ -171,51 +141,25 @@ void shm_process_tell(shm_process_t *process, shm_control_kind_t kind, uint64_t 
 
 /* ---- Receiving ---- */
 
-/*
- * Peeks first, because receiving loses the descriptors for which there is no room, and with them
- * messages that the peer has reported as sent. Returns the length, or -1 and errno.
- */
-static ssize_t receive_control(int fd, shm_control_t *control, int fds[SHM_CONTROL_MAX_FDS])
-{
-    rights_t rights;
-    struct iovec part = {control, sizeof(*control)};
-    struct msghdr message = {.msg_iov = &part,
-                             .msg_iovlen = 1,
-                             .msg_control = &rights,
-                             .msg_controllen = CMSG_LEN(SHM_CONTROL_MAX_FDS * sizeof(int))};
-    ssize_t length = recvmsg(fd, &message, MSG_PEEK | MSG_CMSG_CLOEXEC);
-    const struct cmsghdr *header = length < 0 ? NULL : CMSG_FIRSTHDR(&message);
-
-    if (header != NULL && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS)
-        memcpy(fds, CMSG_DATA(header), header->cmsg_len - CMSG_LEN(0));
-    for (int i = 0; i < SHM_CONTROL_MAX_FDS; i++)
-        ucs_fd_keep(fds[i]);
-    if (length <= 0)
-        return length;
-    if ((message.msg_flags & MSG_CTRUNC) && fds[SHM_CONTROL_MAX_FDS - 1] < 0) {
-        errno = EMFILE;
-        return -1;
-    }
-    while (recv(fd, control, 0, 0) < 0 && errno == ECONNRESET)
-        continue;
-    return length;
-}
-
 /* Returns 0 after a message, and else an errno value: EPIPE for a hang-up or nonsense. */
 static int read_control(shm_process_t *process)
 {
     shm_control_t control;
-    int fds[SHM_CONTROL_MAX_FDS] = {-1, -1};
-    ssize_t length = receive_control(process->watch.fd, &control, fds);
+    int fds[UCS_UNIX_MAX_FDS];
+    /* Only a peek, or running out of descriptors would lose what the peer has reported as sent. */
+    ssize_t length = ucs_unix_receive(process->watch.fd, &control, sizeof(control), fds,
+                                      UCS_UNIX_MAX_FDS, MSG_PEEK);
     int error = length < 0 ? errno : 0;
 
+    while (length > 0 && recv(process->watch.fd, &control, 0, 0) < 0 && errno == ECONNRESET)
+        continue;
     if (error == 0 && (length != sizeof(control) || control.kind > SHM_HEAP))
         error = EPIPE;
     else if (error == 0 && control.kind >= SHM_ASK_HEAP)
         shm_heap_control_handler(process, &control, fds);
     else if (error == 0)
         shm_link_control_handler(process, &control, fds);
-    for (int i = 0; i < SHM_CONTROL_MAX_FDS; i++)
+    for (int i = 0; i < UCS_UNIX_MAX_FDS; i++)
         ucs_fd_close(&fds[i]);
     return error;
 }
@@ -290,11 +234,9 @@ void shm_add_pending_guards(void)
 /* Memory is shared only with the same user. False, with errno, for any other. */
 static bool identify(shm_process_t *process)
 {
-    struct ucred peer;
+    struct ucred peer = ucs_unix_peer(process->watch.fd);
 
-    if (getsockopt(process->watch.fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof(peer)}) !=
-            0 ||
-        peer.uid != geteuid()) {
+    if (peer.uid != geteuid()) {
         errno = EACCES;
         return false;
     }
@@ -306,10 +248,8 @@ static bool identify(shm_process_t *process)
 static int dial(shm_process_t *process)
 {
     ucs_fd_close(&process->watch.fd);
-    if ((process->watch.fd = open_socket()) < 0 ||
-        connect(process->watch.fd, (const struct sockaddr *)&process->address,
-                process->address_length) != 0 ||
-        !identify(process))
+    if ((process->watch.fd = ucs_unix_open(SOCK_SEQPACKET | SOCK_NONBLOCK)) < 0 ||
+        !ucs_unix_connect(process->watch.fd, &process->name) || !identify(process))
         return errno;
     /* An acceptor that is crowded drops a connection whose hello is slow to come. */
     if (ucs_hello_send(process->watch.fd, ucs_hello_make(SHM_MAGIC, process->id, service.id, 0),
@@ -356,7 +296,7 @@ static shm_process_t *create_process(uint64_t id, int fd)
 
 static int dial_in(shm_process_t *process, const char *folder)
 {
-    process->address_length = socket_name(&process->address, folder, process->id);
+    process->name = socket_name(folder, process->id);
     return dial(process);
 }
 
@@ -418,27 +358,20 @@ static void stop_listening(listener_t *listener)
 {
     if (listener->is_open)
         ucs_acceptor_stop(&listener->acceptor);
-    if (listener->address.sun_path[0] != '\0')
-        unlink(listener->address.sun_path);
-    *listener = (listener_t){0};
+    ucs_unix_remove(&listener->name);
+    listener->is_open = false;
 }
 
 static ucs_status_t start_listening(listener_t *listener, const char *folder)
 {
-    struct sockaddr_un address;
-    socklen_t length = socket_name(&address, folder, service.id);
-    int fd = -1;
+    listener->name = socket_name(folder, service.id);
 
-    errno = ENAMETOOLONG;
-    if (length == 0 || (fd = open_socket()) < 0 ||
-        bind(fd, (const struct sockaddr *)&address, length) != 0 || listen(fd, SOMAXCONN) != 0) {
-        ucs_fd_close(&fd);
+    int fd = ucs_unix_listen(&listener->name, SOCK_SEQPACKET, SOMAXCONN);
+    if (fd < 0)
         return ucs_report_errno(folder[0] == '\0' ? "listen for local peers"
                                                   : "listen in the folder named by UCX_SHM_DIR");
-    }
 
     ucs_status_t status = ucs_acceptor_start(&listener->acceptor, fd, SHM_MAGIC, accept_process);
-    listener->address = address;
     listener->is_open = status == UCS_OK;
     if (status != UCS_OK)
         stop_listening(listener);
@@ -475,8 +408,7 @@ void shm_service_release(void)
 /* The socket in a folder is the one thing here that the kernel would not clean up. */
 __attribute__((destructor)) static void remove_socket_at_exit(void)
 {
-    if (service.in_folder.address.sun_path[0] != '\0')
-        unlink(service.in_folder.address.sun_path);
+    ucs_unix_remove(&service.in_folder.name);
 }
 
 static void start_afresh_in_child(void)

@@ -9,13 +9,10 @@
 
 #include <ucs/async/async.h>
 #include <ucs/container/map.h>
+#include <ucs/sys/unix_socket.h>
 #include <uct/base/base.h>
 
 #include <stdatomic.h>
-#include <sys/types.h>
-#include <sys/un.h>
-
-#define SHM_CONTROL_MAX_FDS 2
 
 typedef enum {
     SHM_OPEN,     /* opens a link; carries its area and the sender's worker area */
@@ -44,7 +41,7 @@ _Static_assert(sizeof(shm_control_t) == 40, "the layout is on the wire");
 /* A control message on its way out. */
 typedef struct {
     shm_control_t control;
-    int fds[SHM_CONTROL_MAX_FDS];
+    int fds[UCS_UNIX_MAX_FDS];
     unsigned fd_count;
     bool owns_first_fd;
     struct shm_link *link; /* that this opens or accepts, and that may then send; or NULL */
@@ -74,11 +71,10 @@ typedef struct shm_process {
     _Atomic pid_t pid; /* as the kernel names it here; 0 if it is outside our PID namespace */
     atomic_bool dead;
     atomic_bool cma_refused;
-    bool is_connected;          /* false while its backlog is full */
-    struct sockaddr_un address; /* to try again at */
-    socklen_t address_length;
-    ucs_list_t outbox; /* what the socket had no room for */
-    ucs_map_t links;   /* by side and id */
+    bool is_connected;    /* false while its backlog is full */
+    ucs_unix_name_t name; /* to try again at */
+    ucs_list_t outbox;    /* what the socket had no room for */
+    ucs_map_t links;      /* by side and id */
     shm_peer_heap_t heap;
 } shm_process_t;
 
@@ -116,7 +112,7 @@ void shm_process_tell(shm_process_t *process, shm_control_kind_t kind, uint64_t 
 
 /* link.c */
 void shm_link_control_handler(shm_process_t *process, const shm_control_t *control,
-                              int fds[SHM_CONTROL_MAX_FDS]);
+                              int fds[UCS_UNIX_MAX_FDS]);
 
 /* The link's SHM_OPEN or SHM_ACCEPT is in the socket. */
 void shm_link_introduced(struct shm_link *link);
@@ -126,7 +122,7 @@ void shm_links_notify(shm_process_t *process, ucs_status_t status);
 
 /* mapping.c */
 void shm_heap_control_handler(shm_process_t *process, const shm_control_t *control,
-                              int fds[SHM_CONTROL_MAX_FDS]);
+                              int fds[UCS_UNIX_MAX_FDS]);
 void shm_peer_heap_cleanup(shm_process_t *process);
 
 #endif
