@@ -4,7 +4,6 @@
 #include <ucs/log/log.h>
 
 #include <errno.h>
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
@@ -28,10 +27,7 @@ static void close_kept_in_child(void)
     }
 }
 
-__attribute__((constructor)) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, close_kept_in_child);
-}
+UCS_RUN_IN_FORKED_CHILD(close_kept_in_child)
 
 unsigned ucs_fork_generation(void)
 {

@@ -7,6 +7,8 @@
 
 #include <ucs/type/status.h>
 
+#include <pthread.h>
+
 BEGIN_C_DECLS
 
 /* Marks a new descriptor as kept, and returns it. A negative one, from a failed call, passes. */
@@ -20,6 +22,13 @@ void ucs_fd_close(int *fd);
 
 /* Changes in a forked child, so that it can tell inherited objects from its own. */
 unsigned ucs_fork_generation(void);
+
+/* At file scope, once in a file: has each forked child call `reset` before it goes on. */
+#define UCS_RUN_IN_FORKED_CHILD(reset)                         \
+    __attribute__((constructor)) static void watch_forks(void) \
+    {                                                          \
+        pthread_atfork(NULL, NULL, reset);                     \
+    }
 
 /* The status for errno, and a description that names the limit and its remedy where one was hit. */
 ucs_status_t ucs_errno_status(int error);

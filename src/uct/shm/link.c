@@ -16,7 +16,6 @@
 #include <ucs/sys/topology.h>
 
 #include <errno.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -452,7 +451,4 @@ static void start_afresh_in_child(void)
     ifaces = (ucs_map_t){0};
 }
 
-__attribute__((constructor)) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, start_afresh_in_child);
-}
+UCS_RUN_IN_FORKED_CHILD(start_afresh_in_child)

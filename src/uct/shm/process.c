@@ -7,7 +7,6 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <pthread.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
@@ -416,7 +415,4 @@ static void start_afresh_in_child(void)
     memset(&service, 0, sizeof(service));
 }
 
-__attribute__((constructor)) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, start_afresh_in_child);
-}
+UCS_RUN_IN_FORKED_CHILD(start_afresh_in_child)
