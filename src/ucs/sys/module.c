@@ -78,48 +78,13 @@ const void *ucs_module_load(const char *name, const char *symbol, char *why, siz
     return found;
 }
 
-void ucs_module_list(void (*visit)(const char *name, void *arg), void *arg)
+/* Whether a file is a module, and its name if so. */
+static bool is_module_file(const char *file, char name[NAME_MAX + 1])
 {
-    const char *setting = ucs_process_settings()->module_dir;
-    char path[PATH_MAX];
-    char name[NAME_MAX + 1];
+    int end = 0;
 
-    for (enum place place = FROM_SETTING; place < PLACES; place++) {
-        DIR *folder = module_folder(place, setting, path) ? opendir(path) : NULL;
-        if (folder == NULL)
-            continue;
-
-        for (struct dirent *entry; (entry = readdir(folder)) != NULL;) {
-            int end = 0;
-            sscanf(entry->d_name, PREFIX "%255[^.]" SUFFIX "%n", name, &end);
-            if (end > 0 && entry->d_name[end] == '\0' && find_module(name, setting, path) == place)
-                visit(name, arg);
-        }
-        closedir(folder);
-    }
-}
-
-typedef struct {
-    const char *prefix;
-    const char *what;
-    ucs_module_name_t *names;
-    size_t most;
-    size_t count;
-} listing_t;
-
-static void add_name(const char *module, void *arg)
-{
-    listing_t *listing = arg;
-
-    if (strncmp(module, listing->prefix, strlen(listing->prefix)) != 0)
-        return;
-    const char *name = module + strlen(listing->prefix);
-    if (listing->count < listing->most && strlen(name) < sizeof(ucs_module_name_t))
-        memcpy(listing->names[listing->count++], name, strlen(name) + 1);
-    else
-        ucs_log(UCS_LOG_LEVEL_WARN,
-                "the %s %s is ignored: there can be %zu, with names of up to %zu characters",
-                listing->what, name, listing->most, sizeof(ucs_module_name_t) - 1);
+    sscanf(file, PREFIX "%255[^.]" SUFFIX "%n", name, &end);
+    return end > 0 && file[end] == '\0';
 }
 
 static int compare_names(const void *a, const void *b)
@@ -129,9 +94,32 @@ static int compare_names(const void *a, const void *b)
 
 size_t ucs_module_names(const char *prefix, const char *what, ucs_module_name_t *names, size_t most)
 {
-    listing_t listing = {prefix, what, names, most, 0};
+    const char *setting = ucs_process_settings()->module_dir;
+    char path[PATH_MAX];
+    char module[NAME_MAX + 1];
+    const char *name = module + strlen(prefix);
+    size_t count = 0;
 
-    ucs_module_list(add_name, &listing);
-    qsort(names, listing.count, sizeof(*names), compare_names);
-    return listing.count;
+    for (enum place place = FROM_SETTING; place < PLACES; place++) {
+        DIR *folder = module_folder(place, setting, path) ? opendir(path) : NULL;
+        if (folder == NULL)
+            continue;
+
+        for (struct dirent *entry; (entry = readdir(folder)) != NULL;) {
+            if (!is_module_file(entry->d_name, module) ||
+                strncmp(module, prefix, strlen(prefix)) != 0 ||
+                find_module(module, setting, path) != place)
+                continue;
+            if (count < most && strlen(name) < sizeof(*names))
+                memcpy(names[count++], name, strlen(name) + 1);
+            else
+                ucs_log(
+                    UCS_LOG_LEVEL_WARN,
+                    "the %s %s is ignored: there can be %zu, with names of up to %zu characters",
+                    what, name, most, sizeof(*names) - 1);
+        }
+        closedir(folder);
+    }
+    qsort(names, count, sizeof(*names), compare_names);
+    return count;
 }

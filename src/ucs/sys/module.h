@@ -22,9 +22,6 @@ const void *ucs_module_load(const char *name, const char *symbol, char *why, siz
 /* Takes the value of UCX_MODULE_DIR, so it can be asked while the settings are being read. */
 bool ucs_module_is_installed(const char *name, const char *module_dir);
 
-/* Calls `visit` once with the name of each module that is installed. */
-void ucs_module_list(void (*visit)(const char *name, void *arg), void *arg);
-
 /*
  * Lists at most `most` installed modules whose names have a prefix, sorted and without it, and
  * returns how many. It warns of each that does not fit, calling it `what`.
