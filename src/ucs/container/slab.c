@@ -31,7 +31,7 @@ typedef union block {
 static size_t classify(size_t *size)
 {
     size_t below = ucs_size_max(*size - 1, UCS_BIT(LEAST_SHIFT));
-    unsigned shift = 63 - (unsigned)__builtin_clzll(below);
+    unsigned shift = ucs_log2(below);
     size_t eighths = below >> (shift - 3);
     size_t size_class = (size_t)(shift - LEAST_SHIFT) * 8 + eighths - 8;
 

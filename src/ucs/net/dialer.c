@@ -113,9 +113,8 @@ static void say_hello(attempt_t *attempt)
     const ucs_dial_params_t *params = &attempt->dialer->params;
     ucs_hello_t hello = params->hello;
     int fd = attempt->watch.fd;
-    ucs_inet_t peer;
 
-    if (getpeername(fd, &peer.any, &(socklen_t){sizeof(peer)}) != 0)
+    if (ucs_socket_remote_address(fd).any.sa_family == AF_UNSPEC)
         return;
     attempt->has_said_hello = true;
     /* With a key, the secret and the body wait until they can be encrypted. */

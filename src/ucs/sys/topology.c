@@ -4,10 +4,7 @@
 
 #include <ucs/sys/arith.h>
 
-#include <limits.h>
 #include <sched.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <unistd.h>
 
 #ifdef HAVE_NUMA

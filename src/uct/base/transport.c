@@ -6,7 +6,6 @@
 
 #include <pthread.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 typedef struct {
     ucs_module_name_t name;
@@ -159,9 +158,6 @@ ucs_status_t uct_transport_open(const uct_transport_ops_t *ops, const ucs_settin
 
 void uct_iface_init(uct_iface_t *iface, uct_transport_t *transport, const uct_worker_t *worker)
 {
-    *iface = (uct_iface_t){.poll = transport->ops.poll,
-
-                           .worker = *worker,
-                           .transport = transport,
-                           .event_fd = -1};
+    *iface = (uct_iface_t){
+        .poll = transport->ops.poll, .worker = *worker, .transport = transport, .event_fd = -1};
 }

@@ -11,7 +11,6 @@
 #include <uct/device/share_wire.h>
 
 #include <pthread.h>
-#include <stdlib.h>
 #include <string.h>
 
 /* All of this changes only while nobody has the domains open. */

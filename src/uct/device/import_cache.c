@@ -158,8 +158,7 @@ static uct_import_t *find(const uct_import_peer_t *peer, const uct_memory_t *loc
         if (entry->peer == peer && entry->kind == kind && mirror->local.domain == local->domain &&
             mirror->local.md.context == local->md.context &&
             memcmp(&mirror->span, span, sizeof(*span)) == 0) {
-            ucs_list_remove(&entry->by_age);
-            ucs_list_append(&cache->by_age, &entry->by_age);
+            ucs_list_move(&cache->by_age, &entry->by_age);
             return entry;
         }
     }

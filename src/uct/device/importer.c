@@ -14,10 +14,7 @@ static uct_import_cache_t *const cache = &uct_import_cache;
 
 static void close_queued(void)
 {
-    while (!ucs_list_is_empty(&cache->to_close)) {
-        uct_import_t *entry =
-            ucs_container_of(ucs_list_pop(&cache->to_close), uct_import_t, in_work);
-
+    ucs_list_drain (entry, &cache->to_close, uct_import_t, in_work) {
         pthread_mutex_unlock(&cache->lock);
         uct_mirror_remove(&entry->mirror, &entry->work);
         pthread_mutex_lock(&cache->lock);

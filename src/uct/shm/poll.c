@@ -103,8 +103,8 @@ static void read_ahead(const ring_reader_t *reader, const char *pool)
         return;
 
     ring_line_t *line = &reader->lines[reader->index + READ_AHEAD_RECORDS];
-    uint64_t header = atomic_load_explicit(&line->header, memory_order_acquire);
-    if (header >> 32 != ring_stamp(reader->position + READ_AHEAD_RECORDS) ||
+    uint64_t header;
+    if (!ring_line_holds(line, ring_stamp(reader->position + READ_AHEAD_RECORDS), &header) ||
         ring_kind(header) != RING_POOLED)
         return;
 
@@ -355,8 +355,7 @@ static UCS_F_NOINLINE unsigned end_round(shm_iface_t *iface, bool has_drained)
     }
     if (swept == NULL)
         return 0;
-    ucs_list_remove(&swept->in_iface);
-    ucs_list_append(&iface->links, &swept->in_iface);
+    ucs_list_move(&iface->links, &swept->in_iface);
     return swept->is_hot && (has_drained || swept->resting_until_ns != 0) ? 0 : visit(iface, swept);
 }
 

@@ -84,8 +84,8 @@ static UCS_F_ALWAYS_INLINE void publish(shm_link_t *link, uint32_t lines, uint64
 static void note_refusal(shm_link_t *link)
 {
     link->blocked_at = link->writer.consumed;
-    if (link->base.iface->worker.may_sleep && ucs_list_is_empty(&link->in_blocked))
-        ucs_list_append(&shm_iface_of(link)->blocked, &link->in_blocked);
+    if (link->base.iface->worker.may_sleep)
+        ucs_list_enlist(&shm_iface_of(link)->blocked, &link->in_blocked);
 }
 
 static bool grow_ring(shm_link_t *link, unsigned budget)
@@ -134,8 +134,7 @@ static void return_block(shm_block_t *block)
 {
     shm_link_t *owner = block->owner;
 
-    ucs_list_remove(&block->link);
-    ucs_list_append(&shm_iface_of(owner)->free_blocks, &block->link);
+    ucs_list_move(&shm_iface_of(owner)->free_blocks, &block->link);
     block->owner = NULL;
     owner->block_count--;
 }
@@ -164,12 +163,11 @@ static void reclaim_pool(shm_iface_t *iface)
 static shm_block_t *take_block(shm_link_t *link)
 {
     shm_iface_t *iface = shm_iface_of(link);
-    shm_block_t *block = ucs_list_first(&link->blocks, shm_block_t, link);
 
-    if (link->block_count < MAX_LINK_BLOCKS && ucs_list_is_empty(&iface->free_blocks)) {
+    if (link->block_count < MAX_LINK_BLOCKS && ucs_list_is_empty(&iface->free_blocks))
         reclaim_pool(iface);
-        block = ucs_list_first(&link->blocks, shm_block_t, link);
-    }
+
+    shm_block_t *block = ucs_list_first(&link->blocks, shm_block_t, link);
     if (link->block_count < MAX_LINK_BLOCKS && !ucs_list_is_empty(&iface->free_blocks)) {
         block = ucs_list_first(&iface->free_blocks, shm_block_t, link);
         block->owner = link;
@@ -177,8 +175,7 @@ static shm_block_t *take_block(shm_link_t *link)
     } else if (block == NULL || !has_been_read(block)) {
         return NULL;
     }
-    ucs_list_remove(&block->link);
-    ucs_list_append(&link->blocks, &block->link);
+    ucs_list_move(&link->blocks, &block->link);
     block->used = 0;
     return block;
 }

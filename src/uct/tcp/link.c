@@ -7,7 +7,6 @@
  */
 #include <uct/tcp/tcp.h>
 
-#include <ucs/log/log.h>
 #include <ucs/sys/fd.h>
 #include <ucs/sys/system.h>
 
@@ -56,9 +55,7 @@ static tcp_link_t *create_link(tcp_iface_t *iface, uint64_t peer_id, bool dialle
     link->fd = -1;
     link->peer_id = peer_id;
     link->watch = (ucs_watch_t){.ready = write_when_ready, .fd = -1};
-    ucs_list_init(&link->in_due);
-    ucs_list_init(&link->in_pending);
-    ucs_list_init(&link->in_arriving);
+    ucs_list_init_all((ucs_list_t *[]){&link->in_due, &link->in_pending, &link->in_arriving, NULL});
     ucs_list_append(&iface->links, &link->in_iface);
     return link;
 }
@@ -84,8 +81,7 @@ void tcp_tell_worker(tcp_link_t *link)
 {
     tcp_iface_t *iface = tcp_iface_of(link);
 
-    if (ucs_list_is_empty(&link->in_pending))
-        ucs_list_append(&iface->pending, &link->in_pending);
+    ucs_list_enlist(&iface->pending, &link->in_pending);
     iface->has_pending = true;
     uct_iface_activate(&iface->base);
     uct_iface_wake(&iface->base);
@@ -163,8 +159,7 @@ static void start_lingering(tcp_link_t *link)
     link->watch.ready = linger_when_ready;
     link->linger.expired = linger_on_time;
     ucs_list_detach(&link->in_pending);
-    ucs_list_remove(&link->in_iface);
-    ucs_list_append(&lingering, &link->in_iface);
+    ucs_list_move(&lingering, &link->in_iface);
     linger(link);
 }
 
@@ -399,10 +394,8 @@ ucs_status_t tcp_create_iface(uct_transport_t *transport, const uct_worker_t *wo
         return ucs_report_errno("create a worker");
     uct_iface_init(&iface->base, transport, worker);
     iface->flush_timer.expired = tcp_flush_unattended;
-    ucs_list_init(&iface->due);
-    ucs_list_init(&iface->links);
-    ucs_list_init(&iface->pending);
-    ucs_list_init(&iface->arriving);
+    ucs_list_init_all(
+        (ucs_list_t *[]){&iface->due, &iface->links, &iface->pending, &iface->arriving, NULL});
     iface->base.event_fd = ucs_fd_keep(epoll_create1(EPOLL_CLOEXEC));
     if (iface->base.event_fd < 0 || (listen_fd = tcp_listen(iface)) < 0) {
         status = ucs_report_errno(

@@ -227,8 +227,7 @@ static unsigned attend_to_due(tcp_iface_t *iface)
     ucs_list_t due;
 
     atomic_store_explicit(&iface->attended, true, memory_order_relaxed);
-    ucs_list_init(&due);
-    ucs_list_move_all(&due, &iface->due);
+    ucs_list_take_all(&due, &iface->due);
     while (!ucs_list_is_empty(&due)) {
         tcp_link_t *link = ucs_container_of(ucs_list_pop(&due), tcp_link_t, in_due);
 

@@ -143,8 +143,7 @@ static inline tcp_iface_t *tcp_iface_of(const tcp_link_t *link)
 
 static inline void tcp_make_due(tcp_link_t *link)
 {
-    if (ucs_list_is_empty(&link->in_due))
-        ucs_list_append(&tcp_iface_of(link)->due, &link->in_due);
+    ucs_list_enlist(&tcp_iface_of(link)->due, &link->in_due);
 }
 
 static inline bool tcp_outbox_is_empty(const tcp_outbox_t *outbox)
