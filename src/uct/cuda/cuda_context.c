@@ -60,11 +60,9 @@ static ucs_status_t add_context(CUcontext handle, unsigned long long id,
 
     ucs_status_t status = uct_cuda_enter(handle);
     if (status == UCS_OK) {
-        status = uct_cuda_check(uct_cuda.cuCtxGetDevice(&context->device), "cuCtxGetDevice");
-        if (status == UCS_OK) {
-            status =
-                uct_cuda_check(uct_cuda.cuMemHostAlloc(&context->witness, 1, 0), "cuMemHostAlloc");
-        }
+        status = UCT_CUDA_CALL(cuCtxGetDevice, &context->device);
+        if (status == UCS_OK)
+            status = UCT_CUDA_CALL(cuMemHostAlloc, &context->witness, 1, 0);
         uct_cuda_leave();
     }
     if (status != UCS_OK) {
@@ -86,7 +84,7 @@ static ucs_status_t add_context(CUcontext handle, unsigned long long id,
 static ucs_status_t choose_context(int ordinal, CUcontext *handle)
 {
     CUdevice device;
-    ucs_status_t status = uct_cuda_check(uct_cuda.cuDeviceGet(&device, ordinal), "cuDeviceGet");
+    ucs_status_t status = UCT_CUDA_CALL(cuDeviceGet, &device, ordinal);
     if (status != UCS_OK)
         return status;
 

@@ -88,14 +88,10 @@ void uct_cuda_queue_destroy(void *opaque)
 ucs_status_t uct_cuda_staging_allocate(void *opaque, uct_md_staging_t *staging)
 {
     const queue_t *queue = opaque;
-    ucs_status_t status = uct_cuda_enter(queue->context->handle);
-    if (status != UCS_OK)
-        return status;
+    ucs_status_t status = UCT_CUDA_CALL_IN(queue->context->handle, cuMemHostAlloc, &staging->host,
+                                           staging->length, 0);
 
-    status = uct_cuda_check(uct_cuda.cuMemHostAlloc(&staging->host, staging->length, 0),
-                            "cuMemHostAlloc");
     staging->device = staging->host;
-    uct_cuda_leave();
     return status;
 }
 
@@ -109,15 +105,11 @@ void uct_cuda_staging_release(void *opaque, const uct_md_staging_t *staging)
 
 ucs_status_t uct_cuda_pin(void *opaque, uct_md_staging_t *staging)
 {
-    ucs_status_t status = uct_cuda_enter(((const queue_t *)opaque)->context->handle);
+    const queue_t *queue = opaque;
 
-    if (status == UCS_OK) {
-        status = uct_cuda_check(uct_cuda.cuMemHostRegister(staging->host, staging->length, 0),
-                                "cuMemHostRegister");
-        uct_cuda_leave();
-    }
     staging->device = staging->host;
-    return status;
+    return UCT_CUDA_CALL_IN(queue->context->handle, cuMemHostRegister, staging->host,
+                            staging->length, 0);
 }
 
 void uct_cuda_unpin(void *opaque, const uct_md_staging_t *staging)
@@ -132,8 +124,7 @@ static ucs_status_t prepare(queue_t *queue, stream_t *stream)
 {
     if (stream->handle == NULL) {
         CUstream handle;
-        ucs_status_t status = uct_cuda_check(
-            uct_cuda.cuStreamCreate(&handle, CU_STREAM_NON_BLOCKING), "cuStreamCreate");
+        ucs_status_t status = UCT_CUDA_CALL(cuStreamCreate, &handle, CU_STREAM_NON_BLOCKING);
         if (status != UCS_OK)
             return status;
         stream->handle = handle;
@@ -199,14 +190,12 @@ static ucs_status_t record_event(ticket_t *ticket, CUstream stream)
 {
     CUevent event = ticket->event;
     ucs_status_t status =
-        event != NULL ? UCS_OK
-                      : uct_cuda_check(uct_cuda.cuEventCreate(&event, CU_EVENT_DISABLE_TIMING),
-                                       "cuEventCreate");
+        event != NULL ? UCS_OK : UCT_CUDA_CALL(cuEventCreate, &event, CU_EVENT_DISABLE_TIMING);
 
     if (status != UCS_OK)
         return status;
     ticket->event = event;
-    return uct_cuda_check(uct_cuda.cuEventRecord(event, stream), "cuEventRecord");
+    return UCT_CUDA_CALL(cuEventRecord, event, stream);
 }
 
 static ucs_status_t mark_end(queue_t *queue, uct_md_direction_t direction, void **ticket_p)

@@ -70,7 +70,7 @@ ucs_status_t uct_cuda_check(CUresult result, const char *call)
 ucs_status_t uct_cuda_enter(CUcontext handle)
 {
     saved_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-    ucs_status_t status = uct_cuda_check(uct_cuda.cuCtxPushCurrent(handle), "cuCtxPushCurrent");
+    ucs_status_t status = UCT_CUDA_CALL(cuCtxPushCurrent, handle);
     if (status == UCS_OK)
         uct_cuda.cuThreadExchangeStreamCaptureMode(&saved_mode);
     return status;

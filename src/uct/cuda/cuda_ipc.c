@@ -1,6 +1,8 @@
 /* Sharing device memory: classic handles, chunks of VMM memory, pools, and dma-bufs. */
 #include "cuda_md.h"
 
+#include <ucs/sys/arith.h>
+
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -70,15 +72,10 @@ static CUmemoryPool pool_of(CUdeviceptr address)
 static ucs_status_t find_chunk(const uct_md_memory_t *memory, const void *address,
                                uct_md_extent_t *extent)
 {
-    ucs_status_t status = uct_cuda_enter(handle_of(memory));
-    if (status != UCS_OK)
-        return status;
-
     CUdeviceptr base = 0;
     size_t length = 0;
-    status = uct_cuda_check(uct_cuda.cuMemGetAddressRange(&base, &length, (CUdeviceptr)address),
-                            "cuMemGetAddressRange");
-    uct_cuda_leave();
+    ucs_status_t status = UCT_CUDA_CALL_IN(handle_of(memory), cuMemGetAddressRange, &base, &length,
+                                           (CUdeviceptr)address);
     if (status != UCS_OK)
         return status;
 
@@ -162,9 +159,7 @@ static ucs_status_t export_shareable(const uct_md_extent_t *extent, exported_t *
     }
 
     ucs_status_t status =
-        is_pool ? uct_cuda_check(uct_cuda.cuMemPoolExportPointer(&exported->in_pool, extent->base),
-                                 "cuMemPoolExportPointer")
-                : UCS_OK;
+        is_pool ? UCT_CUDA_CALL(cuMemPoolExportPointer, &exported->in_pool, extent->base) : UCS_OK;
     if (exported->is_fabric)
         return status == UCS_OK ? put_in_file(&shareable, descriptor) : status;
     if (status == UCS_OK)
@@ -183,8 +178,7 @@ ucs_status_t uct_cuda_export_extent(const uct_md_memory_t *memory, const uct_md_
         return status;
 
     status = extent->route == ROUTE_CLASSIC
-                 ? uct_cuda_check(uct_cuda.cuIpcGetMemHandle(&exported.classic, extent->base),
-                                  "cuIpcGetMemHandle")
+                 ? UCT_CUDA_CALL(cuIpcGetMemHandle, &exported.classic, extent->base)
                  : export_shareable(extent, &exported, descriptor);
     uct_cuda_leave();
     memcpy(handle->bytes, &exported, sizeof(exported));
@@ -199,8 +193,7 @@ ucs_status_t uct_cuda_reserve_addresses(const uct_md_memory_t *memory, size_t le
     if (uct_cuda.cuMemRetainAllocationHandle == NULL)
         return uct_md_fail(UCS_ERR_UNREACHABLE, "sharing VMM memory needs CUDA 11");
 
-    ucs_status_t status =
-        uct_cuda_check(uct_cuda.cuMemAddressReserve(&base, length, 0, 0, 0), "cuMemAddressReserve");
+    ucs_status_t status = UCT_CUDA_CALL(cuMemAddressReserve, &base, length, 0, 0, 0);
     *address = (void *)base;
     return status;
 }
@@ -214,18 +207,16 @@ static ucs_status_t import_chunk(void *shareable, CUmemAllocationHandleType type
                                  const CUmemAccessDesc *access, CUdeviceptr address, size_t length)
 {
     CUmemGenericAllocationHandle chunk;
-    ucs_status_t status =
-        uct_cuda_check(uct_cuda.cuMemImportFromShareableHandle(&chunk, shareable, type),
-                       "cuMemImportFromShareableHandle");
+    ucs_status_t status = UCT_CUDA_CALL(cuMemImportFromShareableHandle, &chunk, shareable, type);
     if (status != UCS_OK)
         return status;
 
     /* The mapping holds its own reference. */
-    status = uct_cuda_check(uct_cuda.cuMemMap(address, length, 0, chunk, 0), "cuMemMap");
+    status = UCT_CUDA_CALL(cuMemMap, address, length, 0, chunk, 0);
     uct_cuda.cuMemRelease(chunk);
     if (status != UCS_OK)
         return status;
-    status = uct_cuda_check(uct_cuda.cuMemSetAccess(address, length, access, 1), "cuMemSetAccess");
+    status = UCT_CUDA_CALL(cuMemSetAccess, address, length, access, 1);
     if (status != UCS_OK)
         uct_cuda.cuMemUnmap(address, length);
     return status;
@@ -238,15 +229,13 @@ static ucs_status_t import_from_pool(void *shareable, CUmemAllocationHandleType 
     CUdeviceptr address = 0;
     CUmemoryPool pool;
     ucs_status_t status =
-        uct_cuda_check(uct_cuda.cuMemPoolImportFromShareableHandle(&pool, shareable, type, 0),
-                       "cuMemPoolImportFromShareableHandle");
+        UCT_CUDA_CALL(cuMemPoolImportFromShareableHandle, &pool, shareable, type, 0);
     if (status != UCS_OK)
         return status;
 
-    status = uct_cuda_check(uct_cuda.cuMemPoolSetAccess(pool, access, 1), "cuMemPoolSetAccess");
+    status = UCT_CUDA_CALL(cuMemPoolSetAccess, pool, access, 1);
     if (status == UCS_OK)
-        status = uct_cuda_check(uct_cuda.cuMemPoolImportPointer(&address, pool, &exported->in_pool),
-                                "cuMemPoolImportPointer");
+        status = UCT_CUDA_CALL(cuMemPoolImportPointer, &address, pool, &exported->in_pool);
     if (status != UCS_OK)
         uct_cuda.cuMemPoolDestroy(pool);
     import->address = (void *)address;
@@ -288,9 +277,8 @@ ucs_status_t uct_cuda_import_extent(const uct_md_memory_t *memory, const uct_md_
     memcpy(&exported, handle->bytes, sizeof(exported));
     if (extent->route == ROUTE_CLASSIC) {
         CUdeviceptr address = 0;
-        status = uct_cuda_check(uct_cuda.cuIpcOpenMemHandle(&address, exported.classic,
-                                                            CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS),
-                                "cuIpcOpenMemHandle");
+        status = UCT_CUDA_CALL(cuIpcOpenMemHandle, &address, exported.classic,
+                               CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
         import->address = (void *)address;
     } else {
         status = import_shareable(memory->device, extent, &exported, descriptor, import);
@@ -328,18 +316,9 @@ ucs_status_t uct_cuda_export_dmabuf(const uct_md_memory_t *memory, const void *a
         memory->type == UCS_MEMORY_TYPE_CUDA_MANAGED)
         return uct_md_fail(UCS_ERR_UNSUPPORTED, "dma-buf needs CUDA 11.7 and unmanaged memory");
 
-    ucs_status_t status = uct_cuda_enter(handle_of(memory));
-    if (status != UCS_OK)
-        return status;
-
-    uintptr_t page_mask = (uintptr_t)sysconf(_SC_PAGESIZE) - 1;
-    uintptr_t start = (uintptr_t)address & ~page_mask;
-    uintptr_t end = ((uintptr_t)address + length + page_mask) & ~page_mask;
-    status =
-        uct_cuda_check(uct_cuda.cuMemGetHandleForAddressRange(
-                           descriptor, start, end - start, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0),
-                       "cuMemGetHandleForAddressRange");
-    uct_cuda_leave();
+    uintptr_t start = ucs_round_down((uintptr_t)address, (size_t)getpagesize());
+    uintptr_t end = ucs_round_up((uintptr_t)address + length, (size_t)getpagesize());
     *offset = (uintptr_t)address - start;
-    return status;
+    return UCT_CUDA_CALL_IN(handle_of(memory), cuMemGetHandleForAddressRange, descriptor, start,
+                            end - start, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
 }

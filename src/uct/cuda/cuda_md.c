@@ -32,7 +32,7 @@ static void cuda_close(void)
 
 static ucs_status_t cuda_query_device(int ordinal, uct_md_device_info_t *info)
 {
-    ucs_status_t status = uct_cuda_check(uct_cuda.cuInit(0), "cuInit");
+    ucs_status_t status = UCT_CUDA_CALL(cuInit, 0);
     if (status != UCS_OK)
         return status;
 
@@ -40,8 +40,7 @@ static ucs_status_t cuda_query_device(int ordinal, uct_md_device_info_t *info)
     if (uct_cuda.cuDeviceGet(&device, ordinal) != CUDA_SUCCESS)
         return UCS_ERR_NO_ELEM;
     uct_cuda.cuDeviceGetPCIBusId(info->pci_address, sizeof(info->pci_address), device);
-    return uct_cuda_check(uct_cuda.cuDeviceGetName(info->name, sizeof(info->name), device),
-                          "cuDeviceGetName");
+    return UCT_CUDA_CALL(cuDeviceGetName, info->name, sizeof(info->name), device);
 }
 
 static bool cuda_detect(const void *address, uct_md_memory_t *memory)
@@ -88,9 +87,9 @@ static ucs_status_t find_allocation_context(allocation_t *allocation)
         allocation->context != NULL)
         return UCS_OK;
 
-    ucs_status_t status = uct_cuda_check(uct_cuda.cuInit(0), "cuInit");
+    ucs_status_t status = UCT_CUDA_CALL(cuInit, 0);
     if (status == UCS_OK)
-        status = uct_cuda_check(uct_cuda.cuDeviceGet(&allocation->device, 0), "cuDeviceGet");
+        status = UCT_CUDA_CALL(cuDeviceGet, &allocation->device, 0);
     if (status != UCS_OK)
         return status;
 
@@ -101,9 +100,7 @@ static ucs_status_t find_allocation_context(allocation_t *allocation)
             break;
         }
     }
-    status =
-        uct_cuda_check(uct_cuda.cuDevicePrimaryCtxRetain(&allocation->context, allocation->device),
-                       "cuDevicePrimaryCtxRetain");
+    status = UCT_CUDA_CALL(cuDevicePrimaryCtxRetain, &allocation->context, allocation->device);
     allocation->holds_primary = status == UCS_OK;
     return status;
 }
@@ -128,15 +125,10 @@ static ucs_status_t cuda_allocate(ucs_memory_type_t type, size_t length, void **
     CUdeviceptr pointer = 0;
     ucs_status_t status = find_allocation_context(allocation);
     if (status == UCS_OK)
-        status = uct_cuda_enter(allocation->context);
-    if (status == UCS_OK) {
-        status =
-            type == UCS_MEMORY_TYPE_CUDA
-                ? uct_cuda_check(uct_cuda.cuMemAlloc(&pointer, length), "cuMemAlloc")
-                : uct_cuda_check(uct_cuda.cuMemAllocManaged(&pointer, length, CU_MEM_ATTACH_GLOBAL),
-                                 "cuMemAllocManaged");
-        uct_cuda_leave();
-    }
+        status = type == UCS_MEMORY_TYPE_CUDA
+                     ? UCT_CUDA_CALL_IN(allocation->context, cuMemAlloc, &pointer, length)
+                     : UCT_CUDA_CALL_IN(allocation->context, cuMemAllocManaged, &pointer, length,
+                                        CU_MEM_ATTACH_GLOBAL);
     if (status != UCS_OK) {
         drop_allocation(allocation);
         return status;

@@ -137,6 +137,9 @@ ucs_status_t uct_cuda_load(void);
 /* UCS_OK, or a status with the call and its error recorded. */
 ucs_status_t uct_cuda_check(CUresult result, const char *call);
 
+/* Calls one of the driver's functions, and checks its result. */
+#define UCT_CUDA_CALL(function, ...) uct_cuda_check(uct_cuda.function(__VA_ARGS__), #function)
+
 /* Whether an error is a fault of the GPU's, after which its context does no more work. */
 bool uct_cuda_is_fault(CUresult result);
 
@@ -146,6 +149,17 @@ bool uct_cuda_is_fault(CUresult result);
  */
 ucs_status_t uct_cuda_enter(CUcontext handle);
 void uct_cuda_leave(void);
+
+static inline CUresult uct_cuda_leave_with(CUresult result)
+{
+    uct_cuda_leave();
+    return result;
+}
+
+/* UCT_CUDA_CALL in a context, which is current only for that call. */
+#define UCT_CUDA_CALL_IN(handle, function, ...) \
+    (uct_cuda_enter(handle)                     \
+         ?: uct_cuda_check(uct_cuda_leave_with(uct_cuda.function(__VA_ARGS__)), #function))
 
 /* Enters a context to free what it holds. False after a reset, which has freed all that. */
 bool uct_cuda_enter_if_alive(uct_cuda_context_t *context);

@@ -39,15 +39,12 @@ void uct_rocm_queue_destroy(void *opaque)
 ucs_status_t uct_rocm_staging_allocate(void *opaque, uct_md_staging_t *staging)
 {
     const uct_rocm_gpu_t *gpu = ((const queue_t *)opaque)->gpu;
-    ucs_status_t status = uct_rocm_check(
-        uct_rocm.hsa_amd_memory_pool_allocate(gpu->host_pool, staging->length, 0, &staging->host),
-        "hsa_amd_memory_pool_allocate");
+    ucs_status_t status = UCT_ROCM_CALL(hsa_amd_memory_pool_allocate, gpu->host_pool,
+                                        staging->length, 0, &staging->host);
     if (status != UCS_OK)
         return status;
 
-    status =
-        uct_rocm_check(uct_rocm.hsa_amd_agents_allow_access(1, &gpu->agent, NULL, staging->host),
-                       "hsa_amd_agents_allow_access");
+    status = UCT_ROCM_CALL(hsa_amd_agents_allow_access, 1, &gpu->agent, NULL, staging->host);
     if (status != UCS_OK)
         uct_rocm.hsa_amd_memory_pool_free(staging->host);
     staging->device = staging->host;
@@ -63,9 +60,8 @@ ucs_status_t uct_rocm_pin(void *opaque, uct_md_staging_t *staging)
 {
     hsa_agent_t agent = ((const queue_t *)opaque)->gpu->agent;
 
-    return uct_rocm_check(
-        uct_rocm.hsa_amd_memory_lock(staging->host, staging->length, &agent, 1, &staging->device),
-        "hsa_amd_memory_lock");
+    return UCT_ROCM_CALL(hsa_amd_memory_lock, staging->host, staging->length, &agent, 1,
+                         &staging->device);
 }
 
 void uct_rocm_unpin(void *opaque, const uct_md_staging_t *staging)
@@ -79,8 +75,7 @@ static ucs_status_t add_signal(queue_t *queue)
     if (signal == NULL)
         return uct_md_fail(UCS_ERR_NO_MEMORY, "out of host memory");
 
-    ucs_status_t status = uct_rocm_check(uct_rocm.hsa_signal_create(1, 0, NULL, &signal->handle),
-                                         "hsa_signal_create");
+    ucs_status_t status = UCT_ROCM_CALL(hsa_signal_create, 1, 0, NULL, &signal->handle);
     if (status != UCS_OK) {
         free(signal);
         return status;
@@ -104,9 +99,8 @@ ucs_status_t uct_rocm_copy(void *opaque, uct_md_direction_t direction, void *to,
 
     signal_t *signal = queue->spare_signals;
     uct_rocm.hsa_signal_store_screlease(signal->handle, 1);
-    status = uct_rocm_check(uct_rocm.hsa_amd_memory_async_copy(to, to_agent, from, from_agent,
-                                                               length, 0, NULL, signal->handle),
-                            "hsa_amd_memory_async_copy");
+    status = UCT_ROCM_CALL(hsa_amd_memory_async_copy, to, to_agent, from, from_agent, length, 0,
+                           NULL, signal->handle);
     if (status == UCS_OK) {
         queue->spare_signals = signal->next;
         *ticket = signal;

@@ -50,8 +50,7 @@ static ucs_status_t add_watch(void *base, watch_t **link)
         return uct_md_fail(UCS_ERR_NO_MEMORY, "out of host memory");
 
     ucs_status_t status =
-        uct_rocm_check(uct_rocm.hsa_amd_register_deallocation_callback(base, on_free, NULL),
-                       "hsa_amd_register_deallocation_callback");
+        UCT_ROCM_CALL(hsa_amd_register_deallocation_callback, base, on_free, NULL);
     if (status != UCS_OK) {
         free(watch);
         return status;
@@ -214,7 +213,5 @@ ucs_status_t uct_rocm_export_dmabuf(const uct_md_memory_t *memory, const void *a
 {
     if (uct_rocm.hsa_amd_portable_export_dmabuf == NULL)
         return uct_md_fail(UCS_ERR_UNSUPPORTED, "dma-buf needs ROCm 5.6");
-    return uct_rocm_check(
-        uct_rocm.hsa_amd_portable_export_dmabuf(address, length, descriptor, offset),
-        "hsa_amd_portable_export_dmabuf");
+    return UCT_ROCM_CALL(hsa_amd_portable_export_dmabuf, address, length, descriptor, offset);
 }

@@ -29,8 +29,7 @@ static ucs_status_t rocm_query_device(int device, uct_md_device_info_t *info)
     uct_rocm.hsa_agent_get_info(agent, (hsa_agent_info_t)HSA_AMD_AGENT_INFO_BDFID, &location);
     snprintf(info->pci_address, sizeof(info->pci_address), "%04x:%02x:%02x.%x", domain & 0xffff,
              (location >> 8) & 0xff, (location >> 3) & 0x1f, location & 7);
-    return uct_rocm_check(uct_rocm.hsa_agent_get_info(agent, HSA_AGENT_INFO_NAME, info->name),
-                          "hsa_agent_get_info");
+    return UCT_ROCM_CALL(hsa_agent_get_info, agent, HSA_AGENT_INFO_NAME, info->name);
 }
 
 static bool rocm_detect(const void *address, uct_md_memory_t *memory)
@@ -101,17 +100,15 @@ static ucs_status_t rocm_allocate(ucs_memory_type_t type, size_t length, void **
     bool is_managed = type == UCS_MEMORY_TYPE_ROCM_MANAGED;
     hsa_amd_memory_pool_t pool =
         is_managed ? uct_rocm_gpus[0].host_pool : uct_rocm_gpus[0].device_pool;
-    status = uct_rocm_check(uct_rocm.hsa_amd_memory_pool_allocate(pool, length, 0, address),
-                            "hsa_amd_memory_pool_allocate");
+    status = UCT_ROCM_CALL(hsa_amd_memory_pool_allocate, pool, length, 0, address);
     if (status != UCS_OK || !is_managed)
         return status;
 
     hsa_agent_t agents[UCT_ROCM_MAX_GPUS];
     for (int device = 0; device < uct_rocm_gpu_count; device++)
         agents[device] = uct_rocm_gpus[device].agent;
-    status = uct_rocm_check(
-        uct_rocm.hsa_amd_agents_allow_access((uint32_t)uct_rocm_gpu_count, agents, NULL, *address),
-        "hsa_amd_agents_allow_access");
+    status = UCT_ROCM_CALL(hsa_amd_agents_allow_access, (uint32_t)uct_rocm_gpu_count, agents, NULL,
+                           *address);
     if (status != UCS_OK)
         uct_rocm.hsa_amd_memory_pool_free(*address);
     return status;

@@ -111,6 +111,9 @@ void uct_rocm_stop(void);
 /* UCS_OK, or a status with the call and its error recorded. */
 ucs_status_t uct_rocm_check(hsa_status_t result, const char *call);
 
+/* Calls one of the runtime's functions, and checks its result. */
+#define UCT_ROCM_CALL(function, ...) uct_rocm_check(uct_rocm.function(__VA_ARGS__), #function)
+
 ucs_status_t uct_rocm_queue_create(const uct_md_memory_t *memory, void **queue_p);
 void uct_rocm_queue_destroy(void *opaque);
 ucs_status_t uct_rocm_staging_allocate(void *opaque, uct_md_staging_t *staging);

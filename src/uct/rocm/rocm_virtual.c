@@ -49,14 +49,11 @@ ucs_status_t uct_rocm_export_chunk(uint64_t base, int *descriptor)
 {
     uct_rocm_chunk_t chunk;
     int exported = -1;
-    ucs_status_t status =
-        uct_rocm_check(uct_rocm.hsa_amd_vmem_retain_alloc_handle(&chunk, (void *)base),
-                       "hsa_amd_vmem_retain_alloc_handle");
+    ucs_status_t status = UCT_ROCM_CALL(hsa_amd_vmem_retain_alloc_handle, &chunk, (void *)base);
     if (status != UCS_OK)
         return status;
 
-    status = uct_rocm_check(uct_rocm.hsa_amd_vmem_export_shareable_handle(&exported, chunk, 0),
-                            "hsa_amd_vmem_export_shareable_handle");
+    status = UCT_ROCM_CALL(hsa_amd_vmem_export_shareable_handle, &exported, chunk, 0);
     uct_rocm.hsa_amd_vmem_handle_release(chunk);
     *descriptor = status == UCS_OK ? exported : -1;
     return status;
@@ -95,8 +92,7 @@ ucs_status_t uct_rocm_reserve_addresses(const uct_md_memory_t *memory, size_t le
 {
     if (uct_rocm.hsa_amd_vmem_address_reserve == NULL)
         return uct_md_fail(UCS_ERR_UNREACHABLE, "importing virtual memory needs ROCm 6");
-    return uct_rocm_check(uct_rocm.hsa_amd_vmem_address_reserve(address, length, 0, 0),
-                          "hsa_amd_vmem_address_reserve");
+    return UCT_ROCM_CALL(hsa_amd_vmem_address_reserve, address, length, 0, 0);
 }
 
 void uct_rocm_free_addresses(void *address, size_t length)
@@ -108,18 +104,14 @@ ucs_status_t uct_rocm_import_chunk(int device, int descriptor, void *address, si
 {
     const uct_rocm_access_t access = {HSA_ACCESS_PERMISSION_RW, uct_rocm_gpus[device].agent};
     uct_rocm_chunk_t chunk;
-    ucs_status_t status =
-        uct_rocm_check(uct_rocm.hsa_amd_vmem_import_shareable_handle(descriptor, &chunk),
-                       "hsa_amd_vmem_import_shareable_handle");
+    ucs_status_t status = UCT_ROCM_CALL(hsa_amd_vmem_import_shareable_handle, descriptor, &chunk);
     if (status != UCS_OK)
         return status;
 
     /* The mapping holds its own reference. */
-    status =
-        uct_rocm_check(uct_rocm.hsa_amd_vmem_map(address, length, 0, chunk, 0), "hsa_amd_vmem_map");
+    status = UCT_ROCM_CALL(hsa_amd_vmem_map, address, length, 0, chunk, 0);
     if (status == UCS_OK) {
-        status = uct_rocm_check(uct_rocm.hsa_amd_vmem_set_access(address, length, &access, 1),
-                                "hsa_amd_vmem_set_access");
+        status = UCT_ROCM_CALL(hsa_amd_vmem_set_access, address, length, &access, 1);
         if (status != UCS_OK)
             uct_rocm.hsa_amd_vmem_unmap(address, length);
     }

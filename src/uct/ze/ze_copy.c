@@ -65,9 +65,8 @@ ucs_status_t uct_ze_staging_allocate(void *opaque, uct_md_staging_t *staging)
 {
     const queue_t *queue = opaque;
     ze_host_mem_alloc_desc_t description = {.stype = ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC};
-    ucs_status_t status = uct_ze_check(uct_ze.zeMemAllocHost(queue->device->context, &description,
-                                                             staging->length, 4096, &staging->host),
-                                       "zeMemAllocHost");
+    ucs_status_t status = UCT_ZE_CALL(zeMemAllocHost, queue->device->context, &description,
+                                      staging->length, 4096, &staging->host);
 
     staging->device = staging->host;
     return status;
@@ -150,10 +149,8 @@ static ucs_status_t add_list(queue_t *queue, uct_md_direction_t direction)
                                            .mode = ZE_COMMAND_QUEUE_MODE_ASYNCHRONOUS,
                                            .priority = ZE_COMMAND_QUEUE_PRIORITY_NORMAL};
     ze_command_list_handle_t list;
-    ucs_status_t status =
-        uct_ze_check(uct_ze.zeCommandListCreateImmediate(
-                         queue->device->context, queue->device->handle, &description, &list),
-                     "zeCommandListCreateImmediate");
+    ucs_status_t status = UCT_ZE_CALL(zeCommandListCreateImmediate, queue->device->context,
+                                      queue->device->handle, &description, &list);
 
     if (status == UCS_OK)
         queue->lists[direction] = list;
@@ -169,10 +166,8 @@ static ucs_status_t add_pool(queue_t *queue)
     ze_event_pool_desc_t description = {.stype = ZE_STRUCTURE_TYPE_EVENT_POOL_DESC,
                                         .flags = ZE_EVENT_POOL_FLAG_HOST_VISIBLE,
                                         .count = EVENTS_PER_POOL};
-    ucs_status_t status =
-        uct_ze_check(uct_ze.zeEventPoolCreate(queue->device->context, &description, 1,
-                                              &queue->device->handle, &pool->handle),
-                     "zeEventPoolCreate");
+    ucs_status_t status = UCT_ZE_CALL(zeEventPoolCreate, queue->device->context, &description, 1,
+                                      &queue->device->handle, &pool->handle);
     if (status != UCS_OK) {
         free(pool);
         return status;
@@ -196,8 +191,7 @@ static ucs_status_t add_event(queue_t *queue)
                                    .index = pool->used,
                                    .signal = ZE_EVENT_SCOPE_FLAG_HOST,
                                    .wait = ZE_EVENT_SCOPE_FLAG_HOST};
-    ucs_status_t status = uct_ze_check(
-        uct_ze.zeEventCreate(pool->handle, &description, &event->handle), "zeEventCreate");
+    ucs_status_t status = UCT_ZE_CALL(zeEventCreate, pool->handle, &description, &event->handle);
     if (status == UCS_OK) {
         pool->used++;
         queue->spare_events = event;
@@ -225,10 +219,8 @@ static ucs_status_t submit(queue_t *queue, uct_md_direction_t direction,
         result = uct_ze.zeCommandListAppendMemoryCopy(list, copies[i].to, copies[i].from,
                                                       copies[i].length,
                                                       count == 1 ? event->handle : NULL, 0, NULL);
-    status = count == 1
-                 ? uct_ze_check(result, "zeCommandListAppendMemoryCopy")
-                 : uct_ze_check(uct_ze.zeCommandListAppendBarrier(list, event->handle, 0, NULL),
-                                "zeCommandListAppendBarrier");
+    status = count == 1 ? uct_ze_check(result, "zeCommandListAppendMemoryCopy")
+                        : UCT_ZE_CALL(zeCommandListAppendBarrier, list, event->handle, 0, NULL);
     if (status == UCS_OK) {
         event->failure = result;
         queue->spare_events = event->next;

@@ -52,8 +52,7 @@ ucs_status_t uct_ze_find_extent(const uct_md_memory_t *memory, const void *addre
     void *base = NULL;
     size_t length = 0;
     ucs_status_t status =
-        uct_ze_check(uct_ze.zeMemGetAddressRange(device->context, address, &base, &length),
-                     "zeMemGetAddressRange");
+        UCT_ZE_CALL(zeMemGetAddressRange, device->context, address, &base, &length);
     extent->base = (uintptr_t)base;
     extent->length = length;
     extent->id = memory->own[UCT_ZE_ID];
@@ -65,8 +64,7 @@ static ucs_status_t get_handle(const uct_ze_device_t *device, uint64_t base,
                                ze_ipc_mem_handle_t *handle, int *descriptor)
 {
     memset(handle, 0, sizeof(*handle));
-    ucs_status_t status = uct_ze_check(
-        uct_ze.zeMemGetIpcHandle(device->context, (void *)base, handle), "zeMemGetIpcHandle");
+    ucs_status_t status = UCT_ZE_CALL(zeMemGetIpcHandle, device->context, (void *)base, handle);
     memcpy(descriptor, handle->data, sizeof(*descriptor));
     return status;
 }

@@ -93,8 +93,7 @@ static ucs_status_t add_driver(ze_driver_handle_t driver)
     /* Intel's driver knows a pointer in every context, so one of our own can query and copy. */
     ze_context_desc_t description = {.stype = ZE_STRUCTURE_TYPE_CONTEXT_DESC};
     ze_context_handle_t context;
-    ucs_status_t status =
-        uct_ze_check(uct_ze.zeContextCreate(driver, &description, &context), "zeContextCreate");
+    ucs_status_t status = UCT_ZE_CALL(zeContextCreate, driver, &description, &context);
     if (status == UCS_OK) {
         uct_ze_state.contexts[uct_ze_state.context_count++] = context;
         for (int index = first; index < uct_ze_state.device_count; index++) {

@@ -30,8 +30,7 @@ static ucs_status_t ze_query_device(int index, uct_md_device_info_t *info)
     }
 
     ze_device_properties_t properties = {.stype = ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES};
-    status =
-        uct_ze_check(uct_ze.zeDeviceGetProperties(device, &properties), "zeDeviceGetProperties");
+    status = UCT_ZE_CALL(zeDeviceGetProperties, device, &properties);
     snprintf(info->name, sizeof(info->name), "%.100s%s", properties.name,
              properties.flags & ZE_DEVICE_PROPERTY_FLAG_SUBDEVICE ? " (tile)" : "");
     return status;
@@ -92,17 +91,13 @@ static ucs_status_t ze_allocate(ucs_memory_type_t type, size_t length, void **ad
     ze_device_mem_alloc_desc_t on_device = {.stype = ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC};
     switch (type) {
     case UCS_MEMORY_TYPE_ZE_HOST:
-        return uct_ze_check(
-            uct_ze.zeMemAllocHost(device->context, &on_host, length, ALIGNMENT, address),
-            "zeMemAllocHost");
+        return UCT_ZE_CALL(zeMemAllocHost, device->context, &on_host, length, ALIGNMENT, address);
     case UCS_MEMORY_TYPE_ZE_MANAGED:
-        return uct_ze_check(uct_ze.zeMemAllocShared(device->context, &on_device, &on_host, length,
-                                                    ALIGNMENT, device->handle, address),
-                            "zeMemAllocShared");
+        return UCT_ZE_CALL(zeMemAllocShared, device->context, &on_device, &on_host, length,
+                           ALIGNMENT, device->handle, address);
     default:
-        return uct_ze_check(uct_ze.zeMemAllocDevice(device->context, &on_device, length, ALIGNMENT,
-                                                    device->handle, address),
-                            "zeMemAllocDevice");
+        return UCT_ZE_CALL(zeMemAllocDevice, device->context, &on_device, length, ALIGNMENT,
+                           device->handle, address);
     }
 }
 

@@ -86,6 +86,9 @@ void uct_ze_stop(void);
 /* UCS_OK, or a status with the call and its error recorded. */
 ucs_status_t uct_ze_check(ze_result_t result, const char *call);
 
+/* Calls one of the loader's functions, and checks its result. */
+#define UCT_ZE_CALL(function, ...) uct_ze_check(uct_ze.function(__VA_ARGS__), #function)
+
 ucs_status_t uct_ze_queue_create(const uct_md_memory_t *memory, void **queue_p);
 void uct_ze_queue_destroy(void *opaque);
 ucs_status_t uct_ze_staging_allocate(void *opaque, uct_md_staging_t *staging);
