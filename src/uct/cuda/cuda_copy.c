@@ -5,9 +5,10 @@
  */
 #include "cuda_md.h"
 
+#include <ucs/sys/system.h>
+
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #define DIRECTIONS (UCT_MD_INSIDE_DEVICE + 1)
 
@@ -268,12 +269,9 @@ static CUresult query_event(CUevent event)
 
 static bool has_been_silent(stream_t *stream)
 {
-    struct timespec time;
-
-    clock_gettime(CLOCK_MONOTONIC, &time);
-
-    uint64_t now = (uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec;
+    uint64_t now = ucs_now_ns();
     bool is_due = stream->quiet_since_ns != 0 && now - stream->quiet_since_ns >= SILENCE_NS;
+
     if (is_due || stream->quiet_since_ns == 0)
         stream->quiet_since_ns = now;
     return is_due;

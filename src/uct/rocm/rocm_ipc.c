@@ -4,14 +4,13 @@
  */
 #include "rocm_md.h"
 
+#include <ucs/container/index.h>
+
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define BUCKETS 1021
-
-typedef struct watch {
-    struct watch *next;
+typedef struct {
     void *base;
     uint64_t id;
 } watch_t;
@@ -19,65 +18,61 @@ typedef struct watch {
 _Static_assert(sizeof(hsa_amd_ipc_memory_t) <= UCT_MD_HANDLE_SIZE, "the handle must fit");
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static watch_t *watches[BUCKETS];
+static ucs_index_t watches; /* by base */
 static uint64_t last_id;
 
-static watch_t **find_watch(const void *base)
+static ucs_index_key_t key_of(const void *watch)
 {
-    watch_t **link = &watches[(uintptr_t)base % BUCKETS];
-
-    while (*link != NULL && (*link)->base != base)
-        link = &(*link)->next;
-    return link;
+    return (ucs_index_key_t){0, (uintptr_t)((const watch_t *)watch)->base};
 }
 
 static void on_free(void *base, void *argument)
 {
     pthread_mutex_lock(&lock);
-    watch_t **link = find_watch(base);
-    watch_t *watch = *link;
-    if (watch != NULL) {
-        *link = watch->next;
-        free(watch);
-    }
+    watch_t *watch = ucs_index_get(&watches, key_of, 0, (uintptr_t)base);
+    if (watch != NULL)
+        ucs_index_remove(&watches, key_of, watch);
     pthread_mutex_unlock(&lock);
+    free(watch);
 }
 
-static ucs_status_t add_watch(void *base, watch_t **link)
+static ucs_status_t add_watch(void *base, uint64_t *id)
 {
-    watch_t *watch = calloc(1, sizeof(*watch));
-    if (watch == NULL)
+    watch_t *watch = malloc(sizeof(*watch));
+
+    *id = ++last_id;
+    if (watch != NULL)
+        *watch = (watch_t){base, *id};
+    if (watch == NULL || !ucs_index_put(&watches, key_of, watch)) {
+        free(watch);
         return uct_md_fail(UCS_ERR_NO_MEMORY, "out of host memory");
+    }
 
     ucs_status_t status =
         UCT_ROCM_CALL(hsa_amd_register_deallocation_callback, base, on_free, NULL);
     if (status != UCS_OK) {
+        ucs_index_remove(&watches, key_of, watch);
         free(watch);
-        return status;
     }
-    watch->base = base;
-    watch->id = ++last_id;
-    *link = watch;
-    return UCS_OK;
+    return status;
 }
 
 void uct_rocm_forget_allocations(void)
 {
     pthread_mutex_init(&lock, NULL);
-    memset(watches, 0, sizeof(watches));
+    watches = (ucs_index_t){0};
 }
 
 void uct_rocm_unwatch_allocations(void)
 {
+    watch_t *watch;
+
     pthread_mutex_lock(&lock);
-    for (size_t bucket = 0; bucket < BUCKETS; bucket++) {
-        while (watches[bucket] != NULL) {
-            watch_t *watch = watches[bucket];
-            watches[bucket] = watch->next;
-            uct_rocm.hsa_amd_deregister_deallocation_callback(watch->base, on_free);
-            free(watch);
-        }
+    for (size_t slot = 0; (watch = ucs_index_next(&watches, &slot)) != NULL;) {
+        uct_rocm.hsa_amd_deregister_deallocation_callback(watch->base, on_free);
+        free(watch);
     }
+    ucs_index_clear(&watches);
     pthread_mutex_unlock(&lock);
 }
 
@@ -143,12 +138,13 @@ ucs_status_t uct_rocm_find_extent(const uct_md_memory_t *memory, const void *add
 
     extent->base = memory->own[UCT_ROCM_BASE];
     extent->length = memory->own[UCT_ROCM_LENGTH];
+    extent->route = UCT_ROCM_ROUTE_POOL;
 
     pthread_mutex_lock(&lock);
-    watch_t **link = find_watch((void *)extent->base);
-    ucs_status_t status = *link == NULL ? add_watch((void *)extent->base, link) : UCS_OK;
-    if (*link != NULL)
-        extent->id = (*link)->id;
+    const watch_t *watch = ucs_index_get(&watches, key_of, 0, extent->base);
+    ucs_status_t status = watch == NULL ? add_watch((void *)extent->base, &extent->id) : UCS_OK;
+    if (watch != NULL)
+        extent->id = watch->id;
     pthread_mutex_unlock(&lock);
     return status;
 }

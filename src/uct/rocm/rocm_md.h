@@ -59,25 +59,29 @@ enum {
     X(hsa_signal_store_screlease, false)               \
     X(hsa_status_string, false)
 
+/*
+ * Those of later releases, as X(function, parameters...). The first is NULL before ROCm 5.6, and
+ * all the others before ROCm 6.
+ */
+#define UCT_ROCM_LATER_FUNCTIONS(X)                                               \
+    X(hsa_amd_portable_export_dmabuf, const void *, size_t, int *, uint64_t *)    \
+    X(hsa_amd_vmem_address_free, void *, size_t)                                  \
+    X(hsa_amd_vmem_address_reserve, void **, size_t, uint64_t, uint64_t)          \
+    X(hsa_amd_vmem_export_shareable_handle, int *, uct_rocm_chunk_t, uint64_t)    \
+    X(hsa_amd_vmem_get_access, void *, hsa_access_permission_t *, hsa_agent_t)    \
+    X(hsa_amd_vmem_handle_release, uct_rocm_chunk_t)                              \
+    X(hsa_amd_vmem_import_shareable_handle, int, uct_rocm_chunk_t *)              \
+    X(hsa_amd_vmem_map, void *, size_t, size_t, uct_rocm_chunk_t, uint64_t)       \
+    X(hsa_amd_vmem_retain_alloc_handle, uct_rocm_chunk_t *, void *)               \
+    X(hsa_amd_vmem_set_access, void *, size_t, const uct_rocm_access_t *, size_t) \
+    X(hsa_amd_vmem_unmap, void *, size_t)
+
 #define UCT_ROCM_MEMBER(function, is_optional) UCT_MD_FUNCTION(function);
+#define UCT_ROCM_LATER_MEMBER(function, ...) hsa_status_t (*function)(__VA_ARGS__);
 
 typedef struct {
     UCT_ROCM_FUNCTIONS(UCT_ROCM_MEMBER)
-
-    /* NULL before ROCm 5.6, whose headers do not declare it. */
-    hsa_status_t (*hsa_amd_portable_export_dmabuf)(const void *, size_t, int *, uint64_t *);
-
-    /* All NULL before ROCm 6. */
-    hsa_status_t (*hsa_amd_vmem_address_free)(void *, size_t);
-    hsa_status_t (*hsa_amd_vmem_address_reserve)(void **, size_t, uint64_t, uint64_t);
-    hsa_status_t (*hsa_amd_vmem_export_shareable_handle)(int *, uct_rocm_chunk_t, uint64_t);
-    hsa_status_t (*hsa_amd_vmem_get_access)(void *, hsa_access_permission_t *, hsa_agent_t);
-    hsa_status_t (*hsa_amd_vmem_handle_release)(uct_rocm_chunk_t);
-    hsa_status_t (*hsa_amd_vmem_import_shareable_handle)(int, uct_rocm_chunk_t *);
-    hsa_status_t (*hsa_amd_vmem_map)(void *, size_t, size_t, uct_rocm_chunk_t, uint64_t);
-    hsa_status_t (*hsa_amd_vmem_retain_alloc_handle)(uct_rocm_chunk_t *, void *);
-    hsa_status_t (*hsa_amd_vmem_set_access)(void *, size_t, const uct_rocm_access_t *, size_t);
-    hsa_status_t (*hsa_amd_vmem_unmap)(void *, size_t);
+    UCT_ROCM_LATER_FUNCTIONS(UCT_ROCM_LATER_MEMBER)
 } uct_rocm_runtime_t;
 
 typedef struct {

@@ -22,22 +22,12 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool is_started;
 
 #define SYMBOL(function, is_optional) UCT_MD_SYMBOL(uct_rocm, function, is_optional),
+#define LATER_SYMBOL(function, ...) SYMBOL(function, true)
 
 ucs_status_t uct_rocm_load(void)
 {
-    static const uct_md_symbol_t symbols[] = {
-        UCT_MD_SYMBOL(uct_rocm, hsa_amd_portable_export_dmabuf, true),
-        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_address_free, true),
-        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_address_reserve, true),
-        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_export_shareable_handle, true),
-        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_get_access, true),
-        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_handle_release, true),
-        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_import_shareable_handle, true),
-        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_map, true),
-        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_retain_alloc_handle, true),
-        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_set_access, true),
-        UCT_MD_SYMBOL(uct_rocm, hsa_amd_vmem_unmap, true),
-        UCT_ROCM_FUNCTIONS(SYMBOL)};
+    static const uct_md_symbol_t symbols[] = {UCT_ROCM_FUNCTIONS(SYMBOL)
+                                                  UCT_ROCM_LATER_FUNCTIONS(LATER_SYMBOL)};
 
     pthread_mutex_init(&lock, NULL);
     is_started = false;
