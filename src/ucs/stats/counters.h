@@ -6,68 +6,73 @@
 
 BEGIN_C_DECLS
 
-/* Modules are compiled against these values: add new ones at the end. */
+/* As X(constant, name). Modules are compiled against the values: add new ones at the end. */
+#define UCS_COUNTERS(X)                                                       \
+    X(UCS_COUNTER_SELF_TX_BYTES, "self.tx_bytes")                             \
+    X(UCS_COUNTER_SHM_TX_BYTES, "shm.tx_bytes")                               \
+    X(UCS_COUNTER_SHM_RX_BYTES, "shm.rx_bytes")                               \
+    X(UCS_COUNTER_TCP_TX_BYTES, "tcp.tx_bytes")                               \
+    X(UCS_COUNTER_TCP_RX_BYTES, "tcp.rx_bytes")                               \
+    X(UCS_COUNTER_TCP_TX_CALLS, "tcp.tx_calls")                               \
+    X(UCS_COUNTER_CMA_BYTES, "cma.bytes")                                     \
+    X(UCS_COUNTER_MAPPED_BYTES, "mapped.bytes")                               \
+    X(UCS_COUNTER_BULK_REFUSALS, "bulk.refusals")                             \
+    X(UCS_COUNTER_RENDEZVOUS_SENDS, "rendezvous.sends")                       \
+    X(UCS_COUNTER_UNEXPECTED_MESSAGES, "unexpected.messages")                 \
+    X(UCS_COUNTER_LINKS_OPENED, "links.opened")                               \
+    X(UCS_COUNTER_LINKS_FAILED, "links.failed")                               \
+    X(UCS_COUNTER_GPU_TO_HOST_BYTES, "gpu.to_host_bytes")                     \
+    X(UCS_COUNTER_GPU_TO_DEVICE_BYTES, "gpu.to_device_bytes")                 \
+    X(UCS_COUNTER_GPU_RELAY_BYTES, "gpu.relay_bytes")                         \
+    X(UCS_COUNTER_GPU_CPU_BYTES, "gpu.cpu_bytes")                             \
+    X(UCS_COUNTER_GPU_IPC_BYTES, "gpu.ipc_bytes")                             \
+    X(UCS_COUNTER_GPU_DIRECT_BYTES, "gpu.direct_bytes")                       \
+    X(UCS_COUNTER_GPU_COPY_FAILURES, "gpu.copy_failures")                     \
+    X(UCS_COUNTER_GPU_IPC_REFUSALS, "gpu.ipc_refusals")                       \
+    X(UCS_COUNTER_GPU_IPC_CACHE_HITS, "gpu.ipc_cache_hits")                   \
+    X(UCS_COUNTER_GPU_IPC_CACHE_MISSES, "gpu.ipc_cache_misses")               \
+    X(UCS_COUNTER_GPU_IPC_CACHE_EVICTIONS, "gpu.ipc_cache_evictions")         \
+    X(UCS_COUNTER_GPU_IPC_CACHE_COLLISIONS, "gpu.ipc_cache_collisions")       \
+    X(UCS_COUNTER_GPU_IPC_CACHE_CLEARS, "gpu.ipc_cache_clears")               \
+    X(UCS_COUNTER_VERBS_TX_BYTES, "rc_verbs.tx_bytes")                        \
+    X(UCS_COUNTER_VERBS_RX_BYTES, "rc_verbs.rx_bytes")                        \
+    X(UCS_COUNTER_VERBS_RDMA_BYTES, "rdma.bytes")                             \
+    X(UCS_COUNTER_VERBS_REGISTRATIONS, "rdma.registrations")                  \
+    X(UCS_COUNTER_VERBS_CACHE_HITS, "rdma.cache_hits")                        \
+    X(UCS_COUNTER_SHM_FILE_BYTES, "shm.file_bytes")                           \
+    X(UCS_COUNTER_TCP_FILE_BYTES, "tcp.file_bytes")                           \
+    X(UCS_COUNTER_PROGRESS_THREAD_EVENTS, "progress_thread.events")           \
+    /* The next four are in the order of ucs_scheme_t. */                     \
+    X(UCS_COUNTER_SCHEME_PIPELINE, "shm.pipeline_messages")                   \
+    X(UCS_COUNTER_SCHEME_READ, "shm.read_messages")                           \
+    X(UCS_COUNTER_SCHEME_SPLIT, "shm.split_messages")                         \
+    X(UCS_COUNTER_SCHEME_STREAMING, "shm.streaming_messages")                 \
+    X(UCS_COUNTER_SCHEME_CHANGES, "shm.scheme_changes")                       \
+    X(UCS_COUNTER_BATCH_OPERATIONS, "batch.operations")                       \
+    X(UCS_COUNTER_BATCH_RUNS, "batch.runs")                                   \
+    X(UCS_COUNTER_PEERS_FELL_DORMANT, "peers.fell_dormant")                   \
+    X(UCS_COUNTER_PEERS_WOKEN, "peers.woken")                                 \
+    X(UCS_COUNTER_FAILOVERS, "failovers")                                     \
+    X(UCS_COUNTER_RESENT_BYTES, "resent.bytes")                               \
+    X(UCS_COUNTER_STRIPED_BYTES, "striped.bytes")                             \
+    X(UCS_COUNTER_TCP_ENCRYPTED_TX_BYTES, "tcp.encrypted_tx_bytes")           \
+    X(UCS_COUNTER_TCP_ENCRYPTED_RX_BYTES, "tcp.encrypted_rx_bytes")           \
+    X(UCS_COUNTER_TCP_AUTHENTICATION_FAILURES, "tcp.authentication_failures") \
+    X(UCS_COUNTER_VERBS_WORK_REQUESTS, "rc_verbs.work_requests")              \
+    X(UCS_COUNTER_VERBS_DOORBELLS, "rc_verbs.doorbells")                      \
+    X(UCS_COUNTER_VERBS_COMPLETIONS, "rc_verbs.completions")                  \
+    X(UCS_COUNTER_VERBS_DATAGRAMS, "rc_verbs.datagrams")                      \
+    X(UCS_COUNTER_VERBS_RESENT, "rc_verbs.datagrams_resent")                  \
+    X(UCS_COUNTER_VERBS_PROMOTIONS, "rc_verbs.promotions")                    \
+    X(UCS_COUNTER_VERBS_DEMOTIONS, "rc_verbs.demotions")                      \
+    X(UCS_COUNTER_RDMA_WORK_REQUESTS, "rdma.work_requests")                   \
+    X(UCS_COUNTER_RDMA_DOORBELLS, "rdma.doorbells")                           \
+    X(UCS_COUNTER_RDMA_COMPLETIONS, "rdma.completions")
+
+#define UCS_COUNTER_CONSTANT(constant, name) constant,
+
 typedef enum {
-    UCS_COUNTER_SELF_TX_BYTES,
-    UCS_COUNTER_SHM_TX_BYTES,
-    UCS_COUNTER_SHM_RX_BYTES,
-    UCS_COUNTER_TCP_TX_BYTES,
-    UCS_COUNTER_TCP_RX_BYTES,
-    UCS_COUNTER_TCP_TX_CALLS,
-    UCS_COUNTER_CMA_BYTES,
-    UCS_COUNTER_MAPPED_BYTES,
-    UCS_COUNTER_BULK_REFUSALS,
-    UCS_COUNTER_RENDEZVOUS_SENDS,
-    UCS_COUNTER_UNEXPECTED_MESSAGES,
-    UCS_COUNTER_LINKS_OPENED,
-    UCS_COUNTER_LINKS_FAILED,
-    UCS_COUNTER_GPU_TO_HOST_BYTES,
-    UCS_COUNTER_GPU_TO_DEVICE_BYTES,
-    UCS_COUNTER_GPU_RELAY_BYTES,
-    UCS_COUNTER_GPU_CPU_BYTES,
-    UCS_COUNTER_GPU_IPC_BYTES,
-    UCS_COUNTER_GPU_DIRECT_BYTES,
-    UCS_COUNTER_GPU_COPY_FAILURES,
-    UCS_COUNTER_GPU_IPC_REFUSALS,
-    UCS_COUNTER_GPU_IPC_CACHE_HITS,
-    UCS_COUNTER_GPU_IPC_CACHE_MISSES,
-    UCS_COUNTER_GPU_IPC_CACHE_EVICTIONS,
-    UCS_COUNTER_GPU_IPC_CACHE_COLLISIONS,
-    UCS_COUNTER_GPU_IPC_CACHE_CLEARS,
-    UCS_COUNTER_VERBS_TX_BYTES,
-    UCS_COUNTER_VERBS_RX_BYTES,
-    UCS_COUNTER_VERBS_RDMA_BYTES,
-    UCS_COUNTER_VERBS_REGISTRATIONS,
-    UCS_COUNTER_VERBS_CACHE_HITS,
-    UCS_COUNTER_SHM_FILE_BYTES,
-    UCS_COUNTER_TCP_FILE_BYTES,
-    UCS_COUNTER_PROGRESS_THREAD_EVENTS,
-    UCS_COUNTER_SCHEME_PIPELINE, /* these four are in the order of ucs_scheme_t */
-    UCS_COUNTER_SCHEME_READ,
-    UCS_COUNTER_SCHEME_SPLIT,
-    UCS_COUNTER_SCHEME_STREAMING,
-    UCS_COUNTER_SCHEME_CHANGES,
-    UCS_COUNTER_BATCH_OPERATIONS,
-    UCS_COUNTER_BATCH_RUNS,
-    UCS_COUNTER_PEERS_FELL_DORMANT,
-    UCS_COUNTER_PEERS_WOKEN,
-    UCS_COUNTER_FAILOVERS,
-    UCS_COUNTER_RESENT_BYTES,
-    UCS_COUNTER_STRIPED_BYTES,
-    UCS_COUNTER_TCP_ENCRYPTED_TX_BYTES,
-    UCS_COUNTER_TCP_ENCRYPTED_RX_BYTES,
-    UCS_COUNTER_TCP_AUTHENTICATION_FAILURES,
-    UCS_COUNTER_VERBS_WORK_REQUESTS,
-    UCS_COUNTER_VERBS_DOORBELLS,
-    UCS_COUNTER_VERBS_COMPLETIONS,
-    UCS_COUNTER_VERBS_DATAGRAMS,
-    UCS_COUNTER_VERBS_RESENT,
-    UCS_COUNTER_VERBS_PROMOTIONS,
-    UCS_COUNTER_VERBS_DEMOTIONS,
-    UCS_COUNTER_RDMA_WORK_REQUESTS,
-    UCS_COUNTER_RDMA_DOORBELLS,
-    UCS_COUNTER_RDMA_COMPLETIONS,
-    UCS_COUNTER_LAST
+    UCS_COUNTERS(UCS_COUNTER_CONSTANT) UCS_COUNTER_LAST
 } ucs_counter_t;
 
 extern const char *const ucs_counter_names[UCS_COUNTER_LAST];
