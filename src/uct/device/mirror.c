@@ -110,19 +110,15 @@ void uct_mirror_remove(uct_mirror_t *mirror, const uct_md_extent_t *range)
     free(mirror->chunks);
     mirror->address = NULL;
     mirror->chunks = NULL;
-    mirror->capacity = 0;
 }
 
 static ucs_status_t make_room(uct_mirror_t *mirror)
 {
-    if (mirror->count == mirror->capacity) {
-        uct_chunk_t *chunks = realloc(mirror->chunks, (2 * mirror->count + 1) * sizeof(*chunks));
+    uct_chunk_t *chunks = realloc(mirror->chunks, (mirror->count + 1) * sizeof(*chunks));
 
-        if (chunks == NULL)
-            return uct_md_fail(UCS_ERR_NO_MEMORY, "out of host memory");
-        mirror->chunks = chunks;
-        mirror->capacity = 2 * mirror->count + 1;
-    }
+    if (chunks == NULL)
+        return uct_md_fail(UCS_ERR_NO_MEMORY, "out of host memory");
+    mirror->chunks = chunks;
     if (!mirror->is_window || mirror->address != NULL)
         return UCS_OK;
 

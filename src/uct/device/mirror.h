@@ -20,7 +20,6 @@ typedef struct {
     char *address;       /* of the span's first byte */
     uct_chunk_t *chunks; /* by address */
     size_t count;
-    size_t capacity;
     size_t bytes;
 } uct_mirror_t;
 
