@@ -16,7 +16,6 @@ typedef struct {
     union block *first_free;
     char *fresh; /* never handed out, and so not yet touched */
     char *end;
-    size_t block_size;
     size_t size_class; /* one past the last, for a slab of one large block */
     size_t used;
 } slab_t;
@@ -53,10 +52,8 @@ static slab_t *create_slab(size_t size_class, size_t block_size)
 
     if (slab == NULL)
         return NULL;
-    *slab = (slab_t){.fresh = (char *)(slab + 1),
-                     .end = (char *)(slab + 1) + room,
-                     .block_size = block_size,
-                     .size_class = size_class};
+    *slab = (slab_t){
+        .fresh = (char *)(slab + 1), .end = (char *)(slab + 1) + room, .size_class = size_class};
     ucs_list_init(&slab->link);
     return slab;
 }
