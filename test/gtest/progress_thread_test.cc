@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <filesystem>
+#include <fstream>
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -500,6 +501,17 @@ long thread_count()
     return std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
 }
 
+/* By name, since a transport's threads may come and go meanwhile. */
+long progress_thread_count()
+{
+    long count = 0;
+    for (const auto &task : std::filesystem::directory_iterator("/proc/self/task")) {
+        std::string name;
+        count += std::ifstream(task.path() / "comm") >> name && name == "lw-progress";
+    }
+    return count;
+}
+
 TEST_P(ProgressThread, SleepsWhileTheProcessIsIdle)
 {
     run([](Rank &rank) {
@@ -528,9 +540,9 @@ TEST_P(ProgressThread, RunsOnlyFromTheFirstKeyToTheLastWorker)
         rank.exchange_addresses();
         rank.connect();
         rank.expect_traffic();
-        long without_keys = thread_count();
+        EXPECT_EQ(progress_thread_count(), 0);
         Window(rank, Memory::heap, 8);
-        EXPECT_EQ(thread_count(), without_keys + 1);
+        EXPECT_EQ(progress_thread_count(), 1);
         rank.barrier();
         rank.close();
         while (thread_count() > at_start) {
@@ -543,7 +555,6 @@ TEST_P(ProgressThread, SettingTurnsItOff)
 {
     job.settings["UCX_PROGRESS_THREAD"] = "n";
     run([](Rank &rank) {
-        long without_keys = thread_count();
         Window window(rank, Memory::heap, 8);
         uint64_t word = 1;
         rank.barrier_without_progress();
@@ -557,7 +568,7 @@ TEST_P(ProgressThread, SettingTurnsItOff)
         rank.barrier_without_progress();
         EXPECT_OK(rank.wait(request));
         EXPECT_EQ(word, (uint64_t)rank.id);
-        EXPECT_EQ(thread_count(), without_keys);
+        EXPECT_EQ(progress_thread_count(), 0);
     });
 }
 

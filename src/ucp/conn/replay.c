@@ -1,6 +1,5 @@
 #include <ucp/conn/replay.h>
 
-#include <ucs/sys/copy.h>
 #include <ucs/sys/file.h>
 
 #include <stdlib.h>

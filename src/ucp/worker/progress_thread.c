@@ -251,7 +251,7 @@ static void start_if_needed(void)
     thread.is_running = thread.epoll_fd >= 0 && thread.wake_fd >= 0 &&
                         epoll_ctl(thread.epoll_fd, EPOLL_CTL_ADD, thread.wake_fd,
                                   &(struct epoll_event){.events = EPOLLIN | EPOLLET}) == 0 &&
-                        (errno = ucs_thread_create(&thread.id, run, NULL)) == 0;
+                        (errno = ucs_thread_create(&thread.id, "lw-progress", run, NULL)) == 0;
     if (thread.is_running)
         return;
     ucs_log(UCS_LOG_LEVEL_WARN,

@@ -124,7 +124,7 @@ static ucs_status_t start_thread(void)
     struct epoll_event event = {.events = EPOLLIN, .data.fd = thread->timer_fd};
     if (thread->epoll_fd < 0 || thread->timer_fd < 0 ||
         epoll_ctl(thread->epoll_fd, EPOLL_CTL_ADD, thread->timer_fd, &event) != 0 ||
-        (errno = ucs_thread_create(&thread->id, run, thread)) != 0) {
+        (errno = ucs_thread_create(&thread->id, "lw-async", run, thread)) != 0) {
         ucs_status_t status = ucs_report_errno("start the async thread");
         destroy_thread(thread);
         return status;

@@ -20,7 +20,7 @@
 #define SPIN_ROUNDS 48
 #define MAX_NAP_US 500
 
-int ucs_thread_create(pthread_t *id, void *(*run)(void *arg), void *arg)
+int ucs_thread_create(pthread_t *id, const char *name, void *(*run)(void *arg), void *arg)
 {
     pthread_attr_t attributes;
     sigset_t all;
@@ -34,6 +34,8 @@ int ucs_thread_create(pthread_t *id, void *(*run)(void *arg), void *arg)
     /* The stack also holds thread-local data, of which the application may have a lot. */
     if (error == EINVAL)
         error = pthread_create(id, NULL, run, arg);
+    if (error == 0)
+        pthread_setname_np(*id, name);
     pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &former, NULL);
     return error;

@@ -8,8 +8,9 @@
 
 BEGIN_C_DECLS
 
-/* Starts a thread with all signals blocked. Returns 0, or an errno. */
-int ucs_thread_create(pthread_t *id, void *(*run)(void *arg), void *arg);
+/* Starts a thread with all signals blocked, and a name of up to 15 bytes. Returns 0, or an errno.
+ */
+int ucs_thread_create(pthread_t *id, const char *name, void *(*run)(void *arg), void *arg);
 
 /* Tells the calling thread from all others that live, and is never 0. */
 static inline uintptr_t ucs_thread_id(void)

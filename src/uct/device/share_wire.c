@@ -132,7 +132,8 @@ ucs_status_t uct_share_thread_start(uct_share_thread_t *thread, void *(*run)(voi
     thread->wake_fd = ucs_fd_keep(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
 
     ucs_status_t status = uct_share_thread_watch(thread, thread->wake_fd, NULL);
-    if (status == UCS_OK && (errno = ucs_thread_create(&thread->id, run, NULL)) != 0)
+    if (status == UCS_OK &&
+        (errno = ucs_thread_create(&thread->id, "lw-gpu-share", run, NULL)) != 0)
         status = fail_for_errno();
     if (status != UCS_OK) {
         ucs_fd_close(&thread->wake_fd);

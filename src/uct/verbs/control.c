@@ -7,7 +7,6 @@
  */
 #include <uct/verbs/verbs.h>
 
-#include <ucs/log/log.h>
 #include <ucs/sys/arith.h>
 #include <ucs/sys/system.h>
 

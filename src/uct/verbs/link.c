@@ -15,7 +15,6 @@
 #include <errno.h>
 #include <stdarg.h>
 #include <stdlib.h>
-#include <string.h>
 
 #define DRAIN_NS (10 * UCS_NS_PER_MS)
 

@@ -7,7 +7,6 @@
 #include <ucs/sys/arith.h>
 #include <ucs/sys/system.h>
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>

@@ -81,7 +81,7 @@ static void start(void)
 
     if (fd >= 0 && ioctl(fd, UFFDIO_API, &api) == 0) {
         descriptor = fd;
-        if ((errno = ucs_thread_create(&thread, follow_events, NULL)) == 0) {
+        if ((errno = ucs_thread_create(&thread, "lw-rcache", follow_events, NULL)) == 0) {
             pthread_detach(thread);
             return;
         }
@@ -196,7 +196,4 @@ static void start_afresh_in_child(void)
     is_recording = false;
 }
 
-__attribute__((constructor)) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, start_afresh_in_child);
-}
+UCS_RUN_IN_FORKED_CHILD(start_afresh_in_child)

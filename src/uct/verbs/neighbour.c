@@ -125,7 +125,4 @@ static void start_afresh_in_child(void)
     ucs_list_init(&neighbours);
 }
 
-__attribute__((constructor)) static void watch_forks(void)
-{
-    pthread_atfork(NULL, NULL, start_afresh_in_child);
-}
+UCS_RUN_IN_FORKED_CHILD(start_afresh_in_child)

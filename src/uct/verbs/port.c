@@ -5,7 +5,6 @@
 #include <ucs/sys/arith.h>
 #include <ucs/sys/fd.h>
 #include <ucs/sys/file.h>
-#include <ucs/sys/system.h>
 
 #include <dirent.h>
 #include <endian.h>

@@ -4,7 +4,6 @@
 #include <ucs/sys/file.h>
 #include <ucs/sys/topology.h>
 
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 

@@ -146,7 +146,8 @@ static bool add_resolver(verbs_mailbox_t *mailbox)
         if (resolver->was_started)
             pthread_join(resolver->thread, NULL);
         resolver->mailbox = mailbox;
-        resolver->was_started = ucs_thread_create(&resolver->thread, run_resolver, resolver) == 0;
+        resolver->was_started =
+            ucs_thread_create(&resolver->thread, "lw-resolve", run_resolver, resolver) == 0;
         resolver->is_running = resolver->was_started;
         return any_runs || resolver->is_running;
     }

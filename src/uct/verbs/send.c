@@ -13,7 +13,6 @@
 #include <ucs/sys/copy.h>
 
 #include <stdlib.h>
-#include <string.h>
 
 /* Past this many messages with no poll between them, those up to this size are gathered. */
 #define BURST 16

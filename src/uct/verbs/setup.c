@@ -22,7 +22,6 @@
 #include <ucs/sys/fd.h>
 
 #include <errno.h>
-#include <string.h>
 
 /* How often the peer must have answered elsewhere before its silence condemns a pair of ports. */
 #define CONVINCING_PONGS 2
