@@ -176,10 +176,9 @@ ucp_conn_t *ucp_conn_create(ucp_worker_t *worker)
 
     if (conn == NULL)
         return NULL;
-    ucs_list_init_all((ucs_list_t *[]){&conn->control, &conn->ordered, &conn->pushes, &conn->pulls,
-                                       &conn->departing, &conn->ops, &conn->receives, &conn->tasks,
-                                       &conn->eps, &conn->in_peer, &conn->in_busy, &conn->in_idle,
-                                       &conn->timed, NULL});
+    ucs_list_init_all(&conn->control, &conn->ordered, &conn->pushes, &conn->pulls, &conn->departing,
+                      &conn->ops, &conn->receives, &conn->tasks, &conn->eps, &conn->in_peer,
+                      &conn->in_busy, &conn->in_idle, &conn->timed);
     conn->worker = worker;
     conn->credit_progress = worker->progress_count - 1;
     ucs_list_append(&ucp_conns(worker)->all, &conn->in_worker);
@@ -551,7 +550,7 @@ static void init_worker(ucp_worker_t *worker)
 {
     ucp_conns_t *conns = ucp_conns(worker);
 
-    ucs_list_init_all((ucs_list_t *[]){&conns->busy, &conns->all, &conns->idle, NULL});
+    ucs_list_init_all(&conns->busy, &conns->all, &conns->idle);
 }
 
 static void clean_up_worker(ucp_worker_t *worker)

@@ -115,8 +115,7 @@ ucp_ep_t *ucp_ep_new(ucp_worker_t *worker, ucp_peer_t *peer, uint64_t pair_id)
         free(ep);
         return NULL;
     }
-    ucs_list_init_all(
-        (ucs_list_t *[]){&ep->ops, &ep->event.link, &ep->in_conn, &ep->in_spare, NULL});
+    ucs_list_init_all(&ep->ops, &ep->event.link, &ep->in_conn, &ep->in_spare);
     if (peer != NULL)
         peer->ep_count++;
     return ep;

@@ -150,7 +150,7 @@ static ucp_multilink_t *create(uint64_t peer_id, uint64_t id)
     if (multi == NULL)
         return NULL;
     *multi = (ucp_multilink_t){.id = id, .peer_id = peer_id, .wanted = UINT64_MAX};
-    ucs_list_init_all((ucs_list_t *[]){&multi->flows, &multi->early, &multi->in_timed, NULL});
+    ucs_list_init_all(&multi->flows, &multi->early, &multi->in_timed);
     ucp_replay_init(&multi->replay);
     return multi;
 }
@@ -383,7 +383,7 @@ static void init_worker(ucp_worker_t *worker)
 {
     ucp_multilinks_t *all = ucp_multilinks(worker);
 
-    ucs_list_init_all((ucs_list_t *[]){&all->arriving, &all->timed, NULL});
+    ucs_list_init_all(&all->arriving, &all->timed);
 }
 
 static void clean_up_worker(ucp_worker_t *worker)

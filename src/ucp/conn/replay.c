@@ -57,7 +57,7 @@ void ucp_spares_free(ucp_spares_t *spares)
 void ucp_replay_init(ucp_replay_t *replay)
 {
     *replay = (ucp_replay_t){0};
-    ucs_list_init_all((ucs_list_t *[]){&replay->blocks, &replay->borrowed, &replay->awaited, NULL});
+    ucs_list_init_all(&replay->blocks, &replay->borrowed, &replay->awaited);
 }
 
 bool ucp_replay_make_room(ucp_replay_t *replay, ucp_spares_t *spares, size_t length)

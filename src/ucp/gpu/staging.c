@@ -30,9 +30,7 @@ void ucp_copy_engine_init(ucp_copy_engine_t *engine, const ucs_settings_t *setti
                           ucs_counters_t *counters)
 {
     *engine = (ucp_copy_engine_t){.settings = settings, .counters = counters};
-    ucs_list_init(&engine->queues);
-    ucs_list_init(&engine->active);
-    ucs_list_init(&engine->finished);
+    ucs_list_init_all(&engine->queues, &engine->active, &engine->finished);
     ucs_pool_init(&engine->copies, sizeof(copy_t), NULL, NULL);
 }
 

@@ -68,7 +68,7 @@ static void init_ep(ucp_ep_t *ep)
     ucp_rma_ep_t *rma = ucp_rma_ep(ep);
 
     rma->ep = ep;
-    ucs_list_init_all((ucs_list_t *[]){&rma->tracked, &rma->flushes, &rma->in_dirty, NULL});
+    ucs_list_init_all(&rma->tracked, &rma->flushes, &rma->in_dirty);
 }
 
 static void clean_up_ep(ucp_ep_t *ep)

@@ -463,8 +463,7 @@ static void init_ep(ucp_ep_t *ep)
     stream_t *stream = stream_of(ep);
 
     stream->ep = ep;
-    ucs_list_init_all((ucs_list_t *[]){&stream->data, &stream->receives, &stream->in_ready,
-                                       &stream->parked, NULL});
+    ucs_list_init_all(&stream->data, &stream->receives, &stream->in_ready, &stream->parked);
 }
 
 static void clean_up_ep(ucp_ep_t *ep)

@@ -31,8 +31,7 @@ void ucp_match_init(ucp_worker_t *worker)
 {
     ucp_match_t *match = ucp_match_of(worker);
 
-    ucs_list_init_all((ucs_list_t *[]){&match->fresh, &match->indexed, &match->removed,
-                                       &match->unexpected, NULL});
+    ucs_list_init_all(&match->fresh, &match->indexed, &match->removed, &match->unexpected);
     ucs_pool_init(&match->nodes, sizeof(ucp_match_node_t), NULL, NULL);
 }
 

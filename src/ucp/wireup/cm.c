@@ -134,7 +134,7 @@ static void init_worker(ucp_worker_t *worker)
 {
     ucp_cm_t *cm = ucp_cm(worker);
 
-    ucs_list_init_all((ucs_list_t *[]){&cm->listeners, &cm->requests, &cm->events, NULL});
+    ucs_list_init_all(&cm->listeners, &cm->requests, &cm->events);
 }
 
 static void stop_awaiting_server(ucp_ep_t *ep)

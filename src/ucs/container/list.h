@@ -17,12 +17,13 @@ static inline void ucs_list_init(ucs_list_t *list)
     list->previous = list;
 }
 
-/* Initialises each of a NULL-terminated array of lists. */
-static inline void ucs_list_init_all(ucs_list_t *const *lists)
+static inline void ucs_list_init_each(ucs_list_t *const *lists)
 {
     for (; *lists != NULL; lists++)
         ucs_list_init(*lists);
 }
+
+#define ucs_list_init_all(...) ucs_list_init_each((ucs_list_t *[]){__VA_ARGS__, NULL})
 
 /* Also true of a node that was initialised or detached, and is on no list. */
 static inline bool ucs_list_is_empty(const ucs_list_t *list)

@@ -321,8 +321,7 @@ void uct_import_cache_open(size_t max_entries, size_t max_bytes)
 {
     *cache = (uct_import_cache_t){
         .lock = PTHREAD_MUTEX_INITIALIZER, .max_entries = max_entries, .max_bytes = max_bytes};
-    ucs_list_init_all(
-        (ucs_list_t *[]){&cache->by_age, &cache->peers, &cache->to_open, &cache->to_close, NULL});
+    ucs_list_init_all(&cache->by_age, &cache->peers, &cache->to_open, &cache->to_close);
     for (size_t i = 0; i < UCT_IMPORT_BUCKETS; i++)
         ucs_list_init(&cache->buckets[i]);
 }

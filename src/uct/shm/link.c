@@ -60,8 +60,7 @@ static shm_link_t *create_link(shm_iface_t *iface, shm_process_t *process, int a
     ring_reader_init(&link->reader, link->in->small, SHM_SMALL_LINES, &link->in->consumed);
     link->doorbell_bit = iface->next_bit++ % DOORBELL_BITS;
     link->in->doorbell_bit = link->doorbell_bit;
-    ucs_list_init_all((ucs_list_t *[]){&link->in_iface, &link->in_doorbell, &link->in_blocked,
-                                       &link->blocks, NULL});
+    ucs_list_init_all(&link->in_iface, &link->in_doorbell, &link->in_blocked, &link->blocks);
     uct_peer_guard_add(&link->guard, &link->in->accessed);
     link->process = process;
     process->holders++;
@@ -383,8 +382,7 @@ ucs_status_t shm_create_iface(uct_transport_t *transport, const uct_worker_t *wo
     ucs_topology_prefer_node(iface->area, sizeof(*iface->area), worker->numa_node);
 
     iface->ask_again.expired = ask_again;
-    ucs_list_init_all((ucs_list_t *[]){&iface->links, &iface->blocked, &iface->arrivals,
-                                       &iface->free_blocks, NULL});
+    ucs_list_init_all(&iface->links, &iface->blocked, &iface->arrivals, &iface->free_blocks);
     for (int bit = 0; bit < DOORBELL_BITS; bit++)
         ucs_list_init(&iface->by_bit[bit]);
     for (uint32_t i = 0; i < SHM_BLOCKS; i++) {

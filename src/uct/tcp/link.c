@@ -55,7 +55,7 @@ static tcp_link_t *create_link(tcp_iface_t *iface, uint64_t peer_id, bool dialle
     link->fd = -1;
     link->peer_id = peer_id;
     link->watch = (ucs_watch_t){.ready = write_when_ready, .fd = -1};
-    ucs_list_init_all((ucs_list_t *[]){&link->in_due, &link->in_pending, &link->in_arriving, NULL});
+    ucs_list_init_all(&link->in_due, &link->in_pending, &link->in_arriving);
     ucs_list_append(&iface->links, &link->in_iface);
     return link;
 }
@@ -394,8 +394,7 @@ ucs_status_t tcp_create_iface(uct_transport_t *transport, const uct_worker_t *wo
         return ucs_report_errno("create a worker");
     uct_iface_init(&iface->base, transport, worker);
     iface->flush_timer.expired = tcp_flush_unattended;
-    ucs_list_init_all(
-        (ucs_list_t *[]){&iface->due, &iface->links, &iface->pending, &iface->arriving, NULL});
+    ucs_list_init_all(&iface->due, &iface->links, &iface->pending, &iface->arriving);
     iface->base.event_fd = ucs_fd_keep(epoll_create1(EPOLL_CLOEXEC));
     if (iface->base.event_fd < 0 || (listen_fd = tcp_listen(iface)) < 0) {
         status = ucs_report_errno(

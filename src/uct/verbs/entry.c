@@ -37,11 +37,11 @@ static verbs_link_t *allocate_link(verbs_entry_t *entry)
                            .has_owner = entry->is_opener,
                            .last_serial = entry->is_opener,
                            .granted = VERBS_MIN_WINDOW};
-    ucs_list_init_all((ucs_list_t *[]){
-        &link->paths, &link->served_paths, &link->backlog, &link->draining, &link->unposted,
-        &link->waiting, &link->attention, &link->arriving, &link->resending, &link->senders,
-        &link->seated, &link->to_fold, &link->stream.to_post, &link->stream.unacknowledged,
-        &link->stream.assembling, &link->stream.arrived, NULL});
+    ucs_list_init_all(&link->paths, &link->served_paths, &link->backlog, &link->draining,
+                      &link->unposted, &link->waiting, &link->attention, &link->arriving,
+                      &link->resending, &link->senders, &link->seated, &link->to_fold,
+                      &link->stream.to_post, &link->stream.unacknowledged, &link->stream.assembling,
+                      &link->stream.arrived);
     return entry->link = link;
 }
 

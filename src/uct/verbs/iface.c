@@ -173,10 +173,9 @@ ucs_status_t verbs_iface_create(uct_transport_t *base, const uct_worker_t *worke
     iface->ranking = verbs_rank_ports(transport, worker->numa_node, NULL);
     iface->last_dialled = iface->ranking.ports[0];
     iface->tick.expired = verbs_tick;
-    ucs_list_init_all((ucs_list_t *[]){&iface->busy_paths, &iface->ended_transfers, &iface->probed,
-                                       &iface->draining, &iface->unposted, &iface->waiting,
-                                       &iface->attention, &iface->arriving, &iface->resending,
-                                       &iface->senders, &iface->seated, &iface->to_fold, NULL});
+    ucs_list_init_all(&iface->busy_paths, &iface->ended_transfers, &iface->probed, &iface->draining,
+                      &iface->unposted, &iface->waiting, &iface->attention, &iface->arriving,
+                      &iface->resending, &iface->senders, &iface->seated, &iface->to_fold);
     pthread_mutex_init(&iface->lock, NULL);
     verbs_cache_init(&iface->cache, transport, worker);
 

@@ -174,8 +174,7 @@ bool verbs_mailbox_open(verbs_port_t *port)
     mailbox->ud = (verbs_ud_t){.send_slots = VERBS_MAILBOX_SEND_SLOTS,
                                .receive_slots = RECEIVE_SLOTS,
                                .receive_size = sizeof(verbs_control_t)};
-    ucs_list_init_all(
-        (ucs_list_t *[]){&mailbox->outbox, &mailbox->idle, &mailbox->unresolved, NULL});
+    ucs_list_init_all(&mailbox->outbox, &mailbox->idle, &mailbox->unresolved);
     if (!verbs_queue_create(&mailbox->queue, port->adapter,
                             RECEIVE_SLOTS + VERBS_MAILBOX_SEND_SLOTS, true) ||
         !verbs_ud_create(&mailbox->ud, port, &mailbox->queue, &mailbox->queue))

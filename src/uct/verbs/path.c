@@ -32,7 +32,7 @@ verbs_path_t *verbs_path_create(verbs_link_t *link, verbs_port_t *port, const ve
                            .serial = serial,
                            .purpose = (uint8_t)purpose,
                            .needed_epoch = -1};
-    ucs_list_init_all((ucs_list_t *[]){&path->busy, &path->to_post, &path->in_flight, NULL});
+    ucs_list_init_all(&path->busy, &path->to_post, &path->in_flight);
     ucs_list_append(is_workers(path) ? &link->paths : &link->served_paths, &path->node);
     return path;
 }
