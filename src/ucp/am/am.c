@@ -222,7 +222,7 @@ static ucp_ep_t *reply_endpoint(ucp_conn_t *conn, const char *header)
         return NULL;
     ep->was_lent = true;
     if (!ep->is_users && ep->conn != &ucp_no_conn)
-        ep->conn->is_pinned = true;
+        ep->conn->lasting.is_pinned = true;
     return ep;
 }
 

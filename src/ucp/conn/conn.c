@@ -129,7 +129,7 @@ void ucp_op_end(ucp_request_t *request)
         ucp_op_leave_ep(op);
     else
         ucs_list_remove(&op->in_owner);
-    if (conn->user_eps == 0 && (conn->peer_retired || conn->has_ended))
+    if (conn->user_eps == 0 && (conn->lasting.peer_retired || conn->has_ended))
         ucp_conn_mark_busy(conn);
     if (op->class->end != NULL)
         op->class->end(op, ep);

@@ -53,6 +53,14 @@ struct ucp_peer {
     bool is_gone;
 };
 
+/* How near a connection is to going out of use (connect.c). This outlasts dormancy. */
+typedef struct {
+    bool had_user_eps : 1;
+    bool is_pinned : 1; /* a reply endpoint at either end may use it at any time */
+    bool is_retired : 1;
+    bool peer_retired : 1;
+} ucp_conn_lasting_t;
+
 struct ucp_conn {
     size_t direct_limit; /* shorter messages may go straight to the link; 0 while they must queue */
     size_t credit_limit; /* `direct_limit`, for messages that could be a loan */
@@ -97,10 +105,7 @@ struct ucp_conn {
 
     /* Its life (connect.c) */
     bool was_used; /* so it can no longer move to another lane */
-    bool had_user_eps;
-    bool is_pinned; /* a reply endpoint at either end may use it at any time */
-    bool is_retired;
-    bool peer_retired;
+    ucp_conn_lasting_t lasting;
     bool has_ended;
     uint64_t swept_traffic; /* dormant.c */
     uint64_t failed_ns;

@@ -164,7 +164,7 @@ static ucs_status_t ping_handler(void *arg, uint64_t number, const void *body, s
 
 static ucs_status_t retire_handler(void *conn, uint64_t word, const void *body, size_t length)
 {
-    ((ucp_conn_t *)conn)->peer_retired = true;
+    ((ucp_conn_t *)conn)->lasting.peer_retired = true;
     ucp_conn_mark_busy(conn);
     return UCS_OK;
 }
@@ -244,8 +244,8 @@ ucp_conn_t *ucp_conn_find(ucp_worker_t *worker, ucp_peer_t *peer, const void *ad
     const ucp_lane_t *best = ucp_lane_choose(worker, address, 0, &unused, NULL);
 
     ucs_list_for_each (conn, &peer->conns, ucp_conn_t, in_peer) {
-        if (conn->first_lane == best && conn->status == UCS_OK && !conn->is_retired &&
-            !conn->peer_retired)
+        if (conn->first_lane == best && conn->status == UCS_OK && !conn->lasting.is_retired &&
+            !conn->lasting.peer_retired)
             return conn;
     }
     return NULL;
@@ -411,7 +411,7 @@ static void end(ucp_conn_t *conn)
     conn->peer = NULL;
     if (peer == NULL)
         return;
-    peer->is_gone = !conn->is_retired && !conn->peer_retired;
+    peer->is_gone = !conn->lasting.is_retired && !conn->lasting.peer_retired;
     review_failed_conns(peer);
     ucp_peer_free_if_unused(conn->worker, peer);
 }
@@ -429,7 +429,8 @@ void ucp_conn_destroy(ucp_conn_t *conn)
 
 void ucp_conn_release(ucp_conn_t *conn)
 {
-    if (--conn->holders == 0 && conn->user_eps == 0 && (conn->has_ended || conn->peer_retired))
+    if (--conn->holders == 0 && conn->user_eps == 0 &&
+        (conn->has_ended || conn->lasting.peer_retired))
         ucp_conn_mark_busy(conn);
 }
 
@@ -438,9 +439,9 @@ static void retire_oldest(ucp_worker_t *worker)
     ucp_conn_t *oldest = ucs_list_first(&ucp_conns(worker)->idle, ucp_conn_t, in_idle);
 
     leave_idle_list(oldest);
-    if (oldest->user_eps > 0 || oldest->is_pinned)
+    if (oldest->user_eps > 0 || oldest->lasting.is_pinned)
         return;
-    oldest->is_retired = true;
+    oldest->lasting.is_retired = true;
     ucp_conn_send_control(oldest, UCP_WIRE_RETIRE, 0, NULL, 0);
 }
 
@@ -450,13 +451,14 @@ static void review_unused(ucp_conn_t *conn)
     ucp_worker_t *worker = conn->worker;
 
     if (conn->link == NULL ||
-        (conn->peer_retired && !conn->is_pinned && conn->holders == 0 &&
+        (conn->lasting.peer_retired && !conn->lasting.is_pinned && conn->holders == 0 &&
          ucs_list_is_empty(&conn->ops) &&
          (conn->multilink == NULL || ucp_multilink_is_settled(conn->multilink)))) {
         conn->status = UCS_ERR_NOT_CONNECTED;
         end(conn);
-    } else if (conn->had_user_eps && !conn->is_retired && ucs_list_is_empty(&conn->ordered)) {
-        conn->had_user_eps = false;
+    } else if (conn->lasting.had_user_eps && !conn->lasting.is_retired &&
+               ucs_list_is_empty(&conn->ordered)) {
+        conn->lasting.had_user_eps = false;
         leave_idle_list(conn);
         ucs_list_append(&ucp_conns(worker)->idle, &conn->in_idle);
         if (++ucp_conns(worker)->idle_count > MAX_IDLE_CONNS)

@@ -25,21 +25,11 @@ typedef struct ucp_dormant {
     uint64_t received;
     uint64_t told;
     uint32_t rail;
-    uint8_t records_size;
-    ucs_status_t failure;  /* of the link, while there was no memory to wake it */
-    bool owes_address : 1; /* its first record is the worker's address, which is not kept */
+    uint8_t records_size : 7; /* at most MAX_KEPT_RECORDS */
     bool has_lasting : 1;
-    bool had_user_eps : 1;
-    bool is_pinned : 1;
-    bool is_retired : 1;
-    bool peer_retired : 1;
-    bool is_opener : 1;
-    bool has_heard : 1;
-    bool was_answered : 1;
-    bool may_reopen : 1;
-    bool is_one_path : 1;
-    bool is_behind_nat : 1;
-    bool was_dialled_here : 1;
+    ucs_status_t failure; /* of the link, while there was no memory to wake it */
+    ucp_conn_lasting_t conn;
+    ucp_multilink_lasting_t multi;
     _Alignas(8) char bytes[]; /* the records; then the parts' lasting state, unless all zeros */
 } dormant_t;
 
@@ -93,9 +83,10 @@ static void copy_lasting(ucp_conn_t *conn, dormant_t *dormant, bool saves)
 
 /* The records that are not acknowledged */
 
+/* Whether its first record is the worker's address, which is not kept but packed again. */
 static bool owes_address(const ucp_multilink_t *multi)
 {
-    return multi->is_opener && multi->replay.acked == 0;
+    return multi->lasting.is_opener && multi->replay.acked == 0;
 }
 
 /* Returns their size, or SIZE_MAX if they are not to be kept. Copies them unless `to` is NULL. */
@@ -129,7 +120,7 @@ static bool restore_records(ucp_multilink_t *multi, const dormant_t *dormant)
     ucp_replay_t *replay = &multi->replay;
 
     replay->sent = replay->acked = dormant->acked;
-    if (dormant->owes_address && !ucp_multilink_add_address(multi))
+    if (owes_address(multi) && !ucp_multilink_add_address(multi))
         return false;
     for (size_t at = 0; at < dormant->records_size;) {
         const ucp_record_t *record = (const ucp_record_t *)(dormant->bytes + at);
@@ -222,20 +213,10 @@ static dormant_t *describe(ucp_conn_t *conn)
                            .received = multi->received,
                            .told = multi->told,
                            .rail = multi->primary->rail,
-                           .records_size = (uint8_t)records_size,
-                           .owes_address = owes_address(multi),
+                           .records_size = records_size,
                            .has_lasting = lasting_size > 0,
-                           .had_user_eps = conn->had_user_eps,
-                           .is_pinned = conn->is_pinned,
-                           .is_retired = conn->is_retired,
-                           .peer_retired = conn->peer_retired,
-                           .is_opener = multi->is_opener,
-                           .has_heard = multi->has_heard,
-                           .was_answered = multi->was_answered,
-                           .may_reopen = multi->may_reopen,
-                           .is_one_path = multi->is_one_path,
-                           .is_behind_nat = multi->is_behind_nat,
-                           .was_dialled_here = multi->primary->is_ours};
+                           .conn = conn->lasting,
+                           .multi = multi->lasting};
     ucs_list_init(&dormant->eps);
     gather_records(multi, dormant->bytes);
     copy_lasting(conn, dormant, true);
@@ -312,22 +293,16 @@ static bool restore_multilink(ucp_conn_t *conn, const dormant_t *dormant)
 
     ucp_multilink_t *multi = conn->multilink;
     ucp_flow_t *flow = multi->primary;
+    multi->lasting = dormant->multi;
     if (!restore_records(multi, dormant))
         return false;
     multi->epoch = dormant->epoch;
     multi->departed = flow->next_out = flow->skipped_out = flow->carried = multi->replay.sent;
     multi->received = flow->next_in = flow->skipped_in = dormant->received;
     multi->told = dormant->told;
-    multi->is_behind_nat = dormant->is_behind_nat;
-    multi->is_opener = dormant->is_opener;
-    multi->has_heard = dormant->has_heard;
-    multi->was_answered = dormant->was_answered;
-    multi->may_reopen = dormant->may_reopen;
-    multi->is_one_path = dormant->is_one_path;
     multi->needs_review = !ucp_flow_is_sound(flow);
     flow->acked_in = dormant->acked_in;
     flow->rail = dormant->rail;
-    flow->is_ours = dormant->was_dialled_here;
     flow->has_joined = true;
     return true;
 }
@@ -359,10 +334,7 @@ static bool restore(dormant_t *dormant)
     copy_lasting(conn, dormant, false);
     conn->address = dormant->address;
     conn->was_used = true;
-    conn->had_user_eps = dormant->had_user_eps;
-    conn->is_pinned = dormant->is_pinned;
-    conn->is_retired = dormant->is_retired;
-    conn->peer_retired = dormant->peer_retired;
+    conn->lasting = dormant->conn;
     ucp_conn_mark_busy(conn);
     if (dormant->failure != UCS_OK)
         uct_link_report_failure(link, dormant->failure, "its link failed while memory was short");

@@ -149,7 +149,7 @@ void ucp_ep_bind(ucp_ep_t *ep, ucp_conn_t *conn)
     ep->conn = conn;
     ucs_list_append(&conn->eps, &ep->in_conn);
     conn->user_eps += ep->is_users;
-    conn->had_user_eps |= ep->is_users;
+    conn->lasting.had_user_eps |= ep->is_users;
 }
 
 void ucp_ep_unbind(ucp_ep_t *ep)
@@ -161,7 +161,7 @@ void ucp_ep_unbind(ucp_ep_t *ep)
     ep->conn = &ucp_no_conn;
     ucs_list_detach(&ep->in_conn);
     conn->user_eps -= ep->is_users;
-    conn->is_pinned |= ep->asked_for_reply && conn->link != NULL;
+    conn->lasting.is_pinned |= ep->asked_for_reply && conn->link != NULL;
     if (ep->is_users && conn->user_eps == 0)
         ucp_conn_mark_busy(conn);
 }

@@ -99,7 +99,7 @@ void ucp_failover_note_failure(ucp_multilink_t *multi, ucs_status_t status, cons
     }
     state->status = status;
     snprintf(state->why, sizeof(state->why), "%s", why);
-    multi->may_reopen = true;
+    multi->lasting.may_reopen = true;
 }
 
 bool ucp_failover_is_under_way(const ucp_multilink_t *multi)
@@ -158,7 +158,8 @@ static bool is_candidate(const ucp_multilink_t *multi, const ucp_flow_t *flow)
     if (flow == primary || !ucp_flow_is_sound(flow))
         return false;
     if (!ucp_flow_is_troubled(primary))
-        return multi->is_opener && !flow->is_stripe && is_better(multi->failover, flow, primary);
+        return multi->lasting.is_opener && !flow->is_stripe &&
+               is_better(multi->failover, flow, primary);
     return !primary->link->is_stalled || netdev_of(flow) != netdev_of(primary) ||
            flow->began_ns >= multi->failover->since_ns;
 }
@@ -281,7 +282,7 @@ static uint64_t patience_ns(const ucp_multilink_t *multi)
     uint64_t timeout_ns = ucp_settings_of(multi)->keepalive_timeout_ns;
 
     return multi->primary->status == UCS_ERR_ENDPOINT_TIMEOUT ||
-                   multi->primary->link->peer_hung_up || multi->is_behind_nat
+                   multi->primary->link->peer_hung_up || multi->lasting.is_behind_nat
                ? ucs_size_min(timeout_ns, SHORT_PATIENCE_NS)
                : timeout_ns;
 }
@@ -289,7 +290,7 @@ static uint64_t patience_ns(const ucp_multilink_t *multi)
 static void give_up(ucp_multilink_t *multi, ucs_status_t status)
 {
     /* A peer that has gone sends no late JOIN. */
-    multi->may_reopen &= multi->failover->refused_ns == 0;
+    multi->lasting.may_reopen &= multi->failover->refused_ns == 0;
     ucp_conn_fail(multi->conn, status, multi->failover->why);
 }
 
@@ -364,13 +365,13 @@ static void drop_failed(ucp_multilink_t *multi)
 /* For a sound primary. Attempts that are still under way may yet prove better. */
 static void drop_left_over(ucp_multilink_t *multi, uint64_t now)
 {
-    uint64_t delay_ns = multi->is_opener ? PRUNE_NS : LATE_PRUNE_NS;
+    uint64_t delay_ns = multi->lasting.is_opener ? PRUNE_NS : LATE_PRUNE_NS;
 
     ucs_list_for_each_safe (flow, &multi->flows, ucp_flow_t, in_owner) {
         if (flow == multi->primary || flow->is_stripe ||
             (flow->has_joined && multi->failover->awaits_peer))
             continue;
-        if (!flow->link->is_connected && multi->is_opener &&
+        if (!flow->link->is_connected && multi->lasting.is_opener &&
             !is_home(multi->failover, multi->primary))
             continue;
         if (!flow->has_joined ||
@@ -467,7 +468,7 @@ void ucp_failover_review(ucp_multilink_t *multi)
     } else {
         drop_failed(multi);
         drop_left_over(multi, now);
-        if (multi->is_opener && !is_home(multi->failover, multi->primary))
+        if (multi->lasting.is_opener && !is_home(multi->failover, multi->primary))
             probe_home(multi, now);
     }
     look_at_attempts_soon(multi);

@@ -94,7 +94,6 @@ ucp_flow_t *ucp_flow_dial(ucp_multilink_t *multi, ucp_lane_t *lane, const uct_pe
     }
     flow->multi = multi;
     flow->rail = rail;
-    flow->is_ours = true;
     take_link(flow, link, &multi->flows);
     return flow;
 }
@@ -136,7 +135,7 @@ void ucp_multilink_take_primary(ucp_multilink_t *multi, ucp_flow_t *flow)
                                     uct_link_has_feature(flow->link, UCS_WIRE_INLINE_ACK)
                                 ? UINT32_MAX >> UCT_TYPE_BITS
                                 : 0;
-    flow->is_stripe = flow->is_leaving = false;
+    flow->is_stripe = flow->is_own_stripe = flow->is_leaving = false;
     conn->link = flow->link;
     conn->lane = flow->lane;
     ucp_multilink_attend(multi);
@@ -209,7 +208,7 @@ bool ucp_multilink_open(ucp_conn_t *conn)
         return false;
 
     ucp_multilink_t *multi = conn->multilink;
-    multi->is_opener = multi->primary->is_ours = true;
+    multi->lasting.is_opener = true;
     if (!ucp_multilink_add_address(multi))
         return false;
     ucp_multilink_rewind(multi);
@@ -239,7 +238,7 @@ static ucs_status_t address_handler(void *arg, uint64_t word, const void *body, 
         return UCS_ERR_INVALID_PARAM;
     if ((conn->address = ucp_address_keep(conn->peer, body)) == NULL)
         return UCS_ERR_NO_MEMORY;
-    conn->multilink->is_behind_nat = comes_through_nat(conn);
+    conn->multilink->lasting.is_behind_nat = comes_through_nat(conn);
     return UCS_OK;
 }
 
@@ -303,8 +302,8 @@ ucs_status_t ucp_flow_join(ucp_flow_t *flow, uint64_t id, const ucp_wire_join_t 
         ucs_list_move(&flow->multi->flows, &flow->in_owner);
         ucp_multilink_review_soon(flow->multi);
     }
-    flow->has_joined = flow->multi->has_heard = true;
-    flow->multi->may_reopen |= opens && (join->flags & UCP_JOIN_IS_LATE);
+    flow->has_joined = flow->multi->lasting.has_heard = true;
+    flow->multi->lasting.may_reopen |= opens && (join->flags & UCP_JOIN_IS_LATE);
     return ucp_multilink_acknowledge(flow->multi, join->received);
 }
 
@@ -329,7 +328,7 @@ void ucp_multilink_close(ucp_multilink_t *multi)
         free(block);
     ucp_replay_cleanup(&multi->replay, &all->spares);
     /* The id stays taken, or a late JOIN would have the peer's messages handled a second time. */
-    if (multi->may_reopen && !multi->is_opener)
+    if (multi->lasting.may_reopen && !multi->lasting.is_opener)
         ucs_map_put(&all->ended, multi->peer_id, multi->id, all);
     ucs_list_remove(&multi->in_timed);
     free(multi->failover);

@@ -84,11 +84,21 @@ typedef struct ucp_flow {
     const char *rail_netdev; /* this and the next: of the rail that it was dialled on, if any */
     unsigned rail;
     ucs_status_t status;
-    bool is_ours;    /* this end dialled it */
     bool has_joined; /* JOIN has been said, or heard */
     bool is_stripe;
-    bool is_leaving; /* a stripe that takes no more, and is closed once all is acknowledged */
+    bool is_own_stripe; /* this end dialled it, stripes onto it, and will close it */
+    bool is_leaving;    /* a stripe that takes no more, and is closed once all is acknowledged */
 } ucp_flow_t;
+
+/* The flags of a multilink that outlast dormancy. */
+typedef struct {
+    bool is_opener : 1;
+    bool is_behind_nat : 1; /* the peer, so that dialling it may never show whether it lives */
+    bool has_heard : 1;     /* anything from the peer */
+    bool was_answered : 1;  /* by an ACK */
+    bool may_reopen : 1;    /* a JOIN that would open it again may still be on its way */
+    bool is_one_path : 1;   /* so there is nothing to stripe over */
+} ucp_multilink_lasting_t;
 
 struct ucp_multilink {
     ucp_flow_t
@@ -126,11 +136,8 @@ struct ucp_multilink {
     struct ucp_stripes *stripes;
     uint64_t due_ns;
     ucs_list_t in_timed;
-    bool is_opener;
-    bool is_behind_nat;    /* the peer, so that dialling it may never show whether it lives */
+    ucp_multilink_lasting_t lasting;
     bool peer_failed_over; /* its USE for `requested` says so, and we had not ourselves */
-    bool has_heard;        /* anything from the peer */
-    bool was_answered;     /* by an ACK */
     bool is_asking;
     bool owes_ask;
     bool owes_ack;
@@ -139,9 +146,7 @@ struct ucp_multilink {
     bool needs_review;
     bool is_due; /* its timer has expired */
     bool peer_ended;
-    bool may_reopen;  /* a JOIN that would open it again may still be on its way */
-    bool is_one_path; /* so there is nothing to stripe over */
-    bool stays_busy;  /* these two: after progress, whether it wants another, and at once */
+    bool stays_busy; /* these two: after progress, whether it wants another, and at once */
     bool polls;
 };
 

@@ -196,7 +196,7 @@ static void follow(ucp_flow_t *flow, uint64_t epoch, bool has_failed)
 {
     ucp_multilink_t *multi = flow->multi;
 
-    if (epoch < multi->epoch || (epoch == multi->epoch && multi->is_opener))
+    if (epoch < multi->epoch || (epoch == multi->epoch && multi->lasting.is_opener))
         return;
     multi->peer_failed_over = has_failed && epoch > multi->epoch;
     multi->epoch = epoch;
@@ -208,7 +208,7 @@ static ucs_status_t take_ack(const ucp_flow_t *flow, uint64_t position)
 {
     ucp_multilink_t *multi = flow->multi;
 
-    multi->was_answered = true;
+    multi->lasting.was_answered = true;
     if (multi->failover != NULL && flow == multi->primary)
         ucp_failover_note_answer(multi);
     return ucp_multilink_acknowledge(multi, position);
@@ -225,7 +225,7 @@ static ucs_status_t take_ack_of_other(const ucp_multilink_t *multi, uint64_t pos
     ucp_multilink_t *other = ucp_multilink_find(multi->conn->peer, id);
     if (other == NULL)
         return UCS_OK;
-    other->has_heard = true;
+    other->lasting.has_heard = true;
     return ucp_multilink_acknowledge(other, position);
 }
 
@@ -289,7 +289,7 @@ static UCS_F_NOINLINE ucs_status_t receive_any(ucp_flow_t *flow, unsigned wide_t
 
     if (multi == NULL)
         return take_first(flow, wide_type, word, body, length);
-    multi->has_heard = true;
+    multi->lasting.has_heard = true;
 
     ucs_status_t status = ack > 0 ? take_ack(flow, flow->acked_in + ack) : UCS_OK;
     if (status == UCS_OK)
@@ -305,7 +305,7 @@ static UCS_F_NOINLINE ucs_status_t receive_any(ucp_flow_t *flow, unsigned wide_t
 /* Takes an ACK of all that was sent, if nothing waits for it. False if it needs take_ack. */
 static UCS_F_ALWAYS_INLINE bool take_idle_ack(ucp_multilink_t *multi, uint64_t position)
 {
-    if (!multi->was_answered || multi->is_asking || multi->failover != NULL ||
+    if (!multi->lasting.was_answered || multi->is_asking || multi->failover != NULL ||
         !ucs_list_is_empty(&multi->conn->departing) ||
         !ucp_replay_start_over(&multi->replay, position))
         return false;

@@ -48,10 +48,11 @@ static bool say_join(ucp_flow_t *flow)
         return true;
 
     const ucp_multilink_t *multi = flow->multi;
-    const ucp_wire_join_t join = {multi->received,
-                                  (multi->is_opener && !multi->has_heard ? UCP_JOIN_OPENS : 0) |
-                                      (multi->epoch > 0 || flow->is_stripe ? UCP_JOIN_IS_LATE : 0) |
-                                      (flow->is_stripe ? UCP_JOIN_STRIPES : 0)};
+    const ucp_wire_join_t join = {
+        multi->received,
+        (multi->lasting.is_opener && !multi->lasting.has_heard ? UCP_JOIN_OPENS : 0) |
+            (multi->epoch > 0 || flow->is_stripe ? UCP_JOIN_IS_LATE : 0) |
+            (flow->is_stripe ? UCP_JOIN_STRIPES : 0)};
     flow->has_joined = say(flow, UCP_WIRE_JOIN, multi->id ^ 1, &join, sizeof(join));
     return flow->has_joined;
 }
@@ -175,7 +176,7 @@ ucs_status_t ucp_multilink_acknowledge(ucp_multilink_t *multi, uint64_t position
 bool ucp_multilink_is_settled(ucp_multilink_t *multi)
 {
     /* An answer also shows that the peer has heard us, and will never open this connection anew. */
-    if (unacknowledged(multi) == 0 && (multi->was_answered || multi->is_opener))
+    if (unacknowledged(multi) == 0 && (multi->lasting.was_answered || multi->lasting.is_opener))
         return true;
     if (!multi->is_asking) {
         ucp_multilink_ask(multi);
@@ -393,7 +394,7 @@ static ucp_flow_t *choose_flow(ucp_multilink_t *multi, bool stripes, size_t *len
 
 static bool is_striped(const ucp_multilink_t *multi, unsigned type, size_t total)
 {
-    return type == UCP_WIRE_DATA && total >= MIN_STRIPED && !multi->is_one_path;
+    return type == UCP_WIRE_DATA && total >= MIN_STRIPED && !multi->lasting.is_one_path;
 }
 
 static void count_striped(const ucp_flow_t *flow, size_t length)

@@ -82,14 +82,9 @@ typedef struct ucp_stripes {
     uint64_t rests_until_ns;
 } stripes_t;
 
-static bool is_own_stripe(const ucp_flow_t *flow)
-{
-    return flow->is_stripe && flow->is_ours;
-}
-
 static bool is_in_use(const ucp_multilink_t *multi, const ucp_flow_t *flow)
 {
-    return (flow == multi->primary || is_own_stripe(flow)) && flow->status == UCS_OK &&
+    return (flow == multi->primary || flow->is_own_stripe) && flow->status == UCS_OK &&
            flow->link->is_connected && flow->lane == multi->primary->lane;
 }
 
@@ -279,14 +274,14 @@ static void staff_rail(ucp_multilink_t *multi, const uct_peer_t *peer, const uct
     ucs_status_t status;
 
     ucs_list_for_each (flow, &multi->flows, ucp_flow_t, in_owner) {
-        if (is_own_stripe(flow) && !flow->is_leaving && rail_of(flow) == rail->netdev)
+        if (flow->is_own_stripe && !flow->is_leaving && rail_of(flow) == rail->netdev)
             flow->is_leaving = ++count > multi->stripes->per_rail;
     }
     for (ucp_flow_t *flow;
          count < multi->stripes->per_rail &&
          (flow = ucp_flow_dial(multi, multi->primary->lane, peer, rail->id, &status)) != NULL;
          count++) {
-        flow->is_stripe = true;
+        flow->is_stripe = flow->is_own_stripe = true;
         flow->rail_netdev = rail->netdev;
     }
 }
@@ -317,7 +312,7 @@ static void staff(ucp_multilink_t *multi, uint64_t now)
     if (conn->address == NULL ||
         ucp_lane_choose(conn->worker, conn->address, conn->lane->index, &peer, NULL) != conn->lane)
         return;
-    multi->is_one_path = peer.same_network;
+    multi->lasting.is_one_path = peer.same_network;
 
     size_t count = conn->lane->ops->rails->list(conn->lane->iface, &peer, rails);
     for (size_t i = 0; i < count; i++) {
@@ -331,7 +326,7 @@ static void staff(ucp_multilink_t *multi, uint64_t now)
     }
     /* A flow that was left out as too slow gets another chance. */
     ucs_list_for_each (flow, &multi->flows, ucp_flow_t, in_owner) {
-        if (is_own_stripe(flow) && flow->gauge.is_measured && backlog_of(flow) == 0 &&
+        if (flow->is_own_stripe && flow->gauge.is_measured && backlog_of(flow) == 0 &&
             flow->carried <= multi->replay.acked)
             flow->gauge = (ucp_gauge_t){.delivered = flow->gauge.delivered};
     }
@@ -377,7 +372,7 @@ static bool drop_leavers(ucp_multilink_t *multi, bool all_leave)
     bool is_none_left = true;
 
     ucs_list_for_each_safe (flow, &multi->flows, ucp_flow_t, in_owner) {
-        if (!is_own_stripe(flow))
+        if (!flow->is_own_stripe)
             continue;
         if ((all_leave || flow->is_leaving) && flow->carried <= multi->replay.acked &&
             multi->resend_by != flow)
@@ -404,7 +399,7 @@ void ucp_stripes_progress(ucp_multilink_t *multi)
 {
     stripes_t *stripes = multi->stripes;
     uint64_t now = ucs_now_ns();
-    bool can_stripe = multi->primary->lane->ops->rails != NULL && !multi->is_one_path;
+    bool can_stripe = multi->primary->lane->ops->rails != NULL && !multi->lasting.is_one_path;
 
     stripes->was_held_up |= multi->was_refused;
     if (can_stripe && now - stripes->looked_ns >= LOOK_NS) {

@@ -14,7 +14,8 @@ static void take_over(ucp_ep_t *ep)
 
     ucp_ep_unbind(ep);
     ep->is_users = true;
-    if (conn != &ucp_no_conn && (ep->was_lent || (!conn->is_retired && !conn->peer_retired)))
+    if (conn != &ucp_no_conn &&
+        (ep->was_lent || (!conn->lasting.is_retired && !conn->lasting.peer_retired)))
         ucp_ep_bind(ep, conn);
     ep->status = UCS_OK;
     ucs_list_detach(&ep->event.link);

@@ -144,7 +144,8 @@ static void fail_all_on(ucp_conn_t *conn)
 static ucp_conn_t *conn_in_use(ucp_conn_t *arrival)
 {
     ucs_list_for_each (conn, &arrival->peer->conns, ucp_conn_t, in_peer) {
-        if (conn->was_used && conn->status == UCS_OK && !conn->is_retired && !conn->peer_retired)
+        if (conn->was_used && conn->status == UCS_OK && !conn->lasting.is_retired &&
+            !conn->lasting.peer_retired)
             return conn;
     }
     return arrival;
