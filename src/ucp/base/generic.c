@@ -160,9 +160,8 @@ void ucp_generic_end_all(ucp_worker_t *worker)
 
     ucs_list_init(&waiting);
     ucs_list_for_each_safe (event, &worker->events, ucp_event_t, link) {
-        if (event->run == end_in_turn) {
+        if (event->run == end_in_turn)
             ucs_list_move(&waiting, &event->link);
-        }
     }
     ucs_list_drain (request, &waiting, ucp_request_t, link)
         ucp_request_end_part(request, UCS_OK);

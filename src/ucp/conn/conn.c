@@ -492,8 +492,8 @@ unsigned ucp_conns_progress(ucp_worker_t *worker)
     ucs_list_take_all(&turn, busy);
     ucs_list_drain (conn, &turn, ucp_conn_t, in_busy) {
         count += run_queues(conn);
-        if (has_queued(conn) && conn->status == UCS_OK && ucs_list_is_empty(&conn->in_busy))
-            ucs_list_append(busy, &conn->in_busy);
+        if (has_queued(conn) && conn->status == UCS_OK)
+            ucs_list_enlist(busy, &conn->in_busy);
         if (conn->status != UCS_OK || conn->user_eps == 0)
             count += ucp_conn_review(conn);
     }

@@ -154,7 +154,7 @@ ucp_staging_t *ucp_gpu_staging(ucp_request_t *request)
     ucp_device_buffer_t *device = buffer->device;
 
     if (!device->is_staging) {
-        ucp_staging_start(&device->staging, &ucp_gpu_worker(request->worker)->engine, device->spans,
+        ucp_staging_start(&device->staging, ucp_gpu_engine(request->worker), device->spans,
                           device->span_count, buffer->length);
         device->staging.region = ucp_gpu_region_of(request);
         ucp_staging_consume(&device->staging, buffer->offset);

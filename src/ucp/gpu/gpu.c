@@ -138,8 +138,8 @@ bool ucp_gpu_set_alarm(ucp_worker_t *worker)
 
 void ucp_gpu_drain(ucp_worker_t *worker)
 {
-    while (ucp_copy_engine_is_busy(&ucp_gpu_worker(worker)->engine))
-        ucp_copy_engine_progress(&ucp_gpu_worker(worker)->engine);
+    while (ucp_copy_engine_is_busy(ucp_gpu_engine(worker)))
+        ucp_copy_engine_progress(ucp_gpu_engine(worker));
     ucp_relays_progress(worker);
 }
 
@@ -165,8 +165,7 @@ static unsigned do_deferred_work(ucp_worker_t *worker)
 
 static void init_worker(ucp_worker_t *worker)
 {
-    ucp_copy_engine_init(&ucp_gpu_worker(worker)->engine, &worker->context->settings,
-                         &worker->counters);
+    ucp_copy_engine_init(ucp_gpu_engine(worker), &worker->context->settings, &worker->counters);
     ucs_list_init(&ucp_gpu_worker(worker)->relays);
 }
 

@@ -84,8 +84,8 @@ static ucp_relay_t *create(ucp_conn_t *conn)
 
 static void pin(ucp_relay_t *relay, const ucp_op_t *op, void *base, size_t length)
 {
-    if (ucp_copy_engine_pin(&ucp_gpu_worker(op->request.worker)->engine, memory_of(op), base,
-                            length, &relay->pin) != UCS_OK) {
+    if (ucp_copy_engine_pin(ucp_gpu_engine(op->request.worker), memory_of(op), base, length,
+                            &relay->pin) != UCS_OK) {
         ucs_log(UCS_LOG_LEVEL_DIAG, "staging to and from worker %016" PRIx64 " is slower: %s",
                 relay->conn->peer->id, uct_md_failure());
         return;

@@ -222,10 +222,9 @@ unsigned ucp_copy_engine_progress(ucp_copy_engine_t *engine)
 {
     unsigned count = engine->running > 0 ? retire_all(engine) : 0;
 
-    for (; !ucs_list_is_empty(&engine->finished); count++) {
-        ucp_staging_t *staging =
-            ucs_container_of(ucs_list_pop(&engine->finished), ucp_staging_t, link);
+    ucs_list_drain (staging, &engine->finished, ucp_staging_t, link) {
         staging->report(staging);
+        count++;
     }
     return count;
 }

@@ -5,7 +5,7 @@ ucs_status_t ucp_gpu_read(ucp_worker_t *worker, const void *address, size_t leng
                           const uct_memory_t *memory, void *to)
 {
     const ucp_span_t span = {(char *)address, 0, length, *memory};
-    ucp_copy_engine_t *engine = &ucp_gpu_worker(worker)->engine;
+    ucp_copy_engine_t *engine = ucp_gpu_engine(worker);
     ucp_staging_t staging;
 
     ucp_staging_start(&staging, engine, &span, 1, length);
@@ -21,7 +21,7 @@ static ucs_status_t write_word(ucp_worker_t *worker, const ucp_span_t *span, con
 {
     ucp_staging_t staging;
 
-    ucp_staging_start(&staging, &ucp_gpu_worker(worker)->engine, span, 1, span->length);
+    ucp_staging_start(&staging, ucp_gpu_engine(worker), span, 1, span->length);
     ucp_staging_write(&staging, 0, word, span->length);
     return ucp_staging_finish_now(&staging);
 }

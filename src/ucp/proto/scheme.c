@@ -26,7 +26,7 @@ static ucp_size_class_t *classes_of(const ucp_conn_t *conn)
 
 static unsigned class_number(size_t length)
 {
-    unsigned doublings = 63u - (unsigned)__builtin_clzll(length / UCP_MIN_CHOSEN | 1);
+    unsigned doublings = ucs_log2(length / UCP_MIN_CHOSEN | 1);
 
     return (unsigned)ucs_size_min(doublings, UCP_SIZE_CLASSES - 1);
 }

@@ -348,8 +348,7 @@ static ucs_status_t put_element(ucp_ep_t *ep, ucp_request_t *whole, const ucp_dt
             ucp_request_end_part(part, status);
             return status;
         }
-        start(ucp_op_init(part, &put_class, ep->conn, ep), remote->remote_addrs[i] + n * length,
-              remote->rkeys[i]);
+        ucp_rma_start_part(part, ep, true, remote->remote_addrs[i] + n * length, remote->rkeys[i]);
     }
     return UCS_OK;
 }

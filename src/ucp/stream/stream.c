@@ -188,9 +188,8 @@ bool ucp_stream_has_data(const ucp_ep_t *ep)
 
 void ucp_stream_announce(ucp_ep_t *ep)
 {
-    if (!ucs_list_is_empty(&stream_of(ep)->data) && ucs_list_is_empty(&stream_of(ep)->in_ready) &&
-        (ep->is_users || ep->was_lent))
-        ucs_list_append(ready_streams(ep->worker), &stream_of(ep)->in_ready);
+    if (ucp_stream_has_data(ep) && (ep->is_users || ep->was_lent))
+        ucs_list_enlist(ready_streams(ep->worker), &stream_of(ep)->in_ready);
 }
 
 /* Takes the oldest held data out of the endpoint. */

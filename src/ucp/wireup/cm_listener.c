@@ -52,7 +52,7 @@ static bool accept_client(ucs_acceptor_t *acceptor, int fd, const ucs_hello_rece
     request->client = client;
     request->hello = received->hello;
     request->local = ucs_socket_local_address(fd);
-    getpeername(fd, &request->remote.any, &(socklen_t){sizeof(request->remote)});
+    request->remote = ucs_socket_remote_address(fd);
     request->listener = listener;
     ucs_acceptor_pause(acceptor, ++listener->waiting >= listener->max_waiting);
     answer(request, NULL, UCS_INPROGRESS);

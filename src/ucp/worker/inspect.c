@@ -32,8 +32,8 @@ static void on_tick(ucs_timer_t *timer)
 {
     /* From the real clock, since a stopped process misses ticks. */
     ucp_coarse_clock = (uint32_t)((ucs_now_ns() - inspector.epoch_ns) / UCS_NS_PER_S);
-    for (ucs_list_t *at = inspector.workers.next; at != &inspector.workers; at = at->next)
-        ucp_inspect_look(&ucs_container_of(at, ucp_worker_top_t, inspected.link)->base);
+    ucs_list_for_each (top, &inspector.workers, ucp_worker_top_t, inspected.link)
+        ucp_inspect_look(&top->base);
     ucs_timer_start(timer, UCS_NS_PER_S);
 }
 

@@ -29,30 +29,30 @@ static bool add_to_epoll(int epoll_fd, int fd, uint32_t events, void *user_data)
 /* Every kind of event wakes the worker, since each may need an answer. */
 ucs_status_t ucp_wakeup_init(ucp_worker_t *worker, const ucp_worker_params_t *params)
 {
+    ucp_worker_top_t *top = ucp_worker_top(worker);
+    const ucp_lanes_t *lanes = &ucp_conns(worker)->lanes;
     uint64_t given = params->field_mask;
     bool edge = (given & UCP_WORKER_PARAM_FIELD_EVENTS) && (params->events & UCP_WAKEUP_EDGE);
 
     if (!(worker->features & UCP_FEATURE_WAKEUP))
         return UCS_OK;
     worker->wake_fd = ucs_fd_keep(eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
-    ucp_worker_top(worker)->epoll_fd = ucs_fd_keep(epoll_create1(EPOLL_CLOEXEC));
+    top->epoll_fd = ucs_fd_keep(epoll_create1(EPOLL_CLOEXEC));
 
-    bool ready = worker->wake_fd >= 0 && ucp_worker_top(worker)->epoll_fd >= 0 &&
-                 add_to_epoll(ucp_worker_top(worker)->epoll_fd, worker->wake_fd, EPOLLIN, NULL);
-    for (unsigned i = 0; ready && i < ucp_conns(worker)->lanes.iface_count; i++)
-        ready = add_to_epoll(ucp_worker_top(worker)->epoll_fd,
-                             ucp_conns(worker)->lanes.ifaces[i]->event_fd, EPOLLIN, NULL);
+    bool ready = worker->wake_fd >= 0 && top->epoll_fd >= 0 &&
+                 add_to_epoll(top->epoll_fd, worker->wake_fd, EPOLLIN, NULL);
+    for (unsigned i = 0; ready && i < lanes->iface_count; i++)
+        ready = add_to_epoll(top->epoll_fd, lanes->ifaces[i]->event_fd, EPOLLIN, NULL);
     if (!ready)
         return ucs_report_errno("create a worker's event descriptor");
     if (!(given & UCP_WORKER_PARAM_FIELD_EVENT_FD))
         return UCS_OK;
 
-    if (!add_to_epoll(params->event_fd, ucp_worker_top(worker)->epoll_fd,
-                      EPOLLIN | (edge ? EPOLLET : 0),
+    if (!add_to_epoll(params->event_fd, top->epoll_fd, EPOLLIN | (edge ? EPOLLET : 0),
                       given & UCP_WORKER_PARAM_FIELD_USER_DATA ? params->user_data : NULL))
         return ucp_invalid("ucp_worker_create: event_fd must be an epoll descriptor: %s",
                            ucs_errno_text(errno));
-    ucp_worker_top(worker)->user_epoll_fd = params->event_fd;
+    top->user_epoll_fd = params->event_fd;
     return UCS_OK;
 }
 
