@@ -4,11 +4,10 @@
 #include <ucs/config/text.h>
 #include <ucs/log/log.h>
 #include <ucs/sys/fd.h>
+#include <ucs/sys/module.h>
 
 #include <ctype.h>
-#include <dlfcn.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
@@ -241,18 +240,6 @@ static ucs_status_t read_folder(ucs_list_t *list, const char *folder)
     return read_file(list, path, false);
 }
 
-/* PREFIX/etc/ucx, found from the library so that a moved prefix keeps its file. */
-static const char *installed_folder(char folder[PATH_MAX])
-{
-    Dl_info self;
-
-    if (dladdr(FILE_NAME, &self) == 0 || strrchr(self.dli_fname, '/') == NULL)
-        return NULL;
-    snprintf(folder, PATH_MAX, "%.*s/../etc/ucx",
-             (int)(strrchr(self.dli_fname, '/') - self.dli_fname), self.dli_fname);
-    return folder;
-}
-
 static bool is_current_folder(const char *folder)
 {
     struct stat a, b;
@@ -265,8 +252,9 @@ ucs_status_t ucs_assignments_read(ucs_list_t *list, const char *file)
 {
     char installed[PATH_MAX];
     const char *chosen = secure_getenv("UCX_CONFIG_DIR");
-    const char *folders[] = {"/etc/ucx", installed_folder(installed), secure_getenv("HOME"),
-                             chosen};
+    /* PREFIX/etc/ucx is found from the library, so that a moved prefix keeps its file. */
+    const char *folders[] = {"/etc/ucx", ucs_beside_library("/../etc/ucx", installed),
+                             secure_getenv("HOME"), chosen};
     /* A set-user-id program takes nothing from whoever started it. */
     bool is_privileged = getauxval(AT_SECURE) != 0;
     ucs_status_t status = UCS_OK;

@@ -5,7 +5,7 @@
 
 #include <dirent.h>
 #include <dlfcn.h>
-#include <limits.h>
+#include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,21 +21,26 @@ enum place {
     PLACES
 };
 
+const char *ucs_beside_library(const char *rest, char path[PATH_MAX])
+{
+    Dl_info self;
+    const char *slash = dladdr(PREFIX, &self) != 0 ? strrchr(self.dli_fname, '/') : NULL;
+
+    if (slash == NULL)
+        return NULL;
+    snprintf(path, PATH_MAX, "%.*s%s", (int)(slash - self.dli_fname), self.dli_fname, rest);
+    return path;
+}
+
 /* `setting` is the value of UCX_MODULE_DIR. */
 static bool module_folder(enum place place, const char *setting, char path[PATH_MAX])
 {
-    Dl_info self;
-
     if (place == FROM_SETTING)
         return snprintf(path, PATH_MAX, "%s", setting) > 0;
-    if (dladdr(PREFIX, &self) == 0 || strrchr(self.dli_fname, '/') == NULL)
-        return false;
-
-    int length = (int)(strrchr(self.dli_fname, '/') - self.dli_fname);
-    snprintf(path, PATH_MAX, "%.*s%s", length, self.dli_fname,
-             place == INSTALLED ? "/laneway" : "");
+    if (place == INSTALLED)
+        return ucs_beside_library("/laneway", path) != NULL;
     /* libtool's folder. An installed library's own folder could be as large as /usr/lib. */
-    return place == INSTALLED || (length >= 5 && strcmp(path + length - 5, ".libs") == 0);
+    return ucs_beside_library("", path) != NULL && fnmatch("*.libs", path, 0) == 0;
 }
 
 /* The first place that holds a module, or PLACES. */

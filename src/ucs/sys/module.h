@@ -4,6 +4,7 @@
 
 #include <ucs/sys/compiler_def.h>
 
+#include <limits.h>
 #include <stdbool.h>
 
 BEGIN_C_DECLS
@@ -12,6 +13,9 @@ BEGIN_C_DECLS
 #define UCS_TRANSPORT_MODULE_PREFIX "tl_"
 
 typedef char ucs_module_name_t[16];
+
+/* Writes libucs's folder and `rest` to `path`, and returns that; or NULL if it is unknown. */
+const char *ucs_beside_library(const char *rest, char path[PATH_MAX]);
 
 /*
  * Loads a module for the life of the process and returns one of its symbols. On failure it returns
