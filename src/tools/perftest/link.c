@@ -219,17 +219,13 @@ void perf_link_send(perf_frame_t type, const void *data, size_t length)
 {
     uint32_t header[2] = {htonl(type), htonl(length)};
 
+    if (peer.fd < 0) {
+        return;
+    }
     pthread_mutex_lock(&peer.send_lock);
     write_all(peer.fd, header, sizeof(header));
     write_all(peer.fd, data, length);
     pthread_mutex_unlock(&peer.send_lock);
-}
-
-void perf_link_send_error(const char *message)
-{
-    if (peer.fd >= 0) {
-        perf_link_send(PERF_FRAME_ERROR, message, strlen(message));
-    }
 }
 
 bool perf_link_ready(void)

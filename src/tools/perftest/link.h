@@ -15,8 +15,8 @@ int perf_link_accept(const perf_options_t *options);
 int perf_link_connect(const perf_options_t *options);
 void perf_link_open(int fd);
 void perf_link_close(void);
+/* Does nothing unless the link is open. */
 void perf_link_send(perf_frame_t type, const void *data, size_t length);
-void perf_link_send_error(const char *message);
 bool perf_link_ready(void);
 /* Returns a frame to free, or NULL once the peer is done. */
 void *perf_link_receive(perf_frame_t type, size_t *length);

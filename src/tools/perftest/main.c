@@ -11,6 +11,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -25,27 +26,30 @@ typedef struct {
     size_t line_combinations;
 } plan_t;
 
-typedef void (*visit_t)(const perf_options_t *options, const perf_case_t *test_case);
-
-static void visit_size(const plan_t *plan, perf_case_t test_case, uint64_t size, visit_t visit)
+/* Copies parameters to or from the wire, whose words are big-endian. */
+static void convert_params(void *to, const void *from)
 {
-    bool in_sweep = plan->options.sweep_factor != 0;
-
-    if (in_sweep) {
-        test_case.params.entry_count = 1;
-        test_case.params.entries[0] = size;
-    }
-    perf_params_complete(&test_case.params, in_sweep);
-    if (visit != NULL) {
-        perf_set_location(NULL, 0);
-        visit(&plan->options, &test_case);
+    for (size_t i = 0; i < sizeof(perf_params_t) / sizeof(uint64_t); i++) {
+        ((uint64_t *)to)[i] = htobe64(((const uint64_t *)from)[i]);
     }
 }
 
-/* With no visitor it only checks, so that a mistake in the last line stops the run at once. */
-static void walk_cases(const plan_t *plan, visit_t visit)
+static void run_case(const perf_options_t *options, const perf_case_t *test_case)
+{
+    perf_params_t wire;
+
+    perf_set_location(NULL, 0);
+    convert_params(&wire, &test_case->params);
+    perf_link_send(PERF_FRAME_PARAMS, &wire, sizeof(wire));
+    perf_output_begin(test_case);
+    perf_run(&test_case->params, true, options->loopback);
+}
+
+/* A dry run only checks, so that a mistake in the last line stops the program at once. */
+static void walk_cases(const plan_t *plan, bool is_dry_run)
 {
     const perf_options_t *options = &plan->options;
+    bool in_sweep = options->sweep_factor != 0;
 
     for (size_t combination = 0; combination < plan->line_combinations; combination++) {
         perf_case_t test_case = {.params = options->params};
@@ -62,13 +66,21 @@ static void walk_cases(const plan_t *plan, visit_t visit)
             perf_parse_batch_line(line, &test_case.params);
             test_case.names[file] = line->words[0];
         }
-        if (options->sweep_factor != 0 && test_case.params.entry_count != 0) {
+        if (in_sweep && test_case.params.entry_count != 0) {
             perf_fail("both -s and --sweep give the size: drop one");
         }
         do {
-            visit_size(plan, test_case, size, visit);
+            perf_case_t sized = test_case;
+
+            if (in_sweep) {
+                sized.params.entries[sized.params.entry_count++] = size;
+            }
+            perf_params_complete(&sized.params, in_sweep);
+            if (!is_dry_run) {
+                run_case(options, &sized);
+            }
             size = size == 0 ? 1 : size * options->sweep_factor;
-        } while (options->sweep_factor != 0 && size <= options->sweep_max);
+        } while (in_sweep && size <= options->sweep_max);
     }
     perf_set_location(NULL, 0);
 }
@@ -83,27 +95,7 @@ static void make_plan(plan_t *plan)
             perf_fail("the batch files make more than %d tests: split them", MAX_CASES);
         }
     }
-    walk_cases(plan, NULL);
-}
-
-/* Copies parameters to or from the wire, whose words are big-endian. */
-static void convert_params(void *to, const void *from)
-{
-    for (size_t i = 0; i < sizeof(perf_params_t) / sizeof(uint64_t); i++) {
-        ((uint64_t *)to)[i] = htobe64(((const uint64_t *)from)[i]);
-    }
-}
-
-static void run_case(const perf_options_t *options, const perf_case_t *test_case)
-{
-    perf_params_t wire;
-
-    if (!options->loopback) {
-        convert_params(&wire, &test_case->params);
-        perf_link_send(PERF_FRAME_PARAMS, &wire, sizeof(wire));
-    }
-    perf_output_begin(test_case);
-    perf_run(&test_case->params, true, options->loopback);
+    walk_cases(plan, true);
 }
 
 /* The client's options win, but a server that was told of another test is somebody's mistake. */
@@ -184,7 +176,7 @@ static int spawn_server(const perf_options_t *options, pid_t *child)
 static void on_failure(const char *message)
 {
     perf_output_close();
-    perf_link_send_error(message);
+    perf_link_send(PERF_FRAME_ERROR, message, strlen(message));
 }
 
 int main(int argc, char **argv)
@@ -208,7 +200,7 @@ int main(int argc, char **argv)
         perf_link_open(options->spawn ? spawn_server(options, &child) : perf_link_connect(options));
     }
     perf_output_open(options);
-    walk_cases(&plan, run_case);
+    walk_cases(&plan, false);
     perf_output_close();
     if (!options->loopback) {
         perf_link_close();

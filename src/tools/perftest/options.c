@@ -18,7 +18,8 @@ enum {
     OPT_SWEEP,
     OPT_SPAWN,
     OPT_JSON,
-    OPT_PERCENTILES
+    OPT_PERCENTILES,
+    OPT_END
 };
 
 static const char short_options[] = ":t:s:m:n:w:O:i:oBT:M:D:CUr:IeE:H:yz"
@@ -181,22 +182,11 @@ static void parse_layouts(const char *text, perf_params_t *params)
     set_flag(params, PERF_RECV_IOV, layouts[PERF_RECV] == 0);
 }
 
-static uint64_t plain_flag(int option)
-{
-    static const struct {
-        int option;
-        uint64_t flag;
-    } flags[] = {{'o', PERF_ONE_SIDED},   {'B', PERF_MAP_NONBLOCK}, {'C', PERF_WILDCARD},
-                 {'U', PERF_UNEXPECTED},  {'I', PERF_WAKEUP},       {'e', PERF_PEER_ERRORS},
-                 {'z', PERF_PASS_HANDLE}, {'y', PERF_AM_COPY},      {OPT_VERIFY, PERF_VERIFY}};
-
-    for (size_t i = 0; i < sizeof(flags) / sizeof(flags[0]); i++) {
-        if (flags[i].option == option) {
-            return flags[i].flag;
-        }
-    }
-    return 0;
-}
+/* The options that only set a flag of the test. */
+static const uint64_t plain_flags[OPT_END] = {
+    ['o'] = PERF_ONE_SIDED,   ['B'] = PERF_MAP_NONBLOCK, ['C'] = PERF_WILDCARD,
+    ['U'] = PERF_UNEXPECTED,  ['I'] = PERF_WAKEUP,       ['e'] = PERF_PEER_ERRORS,
+    ['z'] = PERF_PASS_HANDLE, ['y'] = PERF_AM_COPY,      [OPT_VERIFY] = PERF_VERIFY};
 
 /* Returns false for an option that is not about one test. */
 static bool parse_test_option(int option, const char *text, perf_params_t *params)
@@ -254,8 +244,8 @@ static bool parse_test_option(int option, const char *text, perf_params_t *param
         perf_fail("-%c is for calls from GPU kernels, which are not offered: use -m for GPU memory",
                   option);
     default:
-        params->flags |= plain_flag(option);
-        return plain_flag(option) != 0;
+        params->flags |= plain_flags[option];
+        return plain_flags[option] != 0;
     }
     return true;
 }

@@ -30,41 +30,22 @@ void perf_prepare_rma(perf_thread_t *thread)
     }
 }
 
-static void flush(perf_thread_t *thread)
+static inline ucs_status_ptr_t start_transfer(perf_thread_t *thread, bool is_put, uint64_t message)
 {
-    const ucp_request_param_t param = {0};
-
-    perf_wait(thread, ucp_ep_flush_nbx(thread->ep, &param));
-}
-
-/* Both sides lay their memory out alike. */
-static inline uint64_t remote_address(const perf_thread_t *thread, uint64_t message)
-{
-    const perf_memory_t *memory = &thread->memory[PERF_RECV];
-
-    return thread->remote_base + perf_slot(memory, message) * memory->slot_size;
-}
-
-static inline ucs_status_ptr_t start_put(perf_thread_t *thread, uint64_t message)
-{
-    const perf_memory_t *memory = &thread->memory[PERF_SEND];
+    const perf_memory_t *local = &thread->memory[PERF_SEND];
+    /* Both sides lay their memory out alike. */
+    const perf_memory_t *remote = &thread->memory[PERF_RECV];
+    uint64_t address = thread->remote_base + perf_slot(remote, message) * remote->slot_size;
+    void *buffer = perf_buffer(local, message);
+    size_t count = perf_count(local);
 
     if (perf_has(thread, PERF_VERIFY)) {
-        perf_fill(thread, PERF_SEND, message);
+        (is_put ? perf_fill : perf_wipe)(thread, PERF_SEND, message);
     }
-    return ucp_put_nbx(thread->ep, perf_buffer(memory, message), perf_count(memory),
-                       remote_address(thread, message), thread->remote_key, &memory->param);
-}
-
-static inline ucs_status_ptr_t start_get(perf_thread_t *thread, uint64_t message)
-{
-    const perf_memory_t *memory = &thread->memory[PERF_SEND];
-
-    if (perf_has(thread, PERF_VERIFY)) {
-        perf_wipe(thread, PERF_SEND, message);
+    if (is_put) {
+        return ucp_put_nbx(thread->ep, buffer, count, address, thread->remote_key, &local->param);
     }
-    return ucp_get_nbx(thread->ep, perf_buffer(memory, message), perf_count(memory),
-                       remote_address(thread, message), thread->remote_key, &memory->param);
+    return ucp_get_nbx(thread->ep, buffer, count, address, thread->remote_key, &local->param);
 }
 
 static inline void store_word(uint64_t *word, size_t size, uint64_t value)
@@ -119,11 +100,8 @@ static inline ucs_status_ptr_t start(perf_thread_t *thread, uint64_t message, si
 {
     perf_operation_t operation = thread->run->test->operation;
 
-    if (operation == PERF_PUT) {
-        return start_put(thread, message);
-    }
-    if (operation == PERF_GET) {
-        return start_get(thread, message);
+    if (operation == PERF_PUT || operation == PERF_GET) {
+        return start_transfer(thread, operation == PERF_PUT, message);
     }
     return start_atomic(thread, operation, message, place);
 }
@@ -155,7 +133,7 @@ static void one_way(perf_thread_t *thread, uint64_t first, uint64_t end)
         }
         place = place + 1 < window ? place + 1 : 0;
     }
-    flush(thread);
+    perf_wait(thread, ucp_ep_flush_nbx(thread->ep, &(ucp_request_param_t){0}));
 }
 
 /* The target learns of a window of puts by a message, and checks it before the next is written. */
@@ -194,7 +172,7 @@ static void put_ping_pong(perf_thread_t *thread, uint64_t end)
         if (!thread->run->initiator) {
             await_marker(thread, message);
         }
-        perf_wait(thread, start_put(thread, message));
+        perf_wait(thread, start_transfer(thread, true, message));
         if (thread->run->initiator) {
             await_marker(thread, message);
             perf_count_iteration(thread);
