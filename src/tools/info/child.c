@@ -1,8 +1,8 @@
 /* Probes run in child processes, so a driver that hangs or crashes becomes a finding. */
 #include "info.h"
 
+#include <err.h>
 #include <signal.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -18,10 +18,8 @@ void *info_share(size_t size)
 {
     void *memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 
-    if (memory == MAP_FAILED) {
-        perror("ucx_info: cannot map memory");
-        exit(1);
-    }
+    if (memory == MAP_FAILED)
+        err(1, "cannot map memory");
     return memory;
 }
 

@@ -10,9 +10,9 @@
 #include <ucs/sys/system.h>
 #include <ucs/sys/unix_socket.h>
 
+#include <err.h>
 #include <errno.h>
 #include <signal.h>
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -22,17 +22,7 @@ enum {
     RATE_INTERVAL_US = 250000
 };
 
-UCS_F_PRINTF(2, 3) static _Noreturn void give_up(pid_t pid, const char *format, ...)
-{
-    va_list arguments;
-
-    va_start(arguments, format);
-    fprintf(stderr, "ucx_info: process %d ", (int)pid);
-    vfprintf(stderr, format, arguments);
-    fputc('\n', stderr);
-    va_end(arguments);
-    exit(1);
-}
+#define give_up(pid, format, ...) errx(1, "process %d " format, (int)(pid), ##__VA_ARGS__)
 
 /* The id that a process in a container has for itself. */
 static long own_id(pid_t pid)
@@ -74,7 +64,7 @@ static int connect_to(pid_t pid)
     int fd = -1;
 
     if (kill(pid, 0) != 0)
-        give_up(pid, errno == ESRCH ? "does not exist" : "belongs to another user");
+        give_up(pid, "%s", errno == ESRCH ? "does not exist" : "belongs to another user");
     snprintf(path, sizeof(path), "/proc/%d/net/unix", (int)pid);
     snprintf(prefix, sizeof(prefix), " @" UCS_INSPECT_SOCKET "%ld.", own_id(pid));
 

@@ -9,6 +9,8 @@
 #include <ucs/config/table.h>
 
 #include <dlfcn.h>
+#include <err.h>
+#include <errno.h>
 #include <getopt.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -69,8 +71,7 @@ static const char help[] =
 
 static _Noreturn void refuse(const char *why)
 {
-    fprintf(stderr, "ucx_info: %s; see --help\n", why);
-    exit(2);
+    errx(2, "%s; see --help", why);
 }
 
 static pid_t parse_pid(const char *text)
@@ -228,6 +229,10 @@ int main(int argc, char **argv)
 {
     static info_inventory_t inventory;
     static ucs_settings_t settings;
+
+    /* What err.h puts before a message, whatever name the program was started by. */
+    program_invocation_short_name = "ucx_info";
+
     options_t options = parse_options(argc, argv);
     bool needs_settings = options.settings || options.devices || options.doctor;
     bool ok = !needs_settings || ucs_settings_read(&settings, options.prefix, NULL) == UCS_OK;
@@ -275,9 +280,7 @@ int main(int argc, char **argv)
     if (wants_objects(&options.objects))
         ok &= info_print_objects(&options.objects, options.prefix);
     end_member(&options, "\n}\n");
-    if (fflush(stdout) != 0 || ferror(stdout)) {
-        perror("ucx_info: cannot write the report");
-        return 1;
-    }
+    if (fflush(stdout) != 0 || ferror(stdout))
+        err(1, "cannot write the report");
     return !ok;
 }

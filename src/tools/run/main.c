@@ -66,13 +66,6 @@ __attribute__((format(printf, 1, 2))) static char *text_of(const char *format, .
     return text;
 }
 
-static const char *variable_or(const char *name, const char *otherwise)
-{
-    const char *value = getenv(name);
-
-    return value != NULL ? value : otherwise;
-}
-
 /* An empty list gets no separator, since an empty entry of a path means the current folder. */
 static char *joined(const char *first, char separator, const char *second)
 {
@@ -91,7 +84,7 @@ static char *with_item(const char *list, char separator, const char *item)
 
 static void put_first(const char *name, const char *if_unset, const char *item)
 {
-    const char *list = variable_or(name, if_unset);
+    const char *list = getenv(name) ?: if_unset;
 
     if (strcspn(list, ":") != strlen(item) || strncmp(list, item, strlen(item)) != 0)
         setenv(name, joined(item, ':', list), true);
@@ -111,9 +104,8 @@ static size_t count_files(const char *folder, const char *pattern)
 static const char *find_folder(const char *from, const char *relative)
 {
     const char *path = text_of("%s/%s", from, relative);
-    const char *folder = realpath(path, NULL);
 
-    return folder != NULL ? folder : path;
+    return realpath(path, NULL) ?: path;
 }
 
 static void choose_libraries(const char *libdir)
@@ -132,7 +124,7 @@ static void choose_libraries(const char *libdir)
 
         if (access(path, R_OK) != 0)
             refuse("%s is missing; run 'make install' and use the installed program", path);
-        setenv("LD_PRELOAD", with_item(variable_or("LD_PRELOAD", ""), ':', path), true);
+        setenv("LD_PRELOAD", with_item(getenv("LD_PRELOAD") ?: "", ':', path), true);
     }
 
     /* A shared folder, such as /usr/local/lib, would replace other libraries too. */
@@ -140,7 +132,7 @@ static void choose_libraries(const char *libdir)
         put_first("LD_LIBRARY_PATH", "", libdir);
 
     /* AddressSanitizer refuses to start behind any preload, though ours replace no allocator. */
-    const char *options = variable_or("ASAN_OPTIONS", "");
+    const char *options = getenv("ASAN_OPTIONS") ?: "";
     if (strstr(options, "verify_asan_link_order") == NULL)
         setenv("ASAN_OPTIONS", joined(options, ':', "verify_asan_link_order=0"), true);
 }
@@ -191,7 +183,7 @@ static char *with_forwarded(const char *list, char separator)
 
 static void forward_in(const char *name, const char *if_unset, char separator)
 {
-    setenv(name, with_forwarded(variable_or(name, if_unset), separator), true);
+    setenv(name, with_forwarded(getenv(name) ?: if_unset, separator), true);
 }
 
 static bool is_mca_option(const char *argument)
@@ -204,7 +196,7 @@ static bool is_mca_option(const char *argument)
 /* MPICH gives remote ranks the whole environment, and Open MPI only what it is told to. */
 static void forward_to_remote_ranks(int count, char **command)
 {
-    const char *delimiter = variable_or("OMPI_MCA_mca_base_env_list_delimiter", "");
+    const char *delimiter = getenv("OMPI_MCA_mca_base_env_list_delimiter") ?: "";
     char separator = *(*delimiter != '\0' ? delimiter : ";");
     bool has_list = false;
 
