@@ -21,8 +21,7 @@ typedef struct {
     uint64_t base;
     uint64_t length;
     uint64_t last_use;
-    unsigned uses; /* until it is mapped or refused */
-    bool was_tried;
+    uint64_t uses;
     uct_md_cpu_mapping_t mapping; /* its address is NULL unless it is mapped */
 } window_t;
 
@@ -72,15 +71,15 @@ static window_t *find_window(const window_t *wanted, bool is_registered)
     bool maps_at_once = is_registered && oldest->domain == NULL;
     close_window(oldest);
     *oldest = *wanted;
-    oldest->uses = maps_at_once ? USES_BEFORE_MAPPING : 0;
+    oldest->uses = maps_at_once ? USES_BEFORE_MAPPING - 1 : 0;
     return oldest;
 }
 
+/* Tries only once, so a window that was refused costs nothing more. */
 static void map_if_worthwhile(window_t *window, const uct_memory_t *memory, bool is_registered)
 {
-    if (window->was_tried || ++window->uses < USES_BEFORE_MAPPING)
+    if (++window->uses != USES_BEFORE_MAPPING)
         return;
-    window->was_tried = true;
     if (window->domain->ops.map_for_cpu(&memory->md, (void *)window->base, window->length,
                                         is_registered, &window->mapping) != UCS_OK) {
         window->mapping.address = NULL;

@@ -60,7 +60,7 @@ static ucs_status_t activate(uct_domain_t *domain, const ucs_settings_t *setting
                 uct_md_failure());
         return status;
     }
-    if (is_automatic && !domain->ops.is_installed())
+    if (is_automatic && domain->ops.is_installed != NULL && !domain->ops.is_installed())
         return uct_md_fail(UCS_ERR_NO_DEVICE,
                            "the kernel shows no such device (UCX_MEMORY_DOMAINS=%s tries anyway)",
                            domain->name);
@@ -70,7 +70,7 @@ static ucs_status_t activate(uct_domain_t *domain, const ucs_settings_t *setting
     if (domain->ops.configure != NULL)
         domain->ops.configure((settings->gpu_events ? UCT_MD_PREFER_EVENTS : 0) |
                               (settings->gpu_copy_engine ? UCT_MD_PREFER_COPY_ENGINE : 0));
-    return domain->ops.open();
+    return domain->ops.open != NULL ? domain->ops.open() : UCS_OK;
 }
 
 static ucs_status_t open_all(const ucs_settings_t *settings)
@@ -128,8 +128,12 @@ void uct_domains_close(void)
         uct_cpu_mappings_close(0, UINT64_MAX);
         uct_exporter_close();
         uct_import_cache_close();
-        while (active_count > 0)
-            active[--active_count]->ops.close();
+        while (active_count > 0) {
+            const uct_domain_t *domain = active[--active_count];
+
+            if (domain->ops.close != NULL)
+                domain->ops.close();
+        }
     }
     pthread_mutex_unlock(&lock);
 }
@@ -250,5 +254,6 @@ ucs_status_t uct_memory_allocate(ucs_memory_type_t type, size_t length,
 
 void uct_memory_release(const uct_allocation_t *allocation)
 {
-    allocation->domain->ops.release(allocation->address, allocation->cookie);
+    if (allocation->domain->ops.release != NULL)
+        allocation->domain->ops.release(allocation->address, allocation->cookie);
 }

@@ -12,7 +12,7 @@ BEGIN_C_DECLS
 #define UCT_FAILURE_SIZE 320
 
 typedef struct {
-    uct_memory_domain_t ops; /* with the defaults filled in */
+    uct_memory_domain_t ops; /* with the defaults of module.c filled in */
     char name[UCT_DOMAIN_NAME_SIZE];
     bool is_active;
     char why_inactive[UCT_FAILURE_SIZE];

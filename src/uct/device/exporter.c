@@ -75,8 +75,7 @@ static ucs_status_t send_chunk(const uct_memory_t *memory, const uct_md_extent_t
 
     if (status == UCS_OK && !uct_share_send(importer->fd, &message, descriptor))
         status = UCS_ERR_CONNECTION_RESET;
-    if (descriptor >= 0)
-        close(descriptor);
+    ucs_fd_close(&descriptor);
     return status;
 }
 

@@ -43,20 +43,6 @@ ucs_status_t uct_md_load_library(const char *soname, const uct_md_symbol_t *symb
     return UCS_OK;
 }
 
-static bool default_is_installed(void)
-{
-    return true;
-}
-
-static ucs_status_t default_open(void)
-{
-    return UCS_OK;
-}
-
-static void default_close(void)
-{
-}
-
 static ucs_status_t default_query_device(int device, uct_md_device_info_t *info)
 {
     return UCS_ERR_NO_ELEM;
@@ -77,20 +63,6 @@ static ucs_status_t default_allocate(ucs_memory_type_t type, size_t length, void
                                      void **cookie)
 {
     return uct_md_fail(UCS_ERR_UNSUPPORTED, "its domain cannot allocate; map memory of your own");
-}
-
-static void default_release(void *address, void *cookie)
-{
-}
-
-static ucs_status_t default_queue_create(const uct_md_memory_t *memory, void **queue)
-{
-    *queue = NULL;
-    return UCS_OK;
-}
-
-static void default_queue_destroy(void *queue)
-{
 }
 
 static ucs_status_t default_staging_allocate(void *queue, uct_md_staging_t *staging)
@@ -127,18 +99,13 @@ static unsigned default_route_flags(uint32_t route)
     return 0;
 }
 
+/* Operations with one caller, and nothing to do by default, stay NULL: that caller checks. */
 static void fill_defaults(uct_memory_domain_t *ops)
 {
-    ops->is_installed = ops->is_installed ?: default_is_installed;
-    ops->open = ops->open ?: default_open;
-    ops->close = ops->close ?: default_close;
     ops->query_device = ops->query_device ?: default_query_device;
     ops->bind = ops->bind ?: default_bind;
     ops->context_is_alive = ops->context_is_alive ?: default_context_is_alive;
     ops->allocate = ops->allocate ?: default_allocate;
-    ops->release = ops->release ?: default_release;
-    ops->queue_create = ops->queue_create ?: default_queue_create;
-    ops->queue_destroy = ops->queue_destroy ?: default_queue_destroy;
     ops->staging_allocate = ops->staging_allocate ?: default_staging_allocate;
     ops->staging_release = ops->staging_release ?: default_staging_release;
     ops->copy_test = ops->copy_test ?: default_copy_test;

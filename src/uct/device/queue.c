@@ -44,7 +44,9 @@ ucs_status_t uct_queue_create(const uct_memory_t *memory, const ucs_settings_t *
     if (queue == NULL)
         return uct_md_fail(UCS_ERR_NO_MEMORY, "out of host memory");
 
-    ucs_status_t status = memory->domain->ops.queue_create(&memory->md, &queue->handle);
+    const uct_memory_domain_t *ops = &memory->domain->ops;
+    ucs_status_t status =
+        ops->queue_create != NULL ? ops->queue_create(&memory->md, &queue->handle) : UCS_OK;
     if (status != UCS_OK) {
         free(queue);
         return status;
@@ -72,7 +74,8 @@ void uct_queue_destroy(uct_queue_t *queue)
         queue->domain->ops.staging_release(queue->handle, &fragment->staging);
         free(fragment);
     }
-    queue->domain->ops.queue_destroy(queue->handle);
+    if (queue->domain->ops.queue_destroy != NULL)
+        queue->domain->ops.queue_destroy(queue->handle);
     free(queue);
 }
 

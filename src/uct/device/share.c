@@ -4,9 +4,9 @@
 #include <ucs/log/log.h>
 #include <ucs/stats/counters.h>
 #include <ucs/sys/arith.h>
+#include <ucs/sys/fd.h>
 
 #include <stdatomic.h>
-#include <unistd.h>
 
 static uint64_t mix(uint64_t value)
 {
@@ -85,8 +85,7 @@ ucs_status_t uct_share_make_key(const uct_memory_t *memory, const void *address,
                       descriptor < 0;
     if (!key->has_handle)
         key->handle = (uct_md_handle_t){0};
-    if (descriptor >= 0)
-        close(descriptor);
+    ucs_fd_close(&descriptor);
     return uct_exporter_start();
 }
 
