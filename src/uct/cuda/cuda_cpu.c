@@ -23,17 +23,23 @@ typedef struct {
     unsigned long handle;
 } pin_t;
 
-/* The interface of libgdrapi.so.2. Few machines that build have its header. */
+/* libgdrapi.so.2, as X(result, function, parameters...). Few build machines have its header. */
+#define GDRCOPY_FUNCTIONS(X)                                                                \
+    X(void *, gdr_open, void)                                                               \
+    X(int, gdr_close, void *gdr)                                                            \
+    X(int, gdr_pin_buffer, void *gdr, unsigned long address, size_t length, uint64_t token, \
+      uint32_t space, pin_t *pin)                                                           \
+    X(int, gdr_unpin_buffer, void *gdr, pin_t pin)                                          \
+    X(int, gdr_map, void *gdr, pin_t pin, void **start, size_t length)                      \
+    X(int, gdr_unmap, void *gdr, pin_t pin, void *start, size_t length)                     \
+    X(int, gdr_copy_to_mapping, pin_t pin, void *to, const void *from, size_t length)       \
+    X(int, gdr_copy_from_mapping, pin_t pin, void *to, const void *from, size_t length)
+
+#define MEMBER(result, function, ...) result (*function)(__VA_ARGS__);
+#define SYMBOL(result, function, ...) UCT_MD_SYMBOL(library, function, false),
+
 static struct {
-    void *(*gdr_open)(void);
-    int (*gdr_close)(void *gdr);
-    int (*gdr_pin_buffer)(void *gdr, unsigned long address, size_t length, uint64_t token,
-                          uint32_t space, pin_t *pin);
-    int (*gdr_unpin_buffer)(void *gdr, pin_t pin);
-    int (*gdr_map)(void *gdr, pin_t pin, void **start, size_t length);
-    int (*gdr_unmap)(void *gdr, pin_t pin, void *start, size_t length);
-    int (*gdr_copy_to_mapping)(pin_t pin, void *to, const void *from, size_t length);
-    int (*gdr_copy_from_mapping)(pin_t pin, void *to, const void *from, size_t length);
+    GDRCOPY_FUNCTIONS(MEMBER)
 } library;
 
 static pthread_mutex_t lock;
@@ -55,16 +61,7 @@ void uct_cuda_close_gdrcopy(void)
 
 static bool has_gdrcopy(void)
 {
-    static const uct_md_symbol_t symbols[] = {
-        UCT_MD_SYMBOL(library, gdr_open, false),
-        UCT_MD_SYMBOL(library, gdr_close, false),
-        UCT_MD_SYMBOL(library, gdr_pin_buffer, false),
-        UCT_MD_SYMBOL(library, gdr_unpin_buffer, false),
-        UCT_MD_SYMBOL(library, gdr_map, false),
-        UCT_MD_SYMBOL(library, gdr_unmap, false),
-        UCT_MD_SYMBOL(library, gdr_copy_to_mapping, false),
-        UCT_MD_SYMBOL(library, gdr_copy_from_mapping, false),
-    };
+    static const uct_md_symbol_t symbols[] = {GDRCOPY_FUNCTIONS(SYMBOL)};
 
     if (!has_looked) {
         pthread_mutex_lock(&lock);

@@ -10,12 +10,6 @@ static bool rocm_is_installed(void)
     return access("/dev/kfd", F_OK) == 0 || access("/dev/dxg", F_OK) == 0;
 }
 
-static ucs_status_t rocm_open(void)
-{
-    uct_rocm_forget_allocations();
-    return uct_rocm_load();
-}
-
 static ucs_status_t rocm_query_device(int device, uct_md_device_info_t *info)
 {
     ucs_status_t status = uct_rocm_start();
@@ -146,7 +140,7 @@ const uct_memory_domain_t uct_memory_domain = {
     .memory_types = (1U << UCS_MEMORY_TYPE_ROCM) | (1U << UCS_MEMORY_TYPE_ROCM_MANAGED),
     .cpu_memory_types = 1U << UCS_MEMORY_TYPE_ROCM_MANAGED,
     .is_installed = rocm_is_installed,
-    .open = rocm_open,
+    .open = uct_rocm_load,
     .close = uct_rocm_stop,
     .query_device = rocm_query_device,
     .detect = rocm_detect,

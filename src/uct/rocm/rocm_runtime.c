@@ -29,10 +29,10 @@ ucs_status_t uct_rocm_load(void)
     static const uct_md_symbol_t symbols[] = {UCT_ROCM_FUNCTIONS(SYMBOL)
                                                   UCT_ROCM_LATER_FUNCTIONS(LATER_SYMBOL)};
 
+    uct_rocm_forget_allocations();
     pthread_mutex_init(&lock, NULL);
     is_started = false;
-    return uct_md_load_library("libhsa-runtime64.so.1", symbols,
-                               sizeof(symbols) / sizeof(symbols[0]));
+    return uct_md_load_library("libhsa-runtime64.so.1", symbols, ucs_static_array_size(symbols));
 }
 
 ucs_status_t uct_rocm_check(hsa_status_t result, const char *call)

@@ -44,17 +44,15 @@ static bool has_drivers(void)
            ZE_RESULT_ERROR_UNINITIALIZED;
 }
 
-static uct_ze_device_t *add_device(ze_device_handle_t handle)
+static void add_device(ze_device_handle_t handle)
 {
     ze_device_properties_t properties = {.stype = ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES};
-    if (uct_ze_state.device_count == UCT_ZE_MAX_DEVICES ||
-        uct_ze.zeDeviceGetProperties(handle, &properties) != ZE_RESULT_SUCCESS ||
-        properties.type != ZE_DEVICE_TYPE_GPU)
-        return NULL;
 
-    uct_ze_device_t *device = &uct_ze_state.devices[uct_ze_state.device_count++];
-    *device = (uct_ze_device_t){.handle = handle, .uuid = properties.uuid};
-    return device;
+    if (uct_ze_state.device_count < UCT_ZE_MAX_DEVICES &&
+        uct_ze.zeDeviceGetProperties(handle, &properties) == ZE_RESULT_SUCCESS &&
+        properties.type == ZE_DEVICE_TYPE_GPU)
+        uct_ze_state.devices[uct_ze_state.device_count++] =
+            (uct_ze_device_t){.handle = handle, .uuid = properties.uuid};
 }
 
 static void add_tiles(uct_ze_device_t *device)
