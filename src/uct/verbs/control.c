@@ -32,30 +32,39 @@ verbs_control_t verbs_control_for(const verbs_link_t *link, verbs_control_kind_t
     return message;
 }
 
-verbs_control_t verbs_control_answering(const verbs_control_t *message, verbs_control_kind_t kind)
-{
-    return (verbs_control_t){
-        .hello = ucs_hello_make(VERBS_MAGIC, message->hello.from, message->hello.to, 0),
-        .token = message->token,
-        .serial = message->serial,
-        .kind = (uint8_t)kind,
-        .to_opener = !message->to_opener,
-        .purpose = message->purpose};
-}
-
 void verbs_control_send(const verbs_link_t *link, const verbs_control_t *message)
 {
     if (link->terms.route != NULL)
         verbs_mailbox_send(link->terms.route, link->peer.number, message);
 }
 
-void verbs_control_answer(verbs_caller_t *caller, const verbs_control_t *message,
-                          const verbs_control_t *answer)
+void verbs_control_say(const verbs_link_t *link, verbs_control_kind_t kind, uint16_t serial)
 {
+    verbs_control_t message = verbs_control_for(link, kind);
+
+    message.serial = serial;
+    verbs_control_send(link, &message);
+}
+
+void verbs_control_answer(verbs_caller_t *caller, const verbs_control_t *message,
+                          verbs_control_kind_t kind, const char *why)
+{
+    verbs_control_t answer = {
+        .hello = ucs_hello_make(VERBS_MAGIC, message->hello.from, message->hello.to, 0),
+        .token = message->token,
+        .serial = message->serial,
+        .kind = (uint8_t)kind,
+        .to_opener = !message->to_opener,
+        .purpose = message->purpose};
+
+    if (kind == VERBS_PONG)
+        answer.mtu = (uint8_t)ucs_size_min(message->mtu, caller->port->mtu);
+    if (why != NULL)
+        snprintf(answer.why, sizeof(answer.why), "%s", why);
     if (caller->request != NULL)
-        rdma_reject(caller->request, answer, VERBS_CM_ANSWER_SIZE);
+        rdma_reject(caller->request, &answer, VERBS_CM_ANSWER_SIZE);
     else if (!caller->port->by_cm)
-        verbs_mailbox_send_to(caller->port, &message->reply_to, answer);
+        verbs_mailbox_send_to(caller->port, &message->reply_to, &answer);
 }
 
 void verbs_control_try_mtus(verbs_port_t *port, const verbs_site_t *to, verbs_control_t message,
@@ -89,16 +98,6 @@ bool verbs_retry_again(verbs_retry_t *retry, uint64_t salt)
     return true;
 }
 
-static void answer_with(verbs_caller_t *caller, const verbs_control_t *message,
-                        verbs_control_kind_t kind)
-{
-    verbs_control_t answer = verbs_control_answering(message, kind);
-
-    if (kind == VERBS_PONG)
-        answer.mtu = (uint8_t)ucs_size_min(message->mtu, caller->port->mtu);
-    verbs_control_answer(caller, message, &answer);
-}
-
 static bool expects_answer(const verbs_control_t *message)
 {
     unsigned kind = message->kind;
@@ -116,7 +115,7 @@ static void say_gone(verbs_caller_t *caller, const verbs_control_t *message)
     if (expects_answer(message) &&
         (caller->request != NULL ||
          (message->to_pid_space == ours->pid_space && message->to_pid == ours->pid)))
-        answer_with(caller, message, VERBS_GONE);
+        verbs_control_answer(caller, message, VERBS_GONE, NULL);
 }
 
 static void receive_without_link(verbs_iface_t *iface, verbs_caller_t *caller,
@@ -124,7 +123,7 @@ static void receive_without_link(verbs_iface_t *iface, verbs_caller_t *caller,
 {
     if (message->kind != VERBS_PING && message->kind != VERBS_OPEN) {
         if (expects_answer(message))
-            answer_with(caller, message, VERBS_RESET);
+            verbs_control_answer(caller, message, VERBS_RESET, NULL);
     } else if (message->to_opener || !uct_iface_is_wanted_by(&iface->base, &message->hello)) {
         return;
     } else if (iface->is_closing) {
@@ -132,7 +131,7 @@ static void receive_without_link(verbs_iface_t *iface, verbs_caller_t *caller,
     } else if (message->kind == VERBS_OPEN) {
         verbs_setup_accept_link(iface, caller, message);
     } else if (!(iface->failed_hubs & UCS_BIT(caller->port->index))) {
-        answer_with(caller, message, VERBS_PONG);
+        verbs_control_answer(caller, message, VERBS_PONG, NULL);
     }
 }
 
@@ -141,7 +140,7 @@ static void receive_on_link(verbs_link_t *link, verbs_caller_t *caller,
 {
     switch (message->kind) {
     case VERBS_PING:
-        answer_with(caller, message, VERBS_PONG);
+        verbs_control_answer(caller, message, VERBS_PONG, NULL);
         break;
     case VERBS_PONG:
         link->pongs++;
@@ -154,7 +153,7 @@ static void receive_on_link(verbs_link_t *link, verbs_caller_t *caller,
         break;
     case VERBS_LEAVE:
         if (link->transfers == 0)
-            answer_with(caller, message, VERBS_RESET);
+            verbs_control_answer(caller, message, VERBS_RESET, NULL);
         break;
     case VERBS_RESET:
         verbs_link_fail(link, UCS_ERR_IO_ERROR, "the peer's end of the link failed");

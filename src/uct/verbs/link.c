@@ -173,15 +173,13 @@ void verbs_link_destroy(verbs_link_t *link)
 
 static void finish(verbs_link_t *link)
 {
-    verbs_control_t reset = verbs_control_for(link, VERBS_RESET);
-
     /* A send that found the peer gone may have been noticed before its goodbye. */
     if (link->peer_left)
         link->failure = UCS_ERR_CONNECTION_RESET;
     verbs_bulk_cancel(link, link->failure);
     verbs_discard_backlog(link);
     ucs_async_lock();
-    verbs_control_send(link, &reset);
+    verbs_control_say(link, VERBS_RESET, 0);
     if (link->failure == UCS_ERR_ENDPOINT_TIMEOUT && link->terms.route != NULL)
         verbs_route_forget(link->terms.route);
     strip(link);

@@ -130,11 +130,9 @@ static void destroy_qp_for_messages(verbs_path_t *path)
 void verbs_path_stop(verbs_path_t *path)
 {
     verbs_link_t *link = path->link;
-    verbs_control_t released = verbs_control_for(link, VERBS_RELEASED);
 
-    released.serial = path->serial;
     if (path->qp.qp != NULL && !link->is_ending)
-        verbs_control_send(link, &released);
+        verbs_control_say(link, VERBS_RELEASED, path->serial);
     ucs_timer_stop(&path->retry.timer);
     if (link->connected == path)
         destroy_qp_for_messages(path);

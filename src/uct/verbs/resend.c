@@ -150,13 +150,12 @@ static void probe(verbs_link_t *link, uint64_t now)
 static void linger(verbs_link_t *link, uint64_t now)
 {
     verbs_stream_t *stream = &link->stream;
-    verbs_control_t leave = verbs_control_for(link, VERBS_LEAVE);
 
     if (now - stream->stuck_since_ns > verbs_linger_ns(link->iface)) {
         verbs_link_break(link, UCS_ERR_CANCELED, "closed");
         return;
     }
-    verbs_control_send(link, &leave);
+    verbs_control_say(link, VERBS_LEAVE, 0);
     stream->probe_ns = now + PATIENT_NS;
 }
 

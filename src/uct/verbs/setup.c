@@ -109,15 +109,11 @@ static verbs_control_t request_for(verbs_path_t *path)
 
 static void send_request(verbs_path_t *path, unsigned round)
 {
-    verbs_control_t ping = verbs_control_for(path->link, VERBS_PING);
+    bool is_proven = is_on_links_ports(path);
 
-    if (is_on_links_ports(path)) {
-        verbs_control_try_mtus(path->port, &path->peer, request_for(path), 0);
-        return;
-    }
-    verbs_control_try_mtus(path->port, &path->peer, request_for(path), round);
-    if (round > 0)
-        verbs_control_send(path->link, &ping);
+    verbs_control_try_mtus(path->port, &path->peer, request_for(path), is_proven ? 0 : round);
+    if (!is_proven && round > 0)
+        verbs_control_say(path->link, VERBS_PING, 0);
 }
 
 static void take_acceptance(verbs_path_t *path, const verbs_control_t *answer)
@@ -268,11 +264,9 @@ void verbs_setup_request(verbs_path_t *path)
 static void repeat_release(ucs_timer_t *timer)
 {
     verbs_path_t *path = ucs_container_of(timer, verbs_path_t, retry.timer);
-    verbs_control_t release = verbs_control_for(path->link, VERBS_RELEASE);
 
-    release.serial = path->serial;
     if (!path->port->by_cm && verbs_retry_again(&path->retry, path->link->token))
-        verbs_control_send(path->link, &release);
+        verbs_control_say(path->link, VERBS_RELEASE, path->serial);
     else
         verbs_path_destroy(path);
 }
@@ -285,22 +279,13 @@ void verbs_setup_release(verbs_path_t *path)
 
 /* ---- The end that answers ---- */
 
-static void refuse(verbs_caller_t *caller, const verbs_control_t *request,
-                   verbs_control_kind_t kind, const char *why)
-{
-    verbs_control_t answer = verbs_control_answering(request, kind);
-
-    snprintf(answer.why, sizeof(answer.why), "%s", why);
-    verbs_control_answer(caller, request, &answer);
-}
-
 static void refuse_for_errno(verbs_caller_t *caller, const verbs_control_t *request)
 {
     const char *why = verbs_error_text(errno);
 
     ucs_log_once(UCS_LOG_LEVEL_WARN, "rc_verbs: refused a connection on %s: %s", caller->port->name,
                  why);
-    refuse(caller, request, VERBS_REFUSE, why);
+    verbs_control_answer(caller, request, VERBS_REFUSE, why);
 }
 
 /* If this is lost, the request comes again. */
@@ -387,7 +372,8 @@ void verbs_setup_accept_link(verbs_iface_t *iface, verbs_caller_t *caller,
     if (!ucs_wire_agree(&theirs, &wire)) {
         ucs_log_once(UCS_LOG_LEVEL_WARN, "rc_verbs: refused a connection: %s",
                      ucs_wire_mismatch(&theirs).text);
-        refuse(caller, open, VERBS_REFUSE, "it has no wire version in common with this process");
+        verbs_control_answer(caller, open, VERBS_REFUSE,
+                             "it has no wire version in common with this process");
         return;
     }
     if (!is_sound_open(iface, caller, open))
@@ -452,7 +438,7 @@ static void accept_path(verbs_link_t *link, verbs_caller_t *caller, const verbs_
     if (!is_ready)
         return;
     if (!has_seat || !make_way(link, caller, request)) {
-        refuse(caller, request, VERBS_BUSY, "it is at its limit, UCX_RC_MAX_NUM_EPS");
+        verbs_control_answer(caller, request, VERBS_BUSY, "it is at its limit, UCX_RC_MAX_NUM_EPS");
         return;
     }
 
@@ -462,13 +448,6 @@ static void accept_path(verbs_link_t *link, verbs_caller_t *caller, const verbs_
     refuse_for_errno(caller, request);
     if (path != NULL)
         verbs_path_destroy(path);
-}
-
-static void say_released(const verbs_link_t *link, const verbs_control_t *message)
-{
-    verbs_control_t answer = verbs_control_answering(message, VERBS_RELEASED);
-
-    verbs_control_send(link, &answer);
 }
 
 void verbs_setup_receive(verbs_link_t *link, verbs_caller_t *caller, const verbs_control_t *message)
@@ -493,14 +472,14 @@ void verbs_setup_receive(verbs_link_t *link, verbs_caller_t *caller, const verbs
                                verbs_link_has_datagrams(link))
             take_answer(link, path, message);
         else if (path == NULL && message->serial != 0 && message->kind == VERBS_ACCEPT)
-            say_released(link, message);
+            verbs_control_say(link, VERBS_RELEASED, message->serial);
         break;
     case VERBS_RELEASE:
     case VERBS_RELEASED:
         if (path != NULL)
             verbs_path_retire(path);
         else if (message->kind == VERBS_RELEASE)
-            say_released(link, message);
+            verbs_control_say(link, VERBS_RELEASED, message->serial);
         break;
     default:
         break;

@@ -88,16 +88,16 @@ static inline void verbs_wake(const verbs_iface_t *iface)
 
 /* ---- control.c: async lock ---- */
 
-/* A message to the other end of a link, and the answer to a message. */
+/* A message to the other end of a link. */
 verbs_control_t verbs_control_for(const verbs_link_t *link, verbs_control_kind_t kind);
-verbs_control_t verbs_control_answering(const verbs_control_t *message, verbs_control_kind_t kind);
 
-/* Sends by the link's own route, if it has one. */
+/* Sends by the link's own route, if it has one. The second is for a message with no more to say. */
 void verbs_control_send(const verbs_link_t *link, const verbs_control_t *message);
+void verbs_control_say(const verbs_link_t *link, verbs_control_kind_t kind, uint16_t serial);
 
-/* Through RDMA CM, this rejects the request. */
+/* Only a refusal has a `why`. Through RDMA CM, any such answer rejects the request. */
 void verbs_control_answer(verbs_caller_t *caller, const verbs_control_t *message,
-                          const verbs_control_t *answer);
+                          verbs_control_kind_t kind, const char *why);
 
 /* Sends a message at its MTU and, past the first rounds, at each smaller one that is usual. */
 void verbs_control_try_mtus(verbs_port_t *port, const verbs_site_t *to, verbs_control_t message,
