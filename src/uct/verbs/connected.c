@@ -147,8 +147,7 @@ static void handle_completion(verbs_path_t *path, const struct ibv_wc *completio
                          "the peer does not answer on %s: it has ended, or the network is down",
                          link->base.netdev);
     } else if (completion->status != IBV_WC_SUCCESS) {
-        verbs_link_break(link, UCS_ERR_IO_ERROR, "the queue pair on %s failed: %s",
-                         link->base.netdev, ibv_wc_status_str(completion->status));
+        verbs_path_break_link(path, ibv_wc_status_str(completion->status));
     } else {
         retire(path, completion->wr_id);
         if (ucs_unlikely(link->is_closed))

@@ -236,7 +236,7 @@ static int proven_pair(const verbs_dial_t *dial)
 static void give_up(verbs_dial_t *dial, const char *why)
 {
     ucs_timer_stop(&dial->retry.timer);
-    verbs_link_fail(dial->link, UCS_ERR_UNREACHABLE, "%s", why);
+    verbs_link_fail(dial->link, UCS_ERR_UNREACHABLE, why);
 }
 
 static void give_up_at_deadline(verbs_dial_t *dial)

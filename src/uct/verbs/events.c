@@ -31,7 +31,7 @@ static void fail_if_affected(verbs_link_t *link, const void *arg)
     const outage_t *outage = arg;
 
     if (link->hub != NULL && link->hub->port == outage->port)
-        verbs_link_fail(link, UCS_ERR_IO_ERROR, "%s", outage->why);
+        verbs_link_fail(link, UCS_ERR_IO_ERROR, outage->why);
     if (!outage->is_only_hub) {
         fail_paths_on(&link->paths, outage);
         fail_paths_on(&link->served_paths, outage);

@@ -181,7 +181,7 @@ verbs_hub_t *verbs_hub_prepare(verbs_iface_t *iface, verbs_port_t *port, unsigne
 
     /* A worker that is asleep armed none of this. */
     uct_iface_activate(&iface->base);
-    verbs_wake(iface);
+    uct_iface_wake(&iface->base);
     return hub;
 }
 

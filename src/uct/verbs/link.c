@@ -81,17 +81,19 @@ void verbs_link_call_worker(verbs_link_t *link)
     link->iface->has_work = true;
 }
 
-static UCS_F_PRINTF(3, 0) void break_for(verbs_link_t *link, ucs_status_t status,
-                                         const char *format, va_list arguments)
+void verbs_link_break(verbs_link_t *link, ucs_status_t status, const char *format, ...)
 {
     struct ibv_qp_attr error_state = {.qp_state = IBV_QPS_ERR};
     verbs_iface_t *iface = link->iface;
+    va_list arguments;
 
     if (link->state >= VERBS_LINK_DRAINING)
         return;
     link->failure = status;
+    va_start(arguments, format);
     if (vasprintf(&link->why, format, arguments) < 0)
         link->why = NULL;
+    va_end(arguments);
 
     /* This ends a message that is half received. A peer that left still awaits our last ack. */
     if (link->connected != NULL && !link->peer_left)
@@ -105,24 +107,11 @@ static UCS_F_PRINTF(3, 0) void break_for(verbs_link_t *link, ucs_status_t status
     iface->needs_tick = true;
 }
 
-void verbs_link_break(verbs_link_t *link, ucs_status_t status, const char *format, ...)
+void verbs_link_fail(verbs_link_t *link, ucs_status_t status, const char *why)
 {
-    va_list arguments;
-
-    va_start(arguments, format);
-    break_for(link, status, format, arguments);
-    va_end(arguments);
-}
-
-void verbs_link_fail(verbs_link_t *link, ucs_status_t status, const char *format, ...)
-{
-    va_list arguments;
-
-    va_start(arguments, format);
     verbs_lock(link->iface);
-    break_for(link, status, format, arguments);
+    verbs_link_break(link, status, "%s", why);
     verbs_unlock_async(link->iface);
-    va_end(arguments);
 }
 
 /* Async lock. Leaves only the struct, which the owner may still name. */

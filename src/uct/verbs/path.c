@@ -186,11 +186,19 @@ bool verbs_path_retire(verbs_path_t *path)
     return true;
 }
 
+void verbs_path_break_link(const verbs_path_t *path, const char *why)
+{
+    verbs_link_break(path->link, UCS_ERR_IO_ERROR, "the queue pair on %s failed: %s",
+                     path->port->name, why);
+}
+
 void verbs_path_fail(verbs_path_t *path, const char *why)
 {
-    if (!verbs_path_retire(path))
-        verbs_link_fail(path->link, UCS_ERR_IO_ERROR, "the queue pair on %s failed: %s",
-                        path->port->name, why);
+    if (verbs_path_retire(path))
+        return;
+    verbs_lock(path->link->iface);
+    verbs_path_break_link(path, why);
+    verbs_unlock_async(path->link->iface);
 }
 
 void verbs_path_avoid(verbs_path_t *path, bool is_unreachable, const char *why)

@@ -218,8 +218,7 @@ static bool admit_from_path(verbs_path_t *path, verbs_bounce_t *bounce,
 
     if (ucs_unlikely(completion->status != IBV_WC_SUCCESS)) {
         if (link->sends_connected || link->receives_connected)
-            verbs_link_break(link, UCS_ERR_IO_ERROR, "the queue pair on %s failed: %s",
-                             link->base.netdev, ibv_wc_status_str(completion->status));
+            verbs_path_break_link(path, ibv_wc_status_str(completion->status));
         return false;
     }
 

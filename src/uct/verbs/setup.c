@@ -91,7 +91,7 @@ static void give_up(verbs_path_t *path, bool is_for_good, const char *action, co
         verbs_path_avoid(path, is_for_good, why);
         verbs_path_fail(path, why);
     } else if (link->dial != NULL) {
-        verbs_link_fail(link, UCS_ERR_UNREACHABLE, "%s", why);
+        verbs_link_fail(link, UCS_ERR_UNREACHABLE, why);
     } else {
         verbs_path_fail(path, why);
     }
@@ -142,7 +142,7 @@ static void take_acceptance(verbs_path_t *path, const verbs_control_t *answer)
         verbs_link_call_worker(link);
         verbs_unlock_async(link->iface);
     }
-    verbs_wake(link->iface);
+    uct_iface_wake(&link->iface->base);
 }
 
 /* With a path of NULL, it answers the OPEN of a link on datagrams. */
@@ -157,15 +157,18 @@ static void take_answer(verbs_link_t *link, verbs_path_t *path, const verbs_cont
             take_acceptance(path, answer);
         } else if (is_sound && answer->mtu == link->terms.mtu) {
             verbs_link_start(link, answer);
-            verbs_wake(link->iface);
+            uct_iface_wake(&link->iface->base);
         }
         return;
     }
     snprintf(cause, sizeof(cause), "%.*s", (int)sizeof(answer->why), answer->why);
-    if (path != NULL)
+    if (path != NULL) {
         give_up(path, answer->kind != VERBS_BUSY, "the peer cannot connect", cause);
-    else
-        verbs_link_fail(link, UCS_ERR_UNREACHABLE, "the peer cannot connect: %s", cause);
+        return;
+    }
+    verbs_lock(link->iface);
+    verbs_link_break(link, UCS_ERR_UNREACHABLE, "the peer cannot connect: %s", cause);
+    verbs_unlock_async(link->iface);
 }
 
 static void cm_has_failed(verbs_path_t *path, const char *why)

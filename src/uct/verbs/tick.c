@@ -61,7 +61,7 @@ void verbs_unlock_and_wake(verbs_iface_t *iface)
 
     verbs_unlock_async(iface);
     if (needs_worker)
-        verbs_wake(iface);
+        uct_iface_wake(&iface->base);
 }
 
 static void probe(verbs_link_t *link)

@@ -81,11 +81,6 @@ void verbs_unlock_async(verbs_iface_t *iface);
 /* The second again, which also wakes a worker that has something to do now. */
 void verbs_unlock_and_wake(verbs_iface_t *iface);
 
-static inline void verbs_wake(const verbs_iface_t *iface)
-{
-    uct_iface_wake(&iface->base);
-}
-
 /* ---- control.c: async lock ---- */
 
 /* A message to the other end of a link. */
@@ -192,8 +187,7 @@ void verbs_link_break(verbs_link_t *link, ucs_status_t status, const char *forma
     UCS_F_PRINTF(3, 4);
 
 /* The same for a holder of the async lock alone. */
-void verbs_link_fail(verbs_link_t *link, ucs_status_t status, const char *format, ...)
-    UCS_F_PRINTF(3, 4);
+void verbs_link_fail(verbs_link_t *link, ucs_status_t status, const char *why);
 
 /* The iface's lock. Has the worker's next poll attend to a link. */
 void verbs_link_call_worker(verbs_link_t *link);
@@ -375,6 +369,9 @@ bool verbs_path_retire(verbs_path_t *path);
 
 /* Async lock. The same for one that has failed: then its link fails too. */
 void verbs_path_fail(verbs_path_t *path, const char *why);
+
+/* The iface's lock. For a path that has failed while its link's messages need it. */
+void verbs_path_break_link(const verbs_path_t *path, const char *why);
 
 /* Makes transfers avoid a path: for long if it is unreachable, and else for a moment. */
 void verbs_path_avoid(verbs_path_t *path, bool is_unreachable, const char *why);
