@@ -22,9 +22,9 @@ verbs_control_t verbs_control_for(const verbs_link_t *link, verbs_control_kind_t
     const uct_worker_t *worker = &link->iface->base.worker;
     verbs_control_t message = {.hello =
                                    ucs_hello_make(VERBS_MAGIC, link->terms.peer_id, worker->id, 0),
-                               .token = link->token,
+                               .token = link->entry->token,
                                .kind = (uint8_t)kind,
-                               .to_opener = !link->is_opener,
+                               .to_opener = !link->entry->is_opener,
                                .to_pid_space = link->terms.peer_process.pid_space,
                                .to_pid = link->terms.peer_process.pid};
 
@@ -86,14 +86,14 @@ void verbs_retry_start(verbs_retry_t *retry, const verbs_iface_t *iface,
     ucs_timer_start(&retry->timer, 0);
 }
 
-bool verbs_retry_again(verbs_retry_t *retry, uint64_t salt)
+bool verbs_retry_again(verbs_retry_t *retry, const verbs_link_t *link)
 {
     uint64_t pause_ns = FIRST_REPEAT_NS << ucs_size_min(retry->round, MAX_DOUBLINGS);
 
     if (retry->round > 0 && ucs_now_ns() >= retry->deadline_ns)
         return false;
     /* Ranks that all call on one peer must not all come back at once. */
-    ucs_timer_start(&retry->timer, pause_ns + salt % (pause_ns / 16));
+    ucs_timer_start(&retry->timer, pause_ns + link->entry->token % (pause_ns / 16));
     retry->round++;
     return true;
 }

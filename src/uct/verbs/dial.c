@@ -249,7 +249,7 @@ static void repeat_open(ucs_timer_t *timer)
 {
     verbs_dial_t *dial = ucs_container_of(timer, verbs_dial_t, retry.timer);
 
-    if (verbs_retry_again(&dial->retry, dial->link->token))
+    if (verbs_retry_again(&dial->retry, dial->link))
         verbs_setup_open(dial->link);
     else
         give_up_at_deadline(dial);
@@ -266,7 +266,6 @@ static bool settle(verbs_dial_t *dial, unsigned mtu)
     ucs_timer_stop(&dial->retry.timer);
     verbs_witness_dismiss(link);
     link->iface->last_dialled = port->index;
-    link->terms.took_detour = port->index != link->iface->ranking.ports[0];
     if (!verbs_link_settle(link, port, site_of(dial, dial->chosen), mtu) ||
         (!verbs_link_has_datagrams(link) &&
          (path = verbs_path_create(link, port, &link->peer, VERBS_FOR_MESSAGES, 0)) == NULL)) {
@@ -313,7 +312,7 @@ static void ping_again(ucs_timer_t *timer)
     } else if (proven < 0 && dial->searches == VERBS_QUICK_ROUNDS && dial->has_fallback &&
                !dial->is_vouched_for) {
         give_up(dial, "no port of the peer's answers: it is on another RDMA network or partition");
-    } else if (!verbs_retry_again(&dial->retry, dial->link->token)) {
+    } else if (!verbs_retry_again(&dial->retry, dial->link)) {
         give_up_at_deadline(dial);
     } else if (proven >= 0) {
         send_ping(dial, (unsigned)proven, 0);
@@ -410,7 +409,7 @@ void verbs_dial_try_next(verbs_link_t *link, const char *why)
     dial->chosen = (dial->chosen + 1) % dial->plan.pair_count;
     if (dial->chosen != 0) {
         ucs_timer_start(&dial->retry.timer, 0);
-    } else if (dial->has_fallback || !verbs_retry_again(&dial->retry, link->token)) {
+    } else if (dial->has_fallback || !verbs_retry_again(&dial->retry, dial->link)) {
         snprintf(text, sizeof(text), "RDMA CM has reached no port of the peer's%s: %s",
                  dial->has_fallback ? "" : " within UCX_IB_CONNECT_TIMEOUT", why);
         give_up(dial, text);

@@ -32,8 +32,6 @@ static verbs_link_t *allocate_link(verbs_entry_t *entry)
     *link = (verbs_link_t){.base = {.iface = &entry->iface->base},
                            .iface = entry->iface,
                            .entry = entry,
-                           .token = entry->token,
-                           .is_opener = entry->is_opener,
                            .has_owner = entry->is_opener,
                            .last_serial = entry->is_opener,
                            .granted = VERBS_MIN_WINDOW};
@@ -69,7 +67,7 @@ verbs_entry_t *verbs_entry_find(const verbs_iface_t *iface, uint64_t token, bool
 void verbs_link_take_token(verbs_link_t *link, uint64_t token)
 {
     ucs_index_remove(&link->iface->by_token, token_of, link->entry);
-    link->token = link->entry->token = token;
+    link->entry->token = token;
     ucs_index_put(&link->iface->by_token, token_of, link->entry);
 }
 
@@ -135,9 +133,7 @@ static void fold(verbs_link_t *link)
                                            .unhandled = (uint8_t)link->unhandled,
                                            .window = link->window,
                                            .port = link->hub->port->index,
-                                           .peer_port = link->peer.port,
-                                           .peer_mtu = link->peer.mtu,
-                                           .was_heard = link->was_heard};
+                                           .peer_port = link->peer.port};
     link->entry->link = NULL;
     ucs_list_remove(&link->waiting);
     ucs_list_remove(&link->to_fold);
@@ -164,8 +160,7 @@ verbs_link_t *verbs_entry_unfold(verbs_entry_t *entry)
     link->base.is_connected = true;
     link->peer = (verbs_site_t){.place = folded->terms.route->to,
                                 .number = folded->peer_mailbox,
-                                .port = folded->peer_port,
-                                .mtu = folded->peer_mtu};
+                                .port = folded->peer_port};
     link->stream.next_sequence = link->stream.acknowledged = folded->next_sequence;
     link->stream.expected = folded->expected;
     link->last_serial = folded->last_serial;
@@ -174,7 +169,6 @@ verbs_link_t *verbs_entry_unfold(verbs_entry_t *entry)
     link->unhandled = folded->unhandled;
     link->window = folded->window;
     link->told = VERBS_MIN_WINDOW;
-    link->was_heard = folded->was_heard;
     verbs_link_fold_later(link);
     return link;
 }

@@ -32,6 +32,7 @@ bool verbs_link_settle(verbs_link_t *link, verbs_port_t *port, const verbs_site_
         return false;
     link->peer = *peer;
     link->terms.mtu = (uint8_t)mtu;
+    link->terms.took_detour = port->index != link->iface->ranking.ports[0];
 
     verbs_lock(link->iface);
     link->hub = hub;
@@ -64,7 +65,7 @@ void verbs_link_start(verbs_link_t *link, const verbs_control_t *from_peer)
         link->entry->probe_ns = now + verbs_probe_interval_ns(iface);
         iface->needs_tick |= ucs_list_is_empty(&iface->probed);
         ucs_list_append(&iface->probed, &link->entry->probed);
-        if (link->is_opener) {
+        if (link->entry->is_opener) {
             link->owed_control = VERBS_RECORD_CREDITS;
             verbs_link_post(link);
         } else {
@@ -119,7 +120,6 @@ static void strip(verbs_link_t *link)
 {
     verbs_iface_t *iface = link->iface;
 
-    link->is_ending = true;
     verbs_entry_unlist(link->entry);
     if (link->dial != NULL)
         verbs_dial_end(link);

@@ -67,10 +67,10 @@ static void free_all(ucs_list_t *bounces)
 bool verbs_stream_open(verbs_link_t *link)
 {
     verbs_stream_t *stream = &link->stream;
-    uint32_t firsts[2] = {(uint32_t)link->token, (uint32_t)(link->token >> 32)};
+    uint32_t firsts[2] = {(uint32_t)link->entry->token, (uint32_t)(link->entry->token >> 32)};
 
-    stream->next_sequence = stream->acknowledged = firsts[link->is_opener];
-    stream->expected = firsts[!link->is_opener];
+    stream->next_sequence = stream->acknowledged = firsts[link->entry->is_opener];
+    stream->expected = firsts[!link->entry->is_opener];
     return ucs_slots_add(&link->iface->by_number, link->entry, &link->entry->number);
 }
 
@@ -331,7 +331,7 @@ static void take_packet(verbs_hub_t *hub, const verbs_packet_t *packet, size_t l
     if (link == NULL || link->state == VERBS_LINK_CONNECTING || link->hub != hub ||
         !is_current(&link->stream, packet))
         return;
-    link->was_heard = true;
+    entry->was_heard = true;
     if (packet->length > 0) {
         owes_receipt |= take_segment(link, packet, length);
         acknowledge(link, receipt.next);

@@ -131,7 +131,7 @@ void verbs_path_stop(verbs_path_t *path)
 {
     verbs_link_t *link = path->link;
 
-    if (path->qp.qp != NULL && !link->is_ending)
+    if (path->qp.qp != NULL && link->state != VERBS_LINK_DEAD)
         verbs_control_say(link, VERBS_RELEASED, path->serial);
     ucs_timer_stop(&path->retry.timer);
     if (link->connected == path)

@@ -47,7 +47,8 @@ void verbs_seat_leave(verbs_link_t *link)
 
 void verbs_link_note_traffic(verbs_link_t *link, unsigned packets)
 {
-    if (!link->is_opener || link->connected != NULL || !(link->terms.modes & VERBS_MODE_CONNECTED))
+    if (!link->entry->is_opener || link->connected != NULL ||
+        !(link->terms.modes & VERBS_MODE_CONNECTED))
         return;
     if (link->traffic == 0)
         link->traffic_since_ns = ucs_now_ns();

@@ -205,7 +205,7 @@ bool verbs_admit(verbs_link_t *link, verbs_bounce_t *bounce)
     bounce->is_counted = false;
     link->unhandled -= first->credits;
     link->window = first->window;
-    link->was_heard = true;
+    link->entry->was_heard = true;
     link->quiet_until_ns = 0;
     return true;
 }

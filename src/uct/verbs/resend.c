@@ -225,7 +225,7 @@ void verbs_resend_receive(verbs_link_t *link, const verbs_control_t *message)
 
     verbs_lock(link->iface);
     if (link->state != VERBS_LINK_CONNECTING && verbs_link_has_datagrams(link)) {
-        link->was_heard = true;
+        link->entry->was_heard = true;
         if (message->kind == VERBS_RECEIPT) {
             take_answer(link, &message->receipt);
         } else {

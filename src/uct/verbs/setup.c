@@ -238,7 +238,7 @@ static void repeat_request(ucs_timer_t *timer)
 
     if (is_out_of_reach(path)) {
         give_up(path, true, "no answer", "the peer's port is on another network");
-    } else if (!verbs_retry_again(&path->retry, path->link->token)) {
+    } else if (!verbs_retry_again(&path->retry, path->link)) {
         give_up(path, true, "no answer within UCX_IB_CONNECT_TIMEOUT",
                 "the peer is gone, or on another RDMA network or partition");
     } else if (path->port->by_cm) {
@@ -268,7 +268,7 @@ static void repeat_release(ucs_timer_t *timer)
 {
     verbs_path_t *path = ucs_container_of(timer, verbs_path_t, retry.timer);
 
-    if (!path->port->by_cm && verbs_retry_again(&path->retry, path->link->token))
+    if (!path->port->by_cm && verbs_retry_again(&path->retry, path->link))
         verbs_control_say(path->link, VERBS_RELEASE, path->serial);
     else
         verbs_path_destroy(path);
@@ -390,7 +390,6 @@ void verbs_setup_accept_link(verbs_iface_t *iface, verbs_caller_t *caller,
     link->terms.peer_id = open->hello.from;
     link->terms.peer_process = open->from;
     link->base.wire = wire;
-    link->terms.took_detour = caller->port->index != iface->ranking.ports[0];
     link->terms.modes =
         open->purpose == VERBS_FOR_DATAGRAMS
             ? VERBS_MODE_DATAGRAMS | (iface->transport->process.modes & open->from.modes)
@@ -424,10 +423,10 @@ static bool may_ask_for(const verbs_link_t *link, const verbs_caller_t *caller,
                         const verbs_control_t *request)
 {
     return is_plausible(request, caller) && request->serial != 0 &&
-           request->serial % 2 != link->is_opener &&
+           request->serial % 2 != link->entry->is_opener &&
            (request->purpose < VERBS_MAX_FLOWS ||
             (request->purpose == VERBS_FOR_MESSAGES && verbs_link_has_datagrams(link) &&
-             !link->is_opener && caller->port == link->hub->port &&
+             !link->entry->is_opener && caller->port == link->hub->port &&
              request->from_port == link->peer.port));
 }
 
@@ -462,7 +461,7 @@ void verbs_setup_receive(verbs_link_t *link, verbs_caller_t *caller, const verbs
     case VERBS_REQUEST:
         if (path != NULL
                 ? !verbs_path_is_ours(path)
-                : message->serial == 0 && !link->is_opener && verbs_link_has_datagrams(link))
+                : message->serial == 0 && !link->entry->is_opener && verbs_link_has_datagrams(link))
             send_acceptance(link, path, caller, message);
         else if (path == NULL && message->kind == VERBS_REQUEST)
             accept_path(link, caller, message);

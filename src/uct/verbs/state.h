@@ -215,8 +215,6 @@ typedef struct {
     uint8_t window;
     uint8_t port;
     uint8_t peer_port;
-    uint8_t peer_mtu;
-    bool was_heard;
 } verbs_folded_t;
 
 /* What the iface's tables hold for a link. It stays in place while the link is folded. */
@@ -234,7 +232,8 @@ typedef struct {
     uint64_t probe_ns;
     uint32_t number; /* in the iface's by_number */
     bool may_fold;
-    bool is_opener;
+    bool was_heard; /* something has arrived since its last probe was due */
+    bool is_opener; /* never changes */
     verbs_folded_t folded;
 } verbs_entry_t;
 
@@ -244,11 +243,9 @@ struct verbs_link {
     verbs_entry_t *entry;
     verbs_terms_t terms;
     uint64_t peer_secret; /* known to the opener, until the link is ready */
-    bool is_opener;
 
     /* Async lock, until it is ready. */
     verbs_site_t peer;
-    uint64_t token;
     verbs_hub_t *hub;
 
     /* Async lock. The worker alone changes `paths` and `epoch`, and reads them without. */
@@ -259,7 +256,6 @@ struct verbs_link {
     uint16_t last_serial;
     uint16_t epoch;
     uint8_t pongs; /* counts them, and wraps */
-    bool is_ending;
 
     /* The worker's. */
     bool has_owner;
@@ -314,7 +310,6 @@ struct verbs_link {
     bool is_damaged; /* a send was dropped, so no later one may be delivered */
     bool peer_left;
     bool is_silent; /* becomes `is_stalled`, which only the worker may change (resend.c) */
-    bool was_heard; /* something has arrived since its last probe was due */
     bool was_used;  /* by a message or a transfer, since the seats were last reviewed */
 };
 

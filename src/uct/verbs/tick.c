@@ -88,10 +88,10 @@ static uint64_t probe_idle_links(verbs_iface_t *iface, uint64_t now)
         verbs_link_t *link = verbs_entry_link(entry);
         if (link == NULL)
             continue;
-        if (!link->was_heard && !link->is_lingering &&
+        if (!entry->was_heard && !link->is_lingering &&
             (link->quiet_until_ns <= now || !link->sends_connected))
             probe(link);
-        link->was_heard = false;
+        entry->was_heard = false;
     }
     return now + RETRY_NS;
 }

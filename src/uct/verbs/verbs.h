@@ -101,7 +101,7 @@ void verbs_control_try_mtus(verbs_port_t *port, const verbs_site_t *to, verbs_co
 /* Starts the timer for round 0, and for each next one. False once the deadline has passed. */
 void verbs_retry_start(verbs_retry_t *retry, const verbs_iface_t *iface,
                        void (*expired)(ucs_timer_t *timer));
-bool verbs_retry_again(verbs_retry_t *retry, uint64_t salt);
+bool verbs_retry_again(verbs_retry_t *retry, const verbs_link_t *link);
 
 /* The rounds that take three quarters of a second. */
 #define VERBS_QUICK_ROUNDS 4
@@ -381,7 +381,7 @@ void verbs_paths_revoke(verbs_link_t *link);
 
 static inline bool verbs_path_is_ours(const verbs_path_t *path)
 {
-    return path->serial % 2 == path->link->is_opener;
+    return path->serial % 2 == path->link->entry->is_opener;
 }
 
 /* ---- bulk.c ---- */
