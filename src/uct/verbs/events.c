@@ -12,29 +12,26 @@
 
 #define EVENTS_PER_TURN 64
 
-typedef struct {
-    const verbs_port_t *port;
-    const char *why;
-    bool is_only_hub; /* transfers on the port go on */
-} outage_t;
-
-static void fail_paths_on(ucs_list_t *paths, const outage_t *outage)
+static void fail_paths_on(ucs_list_t *paths, const verbs_port_t *port, const char *why)
 {
     ucs_list_for_each_safe (path, paths, verbs_path_t, node) {
-        if (path->port == outage->port && path->purpose != VERBS_FOR_MESSAGES)
-            verbs_path_fail(path, outage->why);
+        if (path->port == port && path->purpose != VERBS_FOR_MESSAGES)
+            verbs_path_fail(path, why);
     }
 }
 
-static void fail_if_affected(verbs_link_t *link, const void *arg)
+/* While the port is up, only the hub has failed, and transfers on the port go on. */
+static void fail_links_on(verbs_iface_t *iface, const verbs_port_t *port, const char *why)
 {
-    const outage_t *outage = arg;
+    verbs_link_t *link;
 
-    if (link->hub != NULL && link->hub->port == outage->port)
-        verbs_link_fail(link, UCS_ERR_IO_ERROR, outage->why);
-    if (!outage->is_only_hub) {
-        fail_paths_on(&link->paths, outage);
-        fail_paths_on(&link->served_paths, outage);
+    for (size_t slot = 0; (link = verbs_next_link(iface, &slot)) != NULL;) {
+        if (link->hub != NULL && link->hub->port == port)
+            verbs_link_fail(link, UCS_ERR_IO_ERROR, why);
+        if (!port->is_up) {
+            fail_paths_on(&link->paths, port, why);
+            fail_paths_on(&link->served_paths, port, why);
+        }
     }
 }
 
@@ -47,7 +44,7 @@ static void take_down(verbs_port_t *port, const char *why)
     ucs_log(UCS_LOG_LEVEL_DIAG, "rc_verbs: %s", why);
     port->is_up = false;
     for (size_t slot = 0; (iface = ucs_map_next(&port->adapter->transport->ifaces, &slot)) != NULL;)
-        verbs_links_visit(iface, fail_if_affected, &(outage_t){port, why, false});
+        fail_links_on(iface, port, why);
 }
 
 static void bring_up(verbs_port_t *port)
@@ -159,7 +156,7 @@ static void give_up_queue(verbs_port_t *port, const void *queue, const char *cau
          (iface = ucs_map_next(&port->adapter->transport->ifaces, &slot)) != NULL;) {
         if (has_queue(iface->hubs[port->index], queue)) {
             iface->failed_hubs |= (unsigned)UCS_BIT(port->index);
-            verbs_links_visit(iface, fail_if_affected, &(outage_t){port, why, true});
+            fail_links_on(iface, port, why);
         }
     }
 }

@@ -117,17 +117,14 @@ ucs_status_t verbs_iface_arm(uct_iface_t *base)
                : UCS_ERR_BUSY;
 }
 
-void verbs_links_visit(verbs_iface_t *iface, void (*visit)(verbs_link_t *link, const void *arg),
-                       const void *arg)
+verbs_link_t *verbs_next_link(verbs_iface_t *iface, size_t *slot)
 {
+    verbs_link_t *link = NULL;
     verbs_entry_t *entry;
 
-    for (size_t slot = 0; (entry = ucs_index_next(&iface->by_token, &slot)) != NULL;) {
-        verbs_link_t *link = verbs_entry_link_async(entry);
-
-        if (link != NULL)
-            visit(link, arg);
-    }
+    while (link == NULL && (entry = ucs_index_next(&iface->by_token, slot)) != NULL)
+        link = verbs_entry_link_async(entry);
+    return link;
 }
 
 static void free_iface(verbs_iface_t *iface)
@@ -194,16 +191,6 @@ ucs_status_t verbs_iface_create(uct_transport_t *base, const uct_worker_t *worke
     return status;
 }
 
-/* For the links that the worker never adopted, or left folded. */
-static void close_if_open(verbs_link_t *link, const void *unused)
-{
-    link->has_owner = false;
-    verbs_lock(link->iface);
-    if (!link->is_closed)
-        verbs_link_say_goodbye(link);
-    verbs_unlock_async(link->iface);
-}
-
 /* Whether more than its goodbye, which is the last of its sends, has yet to arrive. */
 static bool has_messages_under_way(const verbs_link_t *link)
 {
@@ -239,10 +226,18 @@ void verbs_iface_destroy(uct_iface_t *base)
     const struct timespec pause = {.tv_nsec = LINGER_PAUSE_NS};
     uint64_t start_ns = ucs_now_ns();
     verbs_entry_t *entry;
+    verbs_link_t *link;
 
     ucs_async_lock();
     iface->is_closing = true;
-    verbs_links_visit(iface, close_if_open, NULL);
+    /* These are the links that the worker never adopted, or left folded. */
+    for (size_t slot = 0; (link = verbs_next_link(iface, &slot)) != NULL;) {
+        link->has_owner = false;
+        verbs_lock(iface);
+        if (!link->is_closed)
+            verbs_link_say_goodbye(link);
+        verbs_unlock_async(iface);
+    }
     ucs_async_unlock();
 
     while (ucs_now_ns() - start_ns < patience_ns(iface)) {

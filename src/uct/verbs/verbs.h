@@ -33,9 +33,8 @@ void verbs_iface_destroy(uct_iface_t *base);
 unsigned verbs_iface_poll(uct_iface_t *base);
 ucs_status_t verbs_iface_arm(uct_iface_t *base);
 
-/* Async lock. Visits an iface's links, of which the visitor may destroy none. */
-void verbs_links_visit(verbs_iface_t *iface, void (*visit)(verbs_link_t *link, const void *arg),
-                       const void *arg);
+/* Async lock. Gives each link in turn, unfolded. *slot starts as 0. None may be destroyed. */
+verbs_link_t *verbs_next_link(verbs_iface_t *iface, size_t *slot);
 
 /* ---- hub.c: async lock. A failure leaves the cause in errno ---- */
 
