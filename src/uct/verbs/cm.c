@@ -10,7 +10,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 
@@ -20,17 +19,6 @@
 
 /* InfiniBand's reason for a rejection: "invalid service ID". */
 #define NOBODY_LISTENS 8
-
-typedef struct verbs_cm_service {
-    verbs_transport_t *transport;
-    struct rdma_event_channel *channel;
-    ucs_watch_t watch;
-    struct rdma_cm_id *listener; /* for the ports that have no mailbox */
-
-    /* Its events are never read: see witness.c. */
-    struct rdma_event_channel *witness_channel;
-    struct rdma_cm_id *witness;
-} service_t;
 
 static ucs_inet_t ip_address_of(const verbs_place_t *place, uint16_t port, unsigned ifindex)
 {
@@ -60,9 +48,10 @@ static verbs_port_t *port_of(verbs_transport_t *transport, const struct rdma_cm_
     return NULL;
 }
 
-static void take_request(service_t *service, struct rdma_cm_id *id, const verbs_cm_event_t *event)
+static void take_request(verbs_transport_t *transport, struct rdma_cm_id *id,
+                         const verbs_cm_event_t *event)
 {
-    verbs_caller_t caller = {port_of(service->transport, id), id};
+    verbs_caller_t caller = {port_of(transport, id), id};
 
     if (caller.port != NULL && event->length > 0 && event->message.from_port < VERBS_MAX_PORTS &&
         (event->message.kind == VERBS_OPEN || event->message.kind == VERBS_REQUEST))
@@ -88,10 +77,11 @@ static verbs_cm_event_t copy_event(const struct rdma_cm_event *raw)
 
 static void serve(ucs_watch_t *watch)
 {
-    service_t *service = ucs_container_of(watch, service_t, watch);
+    verbs_transport_t *transport = ucs_container_of(watch, verbs_transport_t, cm.watch);
     struct rdma_cm_event *raw;
 
-    for (int i = 0; i < EVENTS_PER_TURN && rdma_get_cm_event(service->channel, &raw) == 0; i++) {
+    for (int i = 0; i < EVENTS_PER_TURN && rdma_get_cm_event(transport->cm.channel, &raw) == 0;
+         i++) {
         verbs_cm_event_t event = copy_event(raw);
         struct rdma_cm_id *id = raw->id;
         verbs_cm_t *cm = id->context;
@@ -104,7 +94,7 @@ static void serve(ucs_watch_t *watch)
             event = (verbs_cm_event_t){.type = RDMA_CM_EVENT_ROUTE_ERROR, .status = -errno};
         }
         if (event.type == RDMA_CM_EVENT_CONNECT_REQUEST)
-            take_request(service, id, &event);
+            take_request(transport, id, &event);
         else if (cm != NULL)
             cm->handle(cm, &event);
     }
@@ -146,6 +136,7 @@ static uint16_t listen_anywhere(struct rdma_event_channel *channel, struct rdma_
 
 bool verbs_cm_open(verbs_transport_t *transport, uint16_t *listening_port)
 {
+    verbs_cm_service_t *service = &transport->cm;
     sa_family_t family = AF_INET;
     bool wants_listener = false;
     bool wants_witness = false;
@@ -159,18 +150,11 @@ bool verbs_cm_open(verbs_transport_t *transport, uint16_t *listening_port)
             family = AF_INET6;
     }
 
-    service_t *service = wants_listener || wants_witness ? calloc(1, sizeof(*service)) : NULL;
-    if (service == NULL)
+    if ((!wants_listener && !wants_witness) || (service->channel = create_channel()) == NULL)
         return !wants_listener;
-    transport->cm = service;
-    service->transport = transport;
-    service->channel = create_channel();
-    if (service->channel != NULL)
-        service->watch = (ucs_watch_t){.ready = serve, .fd = service->channel->fd};
-    if (service->channel == NULL || ucs_watch_start(&service->watch, EPOLLIN) != UCS_OK) {
-        verbs_cm_close(transport);
+    service->watch = (ucs_watch_t){.ready = serve, .fd = service->channel->fd};
+    if (ucs_watch_start(&service->watch, EPOLLIN) != UCS_OK)
         return !wants_listener;
-    }
 
     if (wants_witness && (service->witness_channel = create_channel()) != NULL)
         transport->process.witness =
@@ -181,19 +165,11 @@ bool verbs_cm_open(verbs_transport_t *transport, uint16_t *listening_port)
     return !wants_listener || *listening_port != 0;
 }
 
-void verbs_cm_close(verbs_transport_t *transport)
+void verbs_cm_close(verbs_cm_service_t *service)
 {
-    service_t *service = transport->cm;
-    int error = errno;
-
-    if (service == NULL)
-        return;
     ucs_watch_stop(&service->watch);
     destroy_channel(service->channel, service->listener);
     destroy_channel(service->witness_channel, service->witness);
-    free(service);
-    transport->cm = NULL;
-    errno = error;
 }
 
 bool verbs_cm_resolve(verbs_cm_t *cm, const verbs_port_t *port, const verbs_place_t *to,
@@ -202,7 +178,7 @@ bool verbs_cm_resolve(verbs_cm_t *cm, const verbs_port_t *port, const verbs_plac
     ucs_inet_t source = ip_address_of(&port->place, 0, port->ifindex);
     ucs_inet_t target = ip_address_of(to, to_port, port->ifindex);
 
-    if (rdma_create_id(port->adapter->transport->cm->channel, &cm->id, cm, space) != 0)
+    if (rdma_create_id(port->adapter->transport->cm.channel, &cm->id, cm, space) != 0)
         return false;
     if (rdma_resolve_addr(cm->id, &source.any, &target.any, RESOLVE_MS) != 0)
         verbs_cm_end(cm);

@@ -30,7 +30,6 @@ typedef struct {
     uint64_t asked_ns;
 
     bool is_resolving;
-    bool is_listed; /* in its mailbox's `routes` */
 } verbs_route_t;
 
 typedef struct {
@@ -112,9 +111,9 @@ typedef struct verbs_cm {
     void (*handle)(struct verbs_cm *cm, const verbs_cm_event_t *event);
 } verbs_cm_t;
 
-/* Sets transport->cm and its witness, if it can. Fails, with errno, if a port needs it. */
+/* Starts transport->cm and its witness, if it can. Fails, with errno, if a port needs it. */
 bool verbs_cm_open(verbs_transport_t *transport, uint16_t *listening_port);
-void verbs_cm_close(verbs_transport_t *transport);
+void verbs_cm_close(verbs_cm_service_t *service);
 
 /* Resolves an address and its route. The handler hears ROUTE_RESOLVED, or of the failure. */
 bool verbs_cm_resolve(verbs_cm_t *cm, const verbs_port_t *port, const verbs_place_t *to,

@@ -67,6 +67,17 @@ typedef struct {
     atomic_uint ended; /* counts deregistered ones, so that caches notice */
 } verbs_regions_t;
 
+/* What a context has of RDMA CM (cm.c). The watch is stopped where that is not to be had. */
+typedef struct {
+    struct rdma_event_channel *channel;
+    ucs_watch_t watch;
+    struct rdma_cm_id *listener; /* for the ports that have no mailbox */
+
+    /* Its events are never read: see witness.c. */
+    struct rdma_event_channel *witness_channel;
+    struct rdma_cm_id *witness;
+} verbs_cm_service_t;
+
 /* ports[i] is base.netdevs[i]. */
 struct verbs_transport {
     uct_transport_t base;
@@ -77,8 +88,8 @@ struct verbs_transport {
     verbs_regions_t regions;
 
     /* Async lock. */
-    ucs_map_t ifaces;            /* by their worker's id */
-    struct verbs_cm_service *cm; /* NULL where RDMA CM is not to be had */
+    ucs_map_t ifaces; /* by their worker's id */
+    verbs_cm_service_t cm;
     bool holds_async;
 };
 

@@ -26,9 +26,8 @@ void verbs_route_forget(verbs_route_t *route)
 {
     ucs_index_key_t key = key_of(&route->to);
 
-    if (route->is_listed)
+    if (verbs_route_find(route->mailbox, &route->to) == route)
         ucs_map_remove(&route->mailbox->routes, key.high, key.low);
-    route->is_listed = false;
 }
 
 static void destroy(verbs_route_t *route)
@@ -69,7 +68,7 @@ verbs_route_t *verbs_route_get(verbs_mailbox_t *mailbox, const verbs_place_t *to
         errno = ENOMEM;
         return NULL;
     }
-    *route = (verbs_route_t){.mailbox = mailbox, .to = *to, .users = 1, .is_listed = true};
+    *route = (verbs_route_t){.mailbox = mailbox, .to = *to, .users = 1};
     ucs_list_init(&route->node);
     ucs_list_init(&route->letters);
     return route;
@@ -81,7 +80,8 @@ void verbs_route_put(verbs_route_t *route)
 
     if (--route->users > 0)
         return;
-    if (!route->is_listed) {
+    /* One that was forgotten is not kept. */
+    if (verbs_route_find(mailbox, &route->to) != route) {
         destroy(route);
         return;
     }
@@ -92,11 +92,7 @@ void verbs_route_put(verbs_route_t *route)
 
 void verbs_routes_forget(verbs_mailbox_t *mailbox)
 {
-    verbs_route_t *route;
-
     destroy_idle(mailbox, 0);
-    for (size_t slot = 0; (route = ucs_map_next(&mailbox->routes, &slot)) != NULL;)
-        route->is_listed = false;
     ucs_map_clear(&mailbox->routes);
 }
 

@@ -81,7 +81,7 @@ static void verbs_close(uct_transport_t *base)
     ucs_async_lock();
     for (unsigned i = 0; i < transport->adapter_count; i++)
         ucs_watch_stop(&transport->adapters[i].events);
-    verbs_cm_close(transport);
+    verbs_cm_close(&transport->cm);
     for (unsigned i = 0; i < base->netdev_count; i++)
         verbs_mailbox_close(&transport->ports[i]);
     if (transport->holds_async)

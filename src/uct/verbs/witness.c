@@ -31,7 +31,7 @@ struct verbs_inquiry {
 
 bool verbs_has_witness(const verbs_link_t *link, const verbs_port_t *port)
 {
-    return link->terms.peer_process.witness != 0 && link->iface->transport->cm != NULL &&
+    return link->terms.peer_process.witness != 0 && link->iface->transport->cm.watch.events != 0 &&
            port->place.network >= VERBS_ROCE_V2_LINK_LOCAL;
 }
 
