@@ -88,8 +88,6 @@ static bool create_queue(verbs_iface_t *iface, verbs_queue_t *queue, const verbs
 
 static void destroy_connected_half(verbs_hub_t *hub)
 {
-    int error = errno;
-
     if (hub->srq != NULL)
         ibv_destroy_srq(hub->srq);
     hub->srq = NULL;
@@ -98,9 +96,6 @@ static void destroy_connected_half(verbs_hub_t *hub)
     verbs_chunk_destroy(&hub->receive_chunk);
     while (hub->chunk_count > 0)
         verbs_chunk_destroy(&hub->chunks[--hub->chunk_count]);
-    ucs_list_init(&hub->to_repost);
-    ucs_list_init(&hub->free_bounces);
-    errno = error;
 }
 
 static bool create_shared_queue(verbs_hub_t *hub, unsigned length)
@@ -117,16 +112,15 @@ static bool create_connected_half(verbs_hub_t *hub)
     const verbs_adapter_t *adapter = hub->port->adapter;
     unsigned shared = srq_length(hub->port);
 
+    ucs_list_init_all(&hub->to_repost, &hub->free_bounces);
     hub->receive_capacity =
         shared > 0 ? shared
                    : (unsigned)ucs_size_min(OWN_RECEIVES_CQ_LENGTH, adapter->max_cq_length);
     if (!create_queue(hub->iface, &hub->receive_queue, adapter, hub->receive_capacity) ||
         !create_queue(hub->iface, &hub->send_queue, adapter, VERBS_SEND_CQ_LENGTH) ||
         (shared > 0 && !create_shared_queue(hub, shared)) ||
-        !verbs_chunk_create(&hub->chunks[0], adapter, VERBS_CHUNK_BOUNCES, &hub->free_bounces)) {
-        destroy_connected_half(hub);
+        !verbs_chunk_create(&hub->chunks[0], adapter, VERBS_CHUNK_BOUNCES, &hub->free_bounces))
         return false;
-    }
     hub->chunk_count = 1;
     hub->repost_count = shared;
     verbs_repost(hub);
@@ -147,12 +141,9 @@ static bool create_datagram_half(verbs_hub_t *hub)
     hub->ud = (verbs_ud_t){.send_slots = SEND_SLOTS,
                            .receive_slots = packet_slots(port),
                            .receive_size = verbs_mtu_bytes(port->max_mtu)};
-    if (create_queue(hub->iface, &hub->packet_queue, port->adapter, hub->ud.receive_slots) &&
-        verbs_queue_create(&hub->sent_queue, port->adapter, SEND_SLOTS, false) &&
-        verbs_ud_create(&hub->ud, port, &hub->sent_queue, &hub->packet_queue))
-        return true;
-    destroy_datagram_half(hub);
-    return false;
+    return create_queue(hub->iface, &hub->packet_queue, port->adapter, hub->ud.receive_slots) &&
+           verbs_queue_create(&hub->sent_queue, port->adapter, SEND_SLOTS, false) &&
+           verbs_ud_create(&hub->ud, port, &hub->sent_queue, &hub->packet_queue);
 }
 
 verbs_hub_t *verbs_hub_prepare(verbs_iface_t *iface, verbs_port_t *port, unsigned mode)
@@ -165,8 +156,6 @@ verbs_hub_t *verbs_hub_prepare(verbs_iface_t *iface, verbs_port_t *port, unsigne
         if ((hub = malloc(sizeof(*hub))) == NULL)
             return NULL;
         *hub = (verbs_hub_t){.iface = iface, .port = port, .max_chunks = VERBS_MAX_CHUNKS};
-        ucs_list_init(&hub->to_repost);
-        ucs_list_init(&hub->free_bounces);
         iface->hubs[port->index] = hub;
     }
     if (iface->failed_hubs & UCS_BIT(port->index)) {
@@ -175,8 +164,16 @@ verbs_hub_t *verbs_hub_prepare(verbs_iface_t *iface, verbs_port_t *port, unsigne
     }
     if (*prepared & UCS_BIT(port->index))
         return hub;
-    if (!(is_connected ? create_connected_half(hub) : create_datagram_half(hub)))
+    if (!(is_connected ? create_connected_half(hub) : create_datagram_half(hub))) {
+        int error = errno;
+
+        if (is_connected)
+            destroy_connected_half(hub);
+        else
+            destroy_datagram_half(hub);
+        errno = error;
         return NULL;
+    }
     *prepared |= (unsigned)UCS_BIT(port->index);
 
     /* A worker that is asleep armed none of this. */

@@ -60,7 +60,7 @@ static bool create_qp_for_messages(verbs_path_t *path)
         return false;
     }
 
-    struct ibv_qp_init_attr attributes = {
+    struct ibv_qp_init_attr_ex attributes = {
         .qp_context = path,
         .send_cq = hub->send_queue.cq,
         .recv_cq = hub->receive_queue.cq,
@@ -96,14 +96,14 @@ bool verbs_path_create_qp(verbs_path_t *path)
         return false;
 
     struct ibv_cq *cq = iface->rails[path->port->adapter->index].queue.cq;
-    struct ibv_qp_init_attr attributes = {.qp_context = path,
-                                          .send_cq = cq,
-                                          .recv_cq = cq,
-                                          .cap = {.max_send_wr = is_ours ? VERBS_PATH_DEPTH : 1,
-                                                  .max_recv_wr = 1,
-                                                  .max_send_sge = 1,
-                                                  .max_recv_sge = 1},
-                                          .qp_type = IBV_QPT_RC};
+    struct ibv_qp_init_attr_ex attributes = {.qp_context = path,
+                                             .send_cq = cq,
+                                             .recv_cq = cq,
+                                             .cap = {.max_send_wr = is_ours ? VERBS_PATH_DEPTH : 1,
+                                                     .max_recv_wr = 1,
+                                                     .max_send_sge = 1,
+                                                     .max_recv_sge = 1},
+                                             .qp_type = IBV_QPT_RC};
     /* On iWARP, the answer to a read arrives as a write. */
     unsigned own_rights = path->port->adapter->is_iwarp ? IBV_ACCESS_REMOTE_WRITE : 0;
     return verbs_qp_create(&path->qp, path->port, attributes) &&

@@ -119,34 +119,33 @@ void verbs_buffer_destroy(verbs_buffer_t *buffer)
     errno = error;
 }
 
-static bool try_to_create(verbs_qp_t *qp, struct ibv_pd *pd, struct ibv_qp_init_attr plain)
+static bool try_to_create(verbs_qp_t *qp, struct ibv_qp_init_attr_ex plain)
 {
     uint64_t rdma = IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_RDMA_WRITE;
-    struct ibv_qp_init_attr_ex extended = {
-        .qp_context = plain.qp_context,
-        .send_cq = plain.send_cq,
-        .recv_cq = plain.recv_cq,
-        .srq = plain.srq,
-        .cap = plain.cap,
-        .qp_type = plain.qp_type,
-        .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
-        .pd = pd,
-        .send_ops_flags = IBV_QP_EX_WITH_SEND | (plain.qp_type == IBV_QPT_RC ? rdma : 0)};
+    struct ibv_qp_init_attr_ex extended = plain;
+
+    extended.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+    extended.send_ops_flags = IBV_QP_EX_WITH_SEND | (plain.qp_type == IBV_QPT_RC ? rdma : 0);
 
     /* A provider may grant more inline room than was asked for; a longer request gains nothing. */
-    *qp = (verbs_qp_t){.qp = ibv_create_qp_ex(pd->context, &extended),
+    *qp = (verbs_qp_t){.qp = ibv_create_qp_ex(plain.pd->context, &extended),
                        .max_inline = plain.cap.max_inline_data};
     if (qp->qp != NULL)
         qp->extended = ibv_qp_to_qp_ex(qp->qp);
     else
-        qp->qp = ibv_create_qp(pd, &plain);
+        qp->qp = ibv_create_qp_ex(plain.pd->context, &plain);
     return qp->qp != NULL;
 }
 
-bool verbs_qp_create(verbs_qp_t *qp, const verbs_port_t *port, struct ibv_qp_init_attr attributes)
+bool verbs_qp_create(verbs_qp_t *qp, const verbs_port_t *port,
+                     struct ibv_qp_init_attr_ex attributes)
 {
+    /* With this mask alone, libibverbs makes the plain call, which every provider has. */
+    attributes.comp_mask = IBV_QP_INIT_ATTR_PD;
+    attributes.pd = port->adapter->pd;
+
     /* No call tells how much an adapter can send inline. */
-    while (!try_to_create(qp, port->adapter->pd, attributes)) {
+    while (!try_to_create(qp, attributes)) {
         if (attributes.cap.max_inline_data == 0)
             return false;
         attributes.cap.max_inline_data /= 2;
@@ -156,12 +155,9 @@ bool verbs_qp_create(verbs_qp_t *qp, const verbs_port_t *port, struct ibv_qp_ini
 
 void verbs_qp_destroy(verbs_qp_t *qp)
 {
-    int error = errno;
-
     if (qp->qp != NULL)
         ibv_destroy_qp(qp->qp);
     *qp = (verbs_qp_t){0};
-    errno = error;
 }
 
 bool verbs_qp_prepare(const verbs_qp_t *qp, const verbs_port_t *port, unsigned access,

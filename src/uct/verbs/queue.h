@@ -45,7 +45,8 @@ bool verbs_buffer_create(verbs_buffer_t *buffer, const verbs_adapter_t *adapter,
 void verbs_buffer_destroy(verbs_buffer_t *buffer);
 
 /* Lowers the inline size as it must. */
-bool verbs_qp_create(verbs_qp_t *qp, const verbs_port_t *port, struct ibv_qp_init_attr attributes);
+bool verbs_qp_create(verbs_qp_t *qp, const verbs_port_t *port,
+                     struct ibv_qp_init_attr_ex attributes);
 void verbs_qp_destroy(verbs_qp_t *qp);
 
 /* Async lock. Gives a new reliable queue pair its port and rights, and describes it in `end`. */

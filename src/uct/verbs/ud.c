@@ -61,16 +61,12 @@ static bool move_to(verbs_ud_t *ud, enum ibv_qp_state state, int mask)
 
 static bool start(verbs_ud_t *ud)
 {
-    uint64_t ids[VERBS_POLL_BATCH];
-
     if (!move_to(ud, IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY))
         return false;
-    for (unsigned slot = 0; slot < ud->receive_slots;) {
-        unsigned count = 0;
+    for (unsigned slot = 0; slot < ud->receive_slots; slot++) {
+        uint64_t id = this_life(ud) | IS_RECEIVE | slot;
 
-        while (count < VERBS_POLL_BATCH && slot < ud->receive_slots)
-            ids[count++] = this_life(ud) | IS_RECEIVE | slot++;
-        if (!verbs_ud_repost(ud, ids, count))
+        if (!verbs_ud_repost(ud, &id, 1))
             return false;
     }
     return move_to(ud, IBV_QPS_RTR, 0) && move_to(ud, IBV_QPS_RTS, IBV_QP_SQ_PSN);
@@ -82,7 +78,7 @@ bool verbs_ud_create(verbs_ud_t *ud, const verbs_port_t *port, const verbs_queue
     ud->port = port;
     ud->pkey_index = port->pkey_index;
 
-    struct ibv_qp_init_attr attributes = {
+    struct ibv_qp_init_attr_ex attributes = {
         .send_cq = send_queue->cq,
         .recv_cq = receive_queue->cq,
         .cap = {.max_send_wr = ud->send_slots,
