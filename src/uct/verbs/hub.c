@@ -28,7 +28,7 @@ static unsigned packet_slots(const verbs_port_t *port)
     size_t payload = verbs_mtu_bytes(port->max_mtu) - sizeof(verbs_packet_t);
     size_t lent = (size_t)verbs_receive_count(verbs_port_settings(port)) / 2 * VERBS_BOUNCE_SIZE;
 
-    return (unsigned)ucs_size_min(lent / payload + SEND_SLOTS, port->adapter->max_queue_length);
+    return (unsigned)ucs_size_min(lent / payload + SEND_SLOTS, port->adapter->limits.max_qp_wr);
 }
 
 static unsigned srq_length(const verbs_port_t *port)
@@ -115,7 +115,7 @@ static bool create_connected_half(verbs_hub_t *hub)
     ucs_list_init_all(&hub->to_repost, &hub->free_bounces);
     hub->receive_capacity =
         shared > 0 ? shared
-                   : (unsigned)ucs_size_min(OWN_RECEIVES_CQ_LENGTH, adapter->max_cq_length);
+                   : (unsigned)ucs_size_min(OWN_RECEIVES_CQ_LENGTH, adapter->limits.max_cqe);
     if (!create_queue(hub->iface, &hub->receive_queue, adapter, hub->receive_capacity) ||
         !create_queue(hub->iface, &hub->send_queue, adapter, VERBS_SEND_CQ_LENGTH) ||
         (shared > 0 && !create_shared_queue(hub, shared)) ||

@@ -101,7 +101,7 @@ static struct ibv_mr *try_to_register(const verbs_registration_t *registration,
     unsigned access = registration->access;
     struct ibv_mr *mr = NULL;
 
-    if (registration->length > adapter->max_registration) {
+    if (registration->length > adapter->limits.max_mr_size) {
         errno = EMSGSIZE;
         return NULL;
     }

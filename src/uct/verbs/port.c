@@ -20,15 +20,6 @@
 #define PKEY_FULL_MEMBER 0x8000u
 #define EFA_VENDOR 0x1d0fu
 
-/* What a port's tables and interface say now. */
-typedef struct {
-    verbs_place_t place;
-    uint8_t gid_index;
-    uint16_t pkey_index;
-    unsigned ifindex;
-    unsigned prefix_bits;
-} reading_t;
-
 static verbs_network_t network_of(const struct ibv_gid_entry *entry, bool is_ethernet)
 {
     struct in6_addr address;
@@ -44,8 +35,7 @@ static verbs_network_t network_of(const struct ibv_gid_entry *entry, bool is_eth
 }
 
 /* Left to itself, takes the first GID of the most routable kind. A port in use keeps its kind. */
-static bool choose_gid(const verbs_port_t *port, const struct ibv_port_attr *attributes,
-                       unsigned wanted, reading_t *reading)
+static bool choose_gid(verbs_port_t *port, const struct ibv_port_attr *attributes, unsigned wanted)
 {
     bool found = false;
 
@@ -60,14 +50,16 @@ static bool choose_gid(const verbs_port_t *port, const struct ibv_port_attr *att
             port->adapter->is_iwarp
                 ? VERBS_IWARP
                 : network_of(&entry, attributes->link_layer == IBV_LINK_LAYER_ETHERNET);
-        if ((found && network <= reading->place.network) ||
+        if ((found && network <= port->place.network) ||
             (port->max_mtu != 0 && network != port->place.network))
             continue;
         found = true;
-        reading->gid_index = (uint8_t)index;
-        reading->ifindex = entry.ndev_ifindex;
-        reading->place.network = (uint8_t)network;
-        memcpy(reading->place.gid, entry.gid.raw, sizeof(entry.gid.raw));
+        port->gid_index = (uint8_t)index;
+        port->ifindex = entry.ndev_ifindex;
+        /* Other threads read this once the port is in use. */
+        if (port->max_mtu == 0)
+            port->place.network = (uint8_t)network;
+        memcpy(port->place.gid, entry.gid.raw, sizeof(entry.gid.raw));
         if (network == VERBS_INFINIBAND || network == VERBS_ROCE_V2_IPV4)
             break;
     }
@@ -90,9 +82,10 @@ static bool as_gid(const struct sockaddr *address, uint8_t fill, uint8_t gid[16]
 }
 
 /* Finds the subnet of a GID. An iWARP port's GID is no address, so it takes its interface's. */
-static bool find_subnet(reading_t *reading)
+static bool find_subnet(verbs_port_t *port)
 {
     struct ifaddrs *all;
+    unsigned prefix_bits = 0;
     bool found = false;
 
     if (getifaddrs(&all) != 0)
@@ -103,21 +96,21 @@ static bool find_subnet(reading_t *reading)
 
         if (!as_gid(each->ifa_addr, 0, address) || !as_gid(each->ifa_netmask, UINT8_MAX, mask))
             continue;
-        found = reading->place.network == VERBS_IWARP
-                    ? if_nametoindex(each->ifa_name) == reading->ifindex
-                    : memcmp(address, reading->place.gid, sizeof(address)) == 0;
+        found = port->place.network == VERBS_IWARP
+                    ? if_nametoindex(each->ifa_name) == port->ifindex
+                    : memcmp(address, port->place.gid, sizeof(address)) == 0;
         for (size_t i = 0; found && i < sizeof(mask); i++) {
-            reading->prefix_bits += (unsigned)__builtin_popcount(mask[i]);
-            reading->place.gid[i] = address[i];
+            prefix_bits += (unsigned)__builtin_popcount(mask[i]);
+            port->place.gid[i] = address[i];
         }
     }
     freeifaddrs(all);
+    port->prefix_bits = prefix_bits;
     return found;
 }
 
 /* Two limited members of a partition cannot talk to each other, so only a full one will do. */
-static bool choose_pkey(const verbs_port_t *port, const struct ibv_port_attr *attributes,
-                        unsigned wanted, reading_t *reading)
+static bool choose_pkey(verbs_port_t *port, const struct ibv_port_attr *attributes, unsigned wanted)
 {
     for (int index = 0; index < attributes->pkey_tbl_len; index++) {
         __be16 raw;
@@ -128,7 +121,7 @@ static bool choose_pkey(const verbs_port_t *port, const struct ibv_port_attr *at
         unsigned pkey = be16toh(raw);
         if ((pkey & PKEY_FULL_MEMBER) && (pkey & PKEY_NUMBER) != 0 &&
             (wanted == UCS_NUMBER_AUTO || (wanted & PKEY_NUMBER) == (pkey & PKEY_NUMBER))) {
-            reading->pkey_index = (uint16_t)index;
+            port->pkey_index = (uint16_t)index;
             return true;
         }
     }
@@ -165,8 +158,9 @@ static unsigned count_flows(const verbs_port_t *port)
     return (unsigned)ucs_size_clamp(flows, 1, VERBS_MAX_FLOWS);
 }
 
-static bool read_port(const verbs_port_t *port, const struct ibv_port_attr *attributes,
-                      reading_t *reading, char why[UCT_MAX_WHY])
+/* One that fails may be left half changed, and is not used until a later reading succeeds. */
+static bool read_port(verbs_port_t *port, const struct ibv_port_attr *attributes,
+                      char why[UCT_MAX_WHY])
 {
     const ucs_settings_t *settings = verbs_port_settings(port);
     bool is_iwarp = port->adapter->is_iwarp;
@@ -175,13 +169,13 @@ static bool read_port(const verbs_port_t *port, const struct ibv_port_attr *attr
         snprintf(why, UCT_MAX_WHY,
                  "%s is not active (%s); check its cable, and its subnet manager or interface",
                  port->name, ibv_port_state_str(attributes->state));
-    else if (!choose_gid(port, attributes, is_iwarp ? 0 : settings->ib_gid_index, reading))
+    else if (!choose_gid(port, attributes, is_iwarp ? 0 : settings->ib_gid_index))
         snprintf(why, UCT_MAX_WHY, "%s has no GID for UCX_IB_GID_INDEX=%s; see ibv_devinfo -v",
                  port->name, ucs_settings_text(settings, "IB_GID_INDEX"));
-    else if (!is_iwarp && !choose_pkey(port, attributes, settings->ib_pkey, reading))
+    else if (!is_iwarp && !choose_pkey(port, attributes, settings->ib_pkey))
         snprintf(why, UCT_MAX_WHY, "%s is a full member of no partition for UCX_IB_PKEY=%s",
                  port->name, ucs_settings_text(settings, "IB_PKEY"));
-    else if (reading->place.network != VERBS_INFINIBAND && !find_subnet(reading) && is_iwarp)
+    else if (port->place.network != VERBS_INFINIBAND && !find_subnet(port) && is_iwarp)
         snprintf(why, UCT_MAX_WHY, "%s is iWARP, and its interface needs an IP address",
                  port->name);
     else
@@ -193,32 +187,25 @@ bool verbs_port_refresh(verbs_port_t *port, char why[UCT_MAX_WHY])
 {
     unsigned most = verbs_port_settings(port)->ib_path_mtu;
     struct ibv_port_attr attributes;
-    reading_t reading = {0};
     int error = ibv_query_port(port->adapter->context, port->number, &attributes);
 
     if (error != 0) {
         snprintf(why, UCT_MAX_WHY, "%s cannot be queried: %s", port->name, ucs_errno_text(error));
         return false;
     }
-    if (!read_port(port, &attributes, &reading, why))
+    if (!read_port(port, &attributes, why))
         return false;
 
     if (port->max_mtu == 0) {
         port->max_mtu = attributes.active_mtu;
         port->max_transfer = attributes.max_msg_sz;
-        port->place.network = reading.place.network;
         port->place.needs_grh =
-            reading.place.network != VERBS_INFINIBAND || (attributes.flags & IBV_QPF_GRH_REQUIRED);
+            port->place.network != VERBS_INFINIBAND || (attributes.flags & IBV_QPF_GRH_REQUIRED);
     }
     port->mtu = (enum ibv_mtu)ucs_size_min(attributes.active_mtu, port->max_mtu);
     while (most != 0 && verbs_mtu_bytes(port->mtu) > most)
         port->mtu--;
-    memcpy(port->place.gid, reading.place.gid, sizeof(port->place.gid));
-    port->place.lid = reading.place.network == VERBS_INFINIBAND ? attributes.lid : 0;
-    port->gid_index = reading.gid_index;
-    port->pkey_index = reading.pkey_index;
-    port->ifindex = reading.ifindex;
-    port->prefix_bits = reading.prefix_bits;
+    port->place.lid = port->place.network == VERBS_INFINIBAND ? attributes.lid : 0;
     return true;
 }
 
@@ -258,7 +245,7 @@ static void locate_adapter(verbs_adapter_t *adapter)
 static unsigned open_adapter(verbs_adapter_t *adapter, struct ibv_device *found,
                              char why[UCT_MAX_WHY])
 {
-    struct ibv_device_attr attributes;
+    struct ibv_device_attr *limits = &adapter->limits;
     const char *name = ibv_get_device_name(found);
 
     adapter->context = ibv_open_device(found);
@@ -272,29 +259,22 @@ static unsigned open_adapter(verbs_adapter_t *adapter, struct ibv_device *found,
     ucs_fd_keep(adapter->context->async_fd);
 
     if ((adapter->pd = ibv_alloc_pd(adapter->context)) == NULL ||
-        (errno = ibv_query_device(adapter->context, &attributes)) != 0) {
+        (errno = ibv_query_device(adapter->context, limits)) != 0) {
         snprintf(why, UCT_MAX_WHY, "%s cannot be set up: %s", name, verbs_error_text(errno));
-    } else if (attributes.vendor_id == EFA_VENDOR) {
+    } else if (limits->vendor_id == EFA_VENDOR) {
         snprintf(why, UCT_MAX_WHY, "%s is an EFA, which Laneway does not drive, so TCP is used",
                  name);
     } else if ((found->transport_type != IBV_TRANSPORT_IB &&
                 found->transport_type != IBV_TRANSPORT_IWARP) ||
-               attributes.max_qp_rd_atom == 0 || attributes.phys_port_cnt == 0) {
+               limits->max_qp_rd_atom == 0 || limits->phys_port_cnt == 0) {
         snprintf(why, UCT_MAX_WHY, "%s is not InfiniBand, RoCE or iWARP, so TCP is used", name);
     } else {
         adapter->is_iwarp = found->transport_type == IBV_TRANSPORT_IWARP;
-        adapter->max_registration = attributes.max_mr_size;
-        adapter->max_queue_length = (unsigned)attributes.max_qp_wr;
-        adapter->max_cq_length = (unsigned)attributes.max_cqe;
         /* iWARP ends a connection that finds no buffer, so each needs buffers of its own. */
-        if (attributes.max_srq > 0 && !adapter->is_iwarp &&
-            adapter->transport->base.settings->rc_srq)
-            adapter->max_srq_length = (unsigned)attributes.max_srq_wr;
-        adapter->max_reads = (unsigned)(attributes.max_qp_rd_atom < attributes.max_qp_init_rd_atom
-                                            ? attributes.max_qp_rd_atom
-                                            : attributes.max_qp_init_rd_atom);
+        if (limits->max_srq > 0 && !adapter->is_iwarp && adapter->transport->base.settings->rc_srq)
+            adapter->max_srq_length = (unsigned)limits->max_srq_wr;
         locate_adapter(adapter);
-        return attributes.phys_port_cnt;
+        return limits->phys_port_cnt;
     }
     close_adapter(adapter);
     return 0;
@@ -394,20 +374,26 @@ static void add_adapter(verbs_transport_t *transport, struct ibv_device *found,
         close_adapter(adapter);
 }
 
-/* Whether the kernel has an adapter that the settings allow, and which. */
-static bool find_kernel_adapter(const char *list, char name[NAME_MAX + 1], bool *any)
+/* Whether the kernel has an adapter that the settings allow. `why` is for if no port opens. */
+static bool kernel_has_adapter(const char *list, char why[UCT_MAX_WHY])
 {
     DIR *folder = opendir("/sys/class/infiniband");
     bool found = false;
 
+    snprintf(why, UCT_MAX_WHY, "this machine has no RDMA device");
     if (folder == NULL)
         return false;
     for (struct dirent *entry; !found && (entry = readdir(folder)) != NULL;) {
         if (entry->d_name[0] == '.')
             continue;
-        *any = true;
         found = may_be_allowed(list, entry->d_name);
-        snprintf(name, NAME_MAX + 1, "%s", entry->d_name);
+        if (found)
+            snprintf(why, UCT_MAX_WHY,
+                     "libibverbs has no provider for %.64s, or /dev/infiniband is missing; install "
+                     "ibverbs-providers, and give a container the device",
+                     entry->d_name);
+        else
+            snprintf(why, UCT_MAX_WHY, "UCX_NET_DEVICES=%.160s names no RDMA device", list);
     }
     closedir(folder);
     return found;
@@ -421,18 +407,10 @@ static int compare_names(const void *a, const void *b)
 
 ucs_status_t verbs_ports_open(verbs_transport_t *transport, char why[UCT_MAX_WHY])
 {
-    const char *allowed = transport->base.settings->net_devices;
-    char adapter[NAME_MAX + 1];
-    bool any = false;
     int count = 0;
 
-    if (!find_kernel_adapter(allowed, adapter, &any)) {
-        if (any)
-            snprintf(why, UCT_MAX_WHY, "UCX_NET_DEVICES=%.160s names no RDMA device", allowed);
-        else
-            snprintf(why, UCT_MAX_WHY, "this machine has no RDMA device");
+    if (!kernel_has_adapter(transport->base.settings->net_devices, why))
         return UCS_ERR_NO_DEVICE;
-    }
 
     /* Before Linux 5.12, a fork could move pinned pages from under the adapter. */
     if (ibv_is_fork_initialized() == IBV_FORK_DISABLED && ibv_fork_init() != 0)
@@ -440,10 +418,6 @@ ucs_status_t verbs_ports_open(verbs_transport_t *transport, char why[UCT_MAX_WHY
                                          "were in use already; set RDMAV_FORK_SAFE=1");
     verbs_watch_forks();
 
-    snprintf(why, UCT_MAX_WHY,
-             "libibverbs has no provider for %.64s, or /dev/infiniband is missing; install "
-             "ibverbs-providers, and give a container the device",
-             adapter);
     struct ibv_device **list = ibv_get_device_list(&count);
     if (list != NULL) {
         /* Like machines then pair like ports. */

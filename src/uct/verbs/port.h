@@ -20,11 +20,8 @@ typedef struct {
     unsigned index;
     struct ibv_context *context;
     struct ibv_pd *pd;
-    uint64_t max_registration;
-    unsigned max_reads;
-    unsigned max_queue_length; /* of a queue pair's own queue */
-    unsigned max_srq_length;   /* 0 if it has no shared receive queues */
-    unsigned max_cq_length;
+    struct ibv_device_attr limits;
+    unsigned max_srq_length; /* 0 if it has no shared receive queues, or they are not to be used */
     bool is_iwarp;
     int numa_node;
     char *pci_path;     /* its folder under /sys/devices, or NULL */

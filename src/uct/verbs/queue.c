@@ -163,6 +163,8 @@ void verbs_qp_destroy(verbs_qp_t *qp)
 bool verbs_qp_prepare(const verbs_qp_t *qp, const verbs_port_t *port, unsigned access,
                       verbs_end_t *end)
 {
+    const struct ibv_device_attr *limits = &port->adapter->limits;
+    size_t reads = ucs_size_min(limits->max_qp_rd_atom, limits->max_qp_init_rd_atom);
     struct ibv_qp_attr initial = {.qp_state = IBV_QPS_INIT,
                                   .pkey_index = port->pkey_index,
                                   .port_num = port->number,
@@ -171,7 +173,7 @@ bool verbs_qp_prepare(const verbs_qp_t *qp, const verbs_port_t *port, unsigned a
     *end = (verbs_end_t){.qp_number = qp->qp->qp_num,
                          .first_psn = (uint32_t)ucs_random_id() & PSN_MASK,
                          .max_transfer = port->max_transfer,
-                         .max_reads = (uint8_t)ucs_size_min(port->adapter->max_reads, MAX_READS)};
+                         .max_reads = (uint8_t)ucs_size_min(reads, MAX_READS)};
     errno = ibv_modify_qp(qp->qp, &initial,
                           IBV_QP_STATE | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS |
                               (port->adapter->is_iwarp ? 0 : IBV_QP_PKEY_INDEX));
