@@ -259,7 +259,7 @@ unsigned verbs_bulk_complete(verbs_iface_t *iface, const verbs_link_t *link)
         if (transfer->status == UCS_OK)
             verbs_count(iface, UCS_COUNTER_VERBS_RDMA_BYTES, transfer->length);
         if (transfer->registration != NULL)
-            verbs_cache_put(transfer->registration);
+            verbs_registration_put(transfer->registration);
         transfer->completion->done(transfer->completion, transfer->status);
         free(transfer);
         count++;
@@ -449,7 +449,7 @@ static ucs_status_t launch(verbs_link_t *link, const uct_batch_t *batch, const v
         choose_rails(transfer, key, local);
     if (transfer->open_stripes == 0) {
         if (transfer->registration != NULL)
-            verbs_cache_put(transfer->registration);
+            verbs_registration_put(transfer->registration);
         free(transfer);
         return UCS_ERR_UNSUPPORTED;
     }
@@ -543,7 +543,6 @@ ucs_status_t verbs_register_buffer(uct_link_t *base, const void *address, size_t
 {
     verbs_link_t *link = (verbs_link_t *)base;
     verbs_iface_t *iface = link->iface;
-    verbs_key_t open;
 
     verbs_lock(iface);
     bool is_ready = link->state == VERBS_LINK_READY;
@@ -558,14 +557,12 @@ ucs_status_t verbs_register_buffer(uct_link_t *base, const void *address, size_t
         return UCS_ERR_UNSUPPORTED;
 
     verbs_ranking_t ranking = ranking_for(link, registration->ranking);
-    ucs_status_t status =
-        verbs_key_make(iface->transport, registration, length, &ranking, &iface->cache, &open);
+    ucs_status_t status = verbs_key_make(iface->transport, registration, length, &ranking,
+                                         &iface->cache, link->epoch, key);
     if (status != UCS_OK) {
-        verbs_cache_put(registration);
+        verbs_registration_put(registration);
         return status;
     }
-    open.epoch = link->epoch;
-    verbs_key_pack(&open, key);
     *handle = registration;
     return UCS_OK;
 }
@@ -584,5 +581,5 @@ void verbs_invalidate_buffer(uct_link_t *base, void *handle, bool abandoned)
         verbs_cache_drop(&link->iface->cache, registration);
         verbs_registration_revoke(registration);
     }
-    verbs_cache_put(registration);
+    verbs_registration_put(registration);
 }

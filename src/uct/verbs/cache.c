@@ -20,20 +20,16 @@ void verbs_cache_init(verbs_cache_t *cache, verbs_transport_t *transport,
                       const uct_worker_t *worker)
 {
     const ucs_settings_t *settings = transport->base.settings;
-    size_t limit = ucs_resource_limit(RLIMIT_MEMLOCK);
 
+    /* The other three quarters of the locked memory are left for connections and mapped regions. */
     *cache = (verbs_cache_t){.transport = transport,
-                             .counters = worker->counters,
-                             .numa_node = worker->numa_node,
+                             .worker = worker,
                              .max_bytes = settings->rcache_max_size,
-                             .max_charged = SIZE_MAX,
+                             .max_charged = ucs_resource_limit(RLIMIT_MEMLOCK) / 4,
                              .changes_seen = verbs_monitor_change_count()};
     ucs_list_init(&cache->by_use);
     if (!settings->rcache_enable || settings->rcache_max_regions == 0)
         cache->max_bytes = 0;
-    /* Leaves locked memory for connections and mapped regions. */
-    if (limit != SIZE_MAX)
-        cache->max_charged = limit / 4;
 }
 
 void verbs_cache_destroy(verbs_cache_t *cache)
@@ -41,12 +37,6 @@ void verbs_cache_destroy(verbs_cache_t *cache)
     ucs_list_for_each_safe (entry, &cache->by_use, verbs_registration_t, link)
         verbs_cache_drop(cache, entry);
     ucs_map_clear(&cache->by_start);
-}
-
-void verbs_cache_put(verbs_registration_t *registration)
-{
-    if (--registration->users == 0)
-        verbs_registration_destroy(registration);
 }
 
 void verbs_cache_drop(verbs_cache_t *cache, verbs_registration_t *registration)
@@ -57,7 +47,7 @@ void verbs_cache_drop(verbs_cache_t *cache, verbs_registration_t *registration)
     ucs_map_remove(&cache->by_start, (uintptr_t)registration->address, registration->access);
     cache->bytes -= registration->length;
     charged_by_all -= registration->charged;
-    verbs_cache_put(registration);
+    verbs_registration_put(registration);
 }
 
 bool verbs_cache_shed(verbs_cache_t *cache)
@@ -169,7 +159,7 @@ static verbs_registration_t *look_up(verbs_cache_t *cache, const void *address, 
         return NULL;
     }
     ucs_list_move(&cache->by_use, &entry->link);
-    ucs_count(cache->counters, UCS_COUNTER_VERBS_CACHE_HITS, 1);
+    ucs_count(cache->worker->counters, UCS_COUNTER_VERBS_CACHE_HITS, 1);
     entry->users++;
     return entry;
 }
@@ -194,7 +184,7 @@ verbs_registration_t *verbs_cache_get(verbs_cache_t *cache, const void *address,
         return entry;
 
     entry = verbs_registration_create(cache->transport, address, length, access, &memory,
-                                      cache->numa_node);
+                                      cache->worker->numa_node);
     /* Watched before it is pinned, so that no change falls between the two. */
     if (entry != NULL && may_cache &&
         (guard != VERBS_GUARD_MONITOR || verbs_monitor_watch(address, length))) {

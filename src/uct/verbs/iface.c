@@ -174,7 +174,7 @@ ucs_status_t verbs_iface_create(uct_transport_t *base, const uct_worker_t *worke
                       &iface->unposted, &iface->waiting, &iface->attention, &iface->arriving,
                       &iface->resending, &iface->senders, &iface->seated, &iface->to_fold);
     pthread_mutex_init(&iface->lock, NULL);
-    verbs_cache_init(&iface->cache, transport, worker);
+    verbs_cache_init(&iface->cache, transport, &iface->base.worker);
 
     ucs_async_lock();
     write_address(iface);

@@ -44,8 +44,10 @@ void verbs_registration_revoke(verbs_registration_t *registration)
     registration->keyed_by = 0;
 }
 
-void verbs_registration_destroy(verbs_registration_t *registration)
+void verbs_registration_put(verbs_registration_t *registration)
 {
+    if (--registration->users > 0)
+        return;
     verbs_registration_revoke(registration);
     free(registration);
 }
@@ -159,7 +161,7 @@ const verbs_keys_t *verbs_registration_on(verbs_registration_t *registration,
         return NULL;
     }
     if (cache != NULL)
-        ucs_count(cache->counters, UCS_COUNTER_VERBS_REGISTRATIONS, 1);
+        ucs_count(cache->worker->counters, UCS_COUNTER_VERBS_REGISTRATIONS, 1);
     else
         ucs_count_shared(UCS_COUNTER_VERBS_REGISTRATIONS, 1);
     registration->mrs[adapter->index] = mr;
@@ -186,17 +188,29 @@ static uint8_t flags_of(const ucs_settings_t *settings, const verbs_registration
                      (registration->is_borrowed ? VERBS_KEY_BORROWED : 0));
 }
 
+static void pack_key(const verbs_key_t *key, uct_key_t *packed)
+{
+    packed->length = offsetof(verbs_key_t, rails);
+    memcpy(packed->bytes, key, packed->length);
+    for (const verbs_key_rail_t *rail = key->rails; rail < key->rails + key->rail_count; rail++) {
+        memcpy(packed->bytes + packed->length, &rail->rkey, sizeof(rail->rkey));
+        packed->length += sizeof(rail->rkey);
+        packed->length += verbs_site_pack(&rail->site, packed->bytes + packed->length);
+    }
+}
+
 ucs_status_t verbs_key_make(const verbs_transport_t *transport, verbs_registration_t *registration,
                             size_t length, const verbs_ranking_t *ranking, verbs_cache_t *cache,
-                            verbs_key_t *key)
+                            uint16_t epoch, uct_key_t *packed)
 {
     unsigned wanted = verbs_rails_for(transport, length);
     const verbs_port_t *first = NULL;
+    verbs_key_t key = {.address = (uintptr_t)registration->address,
+                       .length = length,
+                       .epoch = epoch,
+                       .flags = flags_of(transport->base.settings, registration)};
 
-    *key = (verbs_key_t){.address = (uintptr_t)registration->address,
-                         .length = length,
-                         .flags = flags_of(transport->base.settings, registration)};
-    for (unsigned i = 0; i < ranking->count && key->rail_count < wanted; i++) {
+    for (unsigned i = 0; i < ranking->count && key.rail_count < wanted; i++) {
         const verbs_port_t *port = &transport->ports[ranking->ports[i]];
 
         if (!port->is_up || (first != NULL && !verbs_ports_are_equal(port, first)))
@@ -206,20 +220,12 @@ ucs_status_t verbs_key_make(const verbs_transport_t *transport, verbs_registrati
         if (keys == NULL)
             break;
         first = first != NULL ? first : port;
-        key->rails[key->rail_count++] = (verbs_key_rail_t){keys->rkey, *verbs_port_site(port)};
+        key.rails[key.rail_count++] = (verbs_key_rail_t){keys->rkey, *verbs_port_site(port)};
     }
-    return key->rail_count > 0 ? UCS_OK : UCS_ERR_UNSUPPORTED;
-}
-
-void verbs_key_pack(const verbs_key_t *key, uct_key_t *packed)
-{
-    packed->length = offsetof(verbs_key_t, rails);
-    memcpy(packed->bytes, key, packed->length);
-    for (const verbs_key_rail_t *rail = key->rails; rail < key->rails + key->rail_count; rail++) {
-        memcpy(packed->bytes + packed->length, &rail->rkey, sizeof(rail->rkey));
-        packed->length += sizeof(rail->rkey);
-        packed->length += verbs_site_pack(&rail->site, packed->bytes + packed->length);
-    }
+    if (key.rail_count == 0)
+        return UCS_ERR_UNSUPPORTED;
+    pack_key(&key, packed);
+    return UCS_OK;
 }
 
 bool verbs_key_unpack(const uct_key_t *packed, verbs_key_t *key)

@@ -32,11 +32,11 @@ struct verbs_registration {
     unsigned keyed_by;   /* a bit for each adapter that has `keys` */
     unsigned refused_by; /* and for each that is not worth asking again */
     bool is_borrowed;    /* it is a slice of a region, and has that one's keys */
+    unsigned users;
 
     /* Kept by the registration cache. */
     ucs_list_t link; /* detached unless it is cached */
-    unsigned users;
-    size_t charged; /* to the process's budget of locked memory */
+    size_t charged;  /* to the process's budget of locked memory */
     verbs_guard_t guard;
     uint64_t identity; /* the id that `guard` names */
 };
@@ -44,8 +44,7 @@ struct verbs_registration {
 /* The registration cache. Each worker has its own, so that it needs no lock. */
 typedef struct {
     verbs_transport_t *transport;
-    ucs_counters_t *counters;
-    int numa_node;
+    const uct_worker_t *worker;
     ucs_map_t by_start; /* by address and access */
     ucs_list_t by_use;  /* least recent first */
     size_t bytes;
@@ -60,7 +59,9 @@ typedef struct {
 verbs_registration_t *verbs_registration_create(const verbs_transport_t *transport,
                                                 const void *address, size_t length, unsigned access,
                                                 const uct_memory_t *memory, int numa_node);
-void verbs_registration_destroy(verbs_registration_t *registration);
+
+/* Gives up one use. The last deregisters and frees it. */
+void verbs_registration_put(verbs_registration_t *registration);
 
 /* Deregisters it at once, so that peers which still have its key are refused. */
 void verbs_registration_revoke(verbs_registration_t *registration);
@@ -75,8 +76,7 @@ const verbs_keys_t *verbs_registration_on(verbs_registration_t *registration,
 /* Opens the first `length` bytes to peers, on the best ports of a ranking that are up. */
 ucs_status_t verbs_key_make(const verbs_transport_t *transport, verbs_registration_t *registration,
                             size_t length, const verbs_ranking_t *ranking, verbs_cache_t *cache,
-                            verbs_key_t *key);
-void verbs_key_pack(const verbs_key_t *key, uct_key_t *packed);
+                            uint16_t epoch, uct_key_t *packed);
 bool verbs_key_unpack(const uct_key_t *packed, verbs_key_t *key);
 
 /* Over how many rails a transfer of this length is striped, at most. */
@@ -121,7 +121,6 @@ void verbs_cache_destroy(verbs_cache_t *cache);
 /* A registration that starts at the address: lent, cached or new. NULL if there can be none. */
 verbs_registration_t *verbs_cache_get(verbs_cache_t *cache, const void *address, size_t length,
                                       ucs_memory_type_t type, unsigned access);
-void verbs_cache_put(verbs_registration_t *registration);
 
 /* Takes a registration out of the cache, if it is there. Its users keep it. */
 void verbs_cache_drop(verbs_cache_t *cache, verbs_registration_t *registration);

@@ -12,15 +12,13 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <linux/userfaultfd.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/ioctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -94,18 +92,6 @@ static void start(void)
     ucs_fd_close(&fd);
 }
 
-/* A line of the map: START-END PERMISSIONS OFFSET DEVICE INODE NAME. */
-static bool parse_mapping(char *line, verbs_range_t *range)
-{
-    char *at = line;
-
-    range->start = strtoul(at, &at, 16);
-    range->end = strtoul(at + 1, &at, 16);
-    for (int field = 0; field < 3 && at != NULL; field++)
-        at = strchr(at + 1, ' ');
-    return at != NULL && strtoul(at, NULL, 10) == 0;
-}
-
 /*
  * Widens a range to the whole mappings that hold it: watching a part would split a mapping, and
  * make the application's mremap fail. False if a file or shared memory is behind any of them,
@@ -115,24 +101,22 @@ static bool widen_to_anonymous_mappings(verbs_range_t *range)
 {
     FILE *map = fopen("/proc/self/maps", "re");
     uintptr_t covered = range->start;
-    char *line = NULL;
-    size_t capacity = 0;
+    verbs_range_t mapping;
+    unsigned long inode;
 
     if (map == NULL)
         return false;
-    while (covered < range->end && getline(&line, &capacity, map) > 0) {
-        verbs_range_t mapping;
-        bool is_anonymous = parse_mapping(line, &mapping);
-
+    /* A line of the map: START-END PERMISSIONS OFFSET DEVICE INODE NAME. */
+    while (covered < range->end && fscanf(map, "%" SCNxPTR "-%" SCNxPTR " %*s %*s %*s %lu%*[^\n]",
+                                          &mapping.start, &mapping.end, &inode) == 3) {
         if (mapping.end <= covered)
             continue;
-        if (mapping.start > covered || !is_anonymous)
+        if (mapping.start > covered || inode != 0)
             break;
         if (mapping.start < range->start)
             range->start = mapping.start;
         covered = mapping.end;
     }
-    free(line);
     fclose(map);
     if (covered < range->end)
         return false;

@@ -60,7 +60,6 @@ typedef struct {
     pthread_rwlock_t lock;
     verbs_registration_t **by_address;
     atomic_size_t count;
-    size_t capacity;
     atomic_uint ended; /* counts deregistered ones, so that caches notice */
 } verbs_regions_t;
 

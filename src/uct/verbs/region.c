@@ -33,16 +33,10 @@ static size_t count_up_to(const verbs_regions_t *regions, const void *address)
 static void add(verbs_regions_t *regions, verbs_registration_t *region)
 {
     pthread_rwlock_wrlock(&regions->lock);
-    if (regions->count == regions->capacity) {
-        size_t capacity = 2 * regions->capacity + 16;
-        void *larger = realloc((void *)regions->by_address, capacity * sizeof(void *));
+    void *larger = realloc((void *)regions->by_address, (regions->count + 1) * sizeof(void *));
+    if (larger != NULL) {
+        regions->by_address = larger;
 
-        if (larger != NULL) {
-            regions->by_address = larger;
-            regions->capacity = capacity;
-        }
-    }
-    if (regions->count < regions->capacity) {
         size_t at = count_up_to(regions, region->address);
 
         memmove((void *)&regions->by_address[at + 1], (void *)&regions->by_address[at],
@@ -125,7 +119,6 @@ ucs_status_t verbs_register_region(uct_transport_t *base, const uct_region_t *re
     const void *address = (const void *)(uintptr_t)region->address;
     unsigned access = 0;
     uct_memory_t memory;
-    verbs_key_t open;
 
     if (region->access & UCT_ACCESS_READ)
         access |= IBV_ACCESS_REMOTE_READ;
@@ -143,12 +136,11 @@ ucs_status_t verbs_register_region(uct_transport_t *base, const uct_region_t *re
         return UCS_ERR_NO_MEMORY;
 
     ucs_status_t status = verbs_key_make(transport, registration, region->length,
-                                         &registration->ranking, NULL, &open);
+                                         &registration->ranking, NULL, 0, key);
     if (status != UCS_OK) {
-        verbs_registration_destroy(registration);
+        verbs_registration_put(registration);
         return status;
     }
-    verbs_key_pack(&open, key);
     registration->identity = identity_of(&memory, address, region->length);
     add(&transport->regions, registration);
     *handle = registration;
@@ -160,6 +152,6 @@ void verbs_deregister_region(uct_transport_t *base, void *handle)
     verbs_regions_t *regions = &((verbs_transport_t *)base)->regions;
 
     take_out(regions, handle);
-    verbs_registration_destroy(handle);
+    verbs_registration_put(handle);
     regions->ended++;
 }
