@@ -293,6 +293,43 @@ TEST_F(Network, ConnectionMadeDuringAnOutageMovesToVerbs)
     });
 }
 
+TEST_F(Network, PortComesBackOnAnAdapterThatCannotResetQueuePairs)
+{
+    allow_tcp();
+    undo = "ip link set rail0 up";
+    job.settings["UCX_NET_DEVICES"] = "rxe0,lo";
+    job.start = Start::process;
+    run([](Rank &rank) {
+        static std::atomic<bool> is_down;
+        spy::fails_on_reset = true;
+        spy::after_event = [](ibv_async_event &event) {
+            if (event.event_type == IBV_EVENT_PORT_ERR) {
+                is_down = true;
+            }
+        };
+        rank.open();
+        rank.connect();
+        rank.settle();
+        if (rank.id == 0) {
+            shell("ip link set rail0 down");
+        }
+        while (!is_down) {
+            usleep(1000);
+        }
+        rank.settle();
+        if (rank.id == 0) {
+            shell("ip link set rail0 up");
+        }
+        rank.settle();
+
+        Conversation conversation(rank);
+        Tap tap("rxe0");
+        conversation.go_on_until([&] { return tap.carries_the_traffic(); });
+        EXPECT_GT(ucs_counter_read("rc_verbs.tx_bytes"), 0u);
+        rank.take_output();
+    });
+}
+
 /* Soft-RoCE raises no fatal event, so the spy makes one of the event for a new address. */
 TEST_F(Network, FatalEventsLeadToAnotherAdapter)
 {

@@ -20,6 +20,7 @@ decltype(after_event) after_event;
 decltype(before_create_ah) before_create_ah;
 bool hides_extended_calls;
 bool refuses_datagrams;
+bool fails_on_reset;
 bool hides_rdma_cm;
 
 namespace
@@ -154,6 +155,9 @@ int ibv_modify_qp(ibv_qp *qp, ibv_qp_attr *attr, int attr_mask)
         if (qp->qp_type == IBV_QPT_RC && attr->qp_state == IBV_QPS_INIT) {
             live_queue_pairs.push_back(qp);
         }
+    }
+    if (fails_on_reset && qp->qp_type == IBV_QPT_UD && attr->qp_state == IBV_QPS_RESET) {
+        attr->qp_state = IBV_QPS_ERR;
     }
     return real(ibv_modify_qp, __func__)(qp, attr, attr_mask);
 }

@@ -50,6 +50,9 @@ extern bool hides_extended_calls;
 /* With that, it also makes them refuse datagram queue pairs. */
 extern bool refuses_datagrams;
 
+/* Makes a datagram queue pair fail for good when it is reset, as on Intel's irdma. */
+extern bool fails_on_reset;
+
 /* Makes contexts that are made from now on find no RDMA CM. */
 extern bool hides_rdma_cm;
 

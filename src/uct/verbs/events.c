@@ -47,6 +47,7 @@ static void take_down(verbs_port_t *port, const char *why)
         fail_links_on(iface, port, why);
 }
 
+/* Datagram queue pairs that still work are left alone: Intel's irdma cannot restart one. */
 static void bring_up(verbs_port_t *port)
 {
     verbs_iface_t *iface;
@@ -55,16 +56,19 @@ static void bring_up(verbs_port_t *port)
     verbs_port_publish(port, verbs_port_site(port)->number);
     if (port->mailbox != NULL) {
         verbs_routes_forget(port->mailbox);
-        verbs_mailbox_restart(port->mailbox);
+        if (verbs_ud_needs_restart(&port->mailbox->ud))
+            verbs_mailbox_restart(port->mailbox);
     }
     for (size_t slot = 0;
          (iface = ucs_map_next(&port->adapter->transport->ifaces, &slot)) != NULL;) {
-        if (iface->datagram_hubs & UCS_BIT(port->index)) {
-            verbs_lock(iface);
-            iface->hubs[port->index]->ud.pkey_index = port->pkey_index;
-            verbs_ud_restart(&iface->hubs[port->index]->ud);
-            verbs_unlock_async(iface);
+        verbs_hub_t *hub = iface->hubs[port->index];
+
+        verbs_lock(iface);
+        if ((iface->datagram_hubs & UCS_BIT(port->index)) && verbs_ud_needs_restart(&hub->ud)) {
+            hub->ud.pkey_index = port->pkey_index;
+            verbs_ud_restart(&hub->ud);
         }
+        verbs_unlock_async(iface);
     }
     port->is_up = true;
 }

@@ -203,6 +203,9 @@ void verbs_ud_destroy(verbs_ud_t *ud);
 /* Brings the queue pair back after an error, under the same number. What it held is lost. */
 bool verbs_ud_restart(verbs_ud_t *ud);
 
+/* Async lock. Whether it has failed, or the port's partition has moved. */
+bool verbs_ud_needs_restart(const verbs_ud_t *ud);
+
 static inline unsigned verbs_ud_room(const verbs_ud_t *ud)
 {
     return ud->send_slots - (ud->posted - ud->completed);

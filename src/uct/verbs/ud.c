@@ -112,6 +112,16 @@ bool verbs_ud_restart(verbs_ud_t *ud)
     return is_reset && start(ud);
 }
 
+bool verbs_ud_needs_restart(const verbs_ud_t *ud)
+{
+    struct ibv_qp_init_attr unused;
+    struct ibv_qp_attr attributes;
+
+    return ud->pkey_index != ud->port->pkey_index ||
+           ibv_query_qp(ud->qp.qp, &attributes, IBV_QP_STATE, &unused) != 0 ||
+           attributes.qp_state != IBV_QPS_RTS;
+}
+
 void verbs_ud_send(verbs_ud_t *ud, verbs_chain_t *chain, size_t length, struct ibv_ah *route,
                    uint32_t to_qp, bool is_signalled)
 {
