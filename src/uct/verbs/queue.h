@@ -201,7 +201,7 @@ bool verbs_ud_create(verbs_ud_t *ud, const verbs_port_t *port, const verbs_queue
 void verbs_ud_destroy(verbs_ud_t *ud);
 
 /* Brings the queue pair back after an error, under the same number. What it held is lost. */
-bool verbs_ud_restart(verbs_ud_t *ud);
+void verbs_ud_restart(verbs_ud_t *ud);
 
 /* Async lock. Whether it has failed, or the port's partition has moved. */
 bool verbs_ud_needs_restart(const verbs_ud_t *ud);

@@ -1,6 +1,7 @@
 /* An unreliable datagram queue pair and its slots, for a port's mailbox and a worker's packets. */
 #include <uct/verbs/queue.h>
 
+#include <ucs/log/log.h>
 #include <ucs/sys/arith.h>
 
 #include <errno.h>
@@ -98,7 +99,7 @@ void verbs_ud_destroy(verbs_ud_t *ud)
     verbs_buffer_destroy(&ud->buffer);
 }
 
-bool verbs_ud_restart(verbs_ud_t *ud)
+void verbs_ud_restart(verbs_ud_t *ud)
 {
     bool is_reset = move_to(ud, IBV_QPS_RESET, 0);
     struct ibv_wc stale[VERBS_POLL_BATCH];
@@ -109,7 +110,12 @@ bool verbs_ud_restart(verbs_ud_t *ud)
     }
     ud->restarts++;
     ud->completed = ud->posted;
-    return is_reset && start(ud);
+    if (!is_reset || !start(ud))
+        ucs_log_once(
+            UCS_LOG_LEVEL_WARN,
+            "rc_verbs: %s cannot restart a datagram queue pair that has failed, so links through "
+            "that port will fail or go by TCP; restart the process to use it again",
+            ud->port->name);
 }
 
 bool verbs_ud_needs_restart(const verbs_ud_t *ud)
