@@ -328,6 +328,7 @@ static bool accept_offer(ucp_recv_t *recv, const void *key, size_t length)
 }
 
 const ucp_rndv_way_t ucp_gpu_ipc_way = {.id = UCP_WAY_GPU_IPC,
+                                        .is_for_devices = true,
                                         .offer = make_offer,
                                         .accept = accept_offer,
                                         .suits_rma = suits_rma,

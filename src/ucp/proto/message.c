@@ -3,7 +3,6 @@
 #include <ucs/sys/fd.h>
 
 #include <errno.h>
-#include <limits.h>
 #include <stdlib.h>
 
 /* Blocks of this size are kept for reuse, so that messages of a cache line need no allocation. */
@@ -18,28 +17,6 @@ typedef struct {
     ucp_recv_t recv;
     ucp_message_t *message;
 } fetch_t;
-
-bool ucp_arrival_parse(ucp_arrival_t *arrival, const ucp_conn_t *conn, uint64_t word,
-                       size_t header_length, const void *body, size_t length)
-{
-    const ucp_proto_conn_t *state = ucp_proto_conn(conn);
-    ucp_wire_first_t *first = &arrival->first;
-
-    if (length < sizeof(*first) || state->filling_recv != NULL || state->filling_message != NULL)
-        return false;
-    memcpy(first, body, sizeof(*first));
-    length -= sizeof(*first);
-    if (first->key_length > ucs_size_min(length, UCT_MAX_KEY) || first->length > SSIZE_MAX ||
-        (first->is_rendezvous ? first->send_id == 0 : first->is_held || first->is_loan))
-        return false;
-
-    arrival->word = word;
-    arrival->key = (const uint8_t *)body + sizeof(*first);
-    arrival->header_length = header_length;
-    arrival->content = (const char *)arrival->key + first->key_length;
-    arrival->available = length - first->key_length;
-    return arrival->available <= header_length + (first->is_rendezvous ? 0 : first->length);
-}
 
 static bool has_long_backlog(const ucp_proto_worker_t *proto)
 {

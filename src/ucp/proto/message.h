@@ -64,10 +64,6 @@ static inline ucp_arrival_t ucp_arrival_whole(uint64_t word, size_t header_lengt
                            .available = length};
 }
 
-/* Checks the body of an X_FIRST message, and describes it. False if it is not valid. */
-bool ucp_arrival_parse(ucp_arrival_t *arrival, const ucp_conn_t *conn, uint64_t word,
-                       size_t header_length, const void *body, size_t length);
-
 /* Describes what a message has so far. */
 static inline ucp_arrival_t ucp_arrival_of(const ucp_message_t *message)
 {

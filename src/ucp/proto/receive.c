@@ -1,5 +1,6 @@
 #include <ucp/proto/proto.h>
 
+#include <limits.h>
 #include <stdlib.h>
 
 /* After an error, or past the end of the buffer, data is dropped. */
@@ -126,6 +127,28 @@ void ucp_recv_fall_back(ucp_recv_t *recv)
 }
 
 /* The start */
+
+bool ucp_arrival_parse(ucp_arrival_t *arrival, const ucp_conn_t *conn, uint64_t word,
+                       size_t header_length, const void *body, size_t length)
+{
+    const ucp_proto_conn_t *state = ucp_proto_conn(conn);
+    ucp_wire_first_t *first = &arrival->first;
+
+    if (length < sizeof(*first) || state->filling_recv != NULL || state->filling_message != NULL)
+        return false;
+    memcpy(first, body, sizeof(*first));
+    length -= sizeof(*first);
+    if (first->key_length > ucs_size_min(length, UCT_MAX_KEY) || first->length > SSIZE_MAX ||
+        (first->is_rendezvous ? first->send_id == 0 : first->is_held || first->is_loan))
+        return false;
+
+    arrival->word = word;
+    arrival->key = (const uint8_t *)body + sizeof(*first);
+    arrival->header_length = header_length;
+    arrival->content = (const char *)arrival->key + first->key_length;
+    arrival->available = length - first->key_length;
+    return arrival->available <= header_length + (first->is_rendezvous ? 0 : first->length);
+}
 
 static void start_rendezvous(ucp_recv_t *recv, const ucp_arrival_t *rts)
 {

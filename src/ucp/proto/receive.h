@@ -53,6 +53,10 @@ static inline ucp_recv_t *ucp_recv_find(const ucp_conn_t *conn, uint64_t id)
     return op != NULL && op->class->role == UCP_ROLE_RECEIVE ? (ucp_recv_t *)op : NULL;
 }
 
+/* Checks the body of an X_FIRST message, and describes it. False if it is not valid. */
+bool ucp_arrival_parse(ucp_arrival_t *arrival, const ucp_conn_t *conn, uint64_t word,
+                       size_t header_length, const void *body, size_t length);
+
 /* Gives a receive what has arrived for it. */
 void ucp_recv_start(ucp_recv_t *recv, const ucp_arrival_t *arrival);
 

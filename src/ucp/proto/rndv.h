@@ -72,6 +72,7 @@ enum {
  */
 typedef struct ucp_rndv_way {
     uint8_t id;
+    bool is_for_devices; /* so a host buffer is never brought to offer() */
 
     /* Writes a key of at most UCT_MAX_KEY bytes for the RTS. Returns its length, or 0 to pass. */
     size_t (*offer)(ucp_send_t *send, void *key);

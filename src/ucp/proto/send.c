@@ -401,8 +401,11 @@ static void offer(ucp_send_t *send, ucp_wire_first_t *first, void *key)
     const ucp_rndv_way_t *const *way = send->op.request.worker->context->ways;
 
     for (; *way != NULL && first->key_length == 0 && first->length > 0 && !first->is_held; way++) {
+        if ((*way)->offer == NULL ||
+            ((*way)->is_for_devices && !ucp_buffer_is_on_device(buffer_of(send))))
+            continue;
         first->way = (*way)->id;
-        first->key_length = (*way)->offer != NULL ? (uint16_t)(*way)->offer(send, key) : 0;
+        first->key_length = (uint16_t)(*way)->offer(send, key);
     }
 }
 

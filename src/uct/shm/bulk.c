@@ -140,7 +140,8 @@ uct_read_rank_t shm_rank_read(uct_link_t *link, const uct_key_t *key)
 
 shm_key_t shm_buffer_key(const shm_link_t *link, const void *address, uint64_t region)
 {
-    int heap_fd = uct_link_has_feature(&link->base, UCS_WIRE_ATTACH) ? uct_heap_fd() : -1;
+    int heap_fd =
+        region != 0 && uct_link_has_feature(&link->base, UCS_WIRE_ATTACH) ? uct_heap_fd() : -1;
 
     return (shm_key_t){(uintptr_t)address, heap_fd >= 0 ? region : 0, shm_epoch(link->out),
                        heap_fd};

@@ -34,16 +34,6 @@
 /* For a revoked offer, whose taker may have entered the kernel just before. */
 #define REVOKED_PATIENCE_NS (500 * UCS_NS_PER_MS)
 
-bool shm_cma_is_allowed(const uct_transport_t *transport)
-{
-    return transport->settings->transports & UCS_TL_CMA;
-}
-
-bool shm_cma_is_possible(const shm_process_t *process)
-{
-    return process->pid != 0 && !process->cma_refused;
-}
-
 /* One system call, for `count` ranges. Returns the number of bytes that it moved, or an error. */
 static ssize_t move(shm_process_t *process, const struct iovec *here, const struct iovec *there,
                     size_t count, bool write)

@@ -268,10 +268,16 @@ void shm_cool(shm_link_t *link);
 /* cma.c */
 
 /* Whether UCX_TLS allows cross-memory attach. */
-bool shm_cma_is_allowed(const uct_transport_t *transport);
+static inline bool shm_cma_is_allowed(const uct_transport_t *transport)
+{
+    return transport->settings->transports & UCS_TL_CMA;
+}
 
 /* Whether the process has a pid here, and the kernel has not refused to attach to it. */
-bool shm_cma_is_possible(const shm_process_t *process);
+static inline bool shm_cma_is_possible(const shm_process_t *process)
+{
+    return process->pid != 0 && !process->cma_refused;
+}
 
 /* Copies between `local` and an address in another process, through the kernel. */
 ucs_status_t shm_cma_copy(shm_process_t *process, uint64_t address, char *local, size_t length,
