@@ -75,6 +75,23 @@ void info_take_inventory(const ucs_settings_t *settings, info_inventory_t *inven
     uct_domains_close();
 }
 
+/* The further names that a lane has in UCX_TLS and in UCX's list. Ends with NULL. */
+static const char *const *aliases_of(const info_lane_t *lane)
+{
+    static const char *const of_shm[] = {"posix", "sysv", NULL}, *const none[] = {NULL};
+
+    return strcmp(lane->name, "shm") == 0 ? of_shm : none;
+}
+
+static bool is_named(const info_lane_t *lane, const char *name)
+{
+    for (const char *const *alias = aliases_of(lane); *alias != NULL; alias++) {
+        if (strcmp(name, *alias) == 0)
+            return true;
+    }
+    return strcmp(name, lane->name) == 0 || strcmp(name, lane->bulk_name) == 0;
+}
+
 /* Prints the lane under one of its names, if `only` allows that one. */
 static void print_transport(const info_lane_t *lane, const char *name, const char *only)
 {
@@ -103,12 +120,9 @@ static void print_transport(const info_lane_t *lane, const char *name, const cha
 static void print_lane_text(const info_lane_t *lane, const char *only)
 {
     if (lane->is_active) {
-        /* Its own name, then those that it has in UCX_TLS and in UCX's list. */
         print_transport(lane, lane->name, only);
-        if (strcmp(lane->name, "shm") == 0) {
-            print_transport(lane, "posix", only);
-            print_transport(lane, "sysv", only);
-        }
+        for (const char *const *alias = aliases_of(lane); *alias != NULL; alias++)
+            print_transport(lane, *alias, only);
         if (lane->bulk_name[0] != '\0' && lane->kind != INFO_NETWORK)
             print_transport(lane, lane->bulk_name, only);
     } else if (only == NULL || strcmp(only, lane->name) == 0) {
@@ -144,10 +158,7 @@ void info_print_devices(const info_inventory_t *inventory, const char *only, boo
          lane++) {
         if (!json)
             print_lane_text(lane, only);
-        else if (only == NULL || strcmp(only, lane->name) == 0 ||
-                 strcmp(only, lane->bulk_name) == 0 ||
-                 (strcmp(lane->name, "shm") == 0 &&
-                  (strcmp(only, "posix") == 0 || strcmp(only, "sysv") == 0)))
+        else if (only == NULL || is_named(lane, only))
             print_lane_json(lane, shown++ == 0);
     }
 }
